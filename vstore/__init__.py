@@ -1,0 +1,38 @@
+"""Train on NetCDF archives in place.
+
+The public interface is what this module exports, and `vstore.torch`, `vstore.ray` and
+`vstore.weathergen`. Names load on first use, so that importing vstore starts no runtime.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from vstore.errors import VstoreError
+
+if TYPE_CHECKING:
+    from vstore.api import build, open_dataset
+    from vstore.read.reader import Reader
+    from vstore.storage.store import open_store
+
+__all__ = ["Reader", "VstoreError", "build", "open_dataset", "open_store"]
+__version__ = "0.1.0"
+
+_HOMES = {
+    "Reader": "vstore.read.reader",
+    "build": "vstore.api",
+    "open_dataset": "vstore.api",
+    "open_store": "vstore.storage.store",
+}
+_ADAPTERS = ("ray", "torch", "weathergen")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _ADAPTERS:
+        return import_module(f"vstore.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'vstore' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

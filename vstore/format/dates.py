@@ -1,0 +1,149 @@
+"""Instants and durations as whole nanoseconds since 1970, in any CF calendar.
+
+Scalars are Python integers, so no date overflows.
+"""
+
+import datetime as dt
+import re
+from fractions import Fraction
+from typing import Any
+
+import cftime
+import numpy as np
+
+from vstore.errors import UsageError
+
+SECOND = 10**9
+DAY = 86_400 * SECOND
+UNITS = {
+    "days": DAY,
+    "hours": 3600 * SECOND,
+    "minutes": 60 * SECOND,
+    "seconds": SECOND,
+    "milliseconds": 10**6,
+    "microseconds": 1000,
+    "nanoseconds": 1,
+}
+_SPELLINGS = {
+    "days": "d day",
+    "hours": "h hr hrs hour",
+    "minutes": "m min mins minute",
+    "seconds": "s sec secs second",
+    "milliseconds": "ms msec msecs millisec millisecs millisecond",
+    "microseconds": "us usec microsec microsecs microsecond",
+    "nanoseconds": "ns nanosecond",
+}
+UNIT_NAMES = {
+    word: UNITS[name] for name, words in _SPELLINGS.items() for word in (name, *words.split())
+}
+GREGORIAN = ("standard", "proleptic_gregorian")
+_CALENDAR_ALIASES = {"gregorian": "standard", "365_day": "noleap", "366_day": "all_leap"}
+_CALENDARS = (*GREGORIAN, "noleap", "all_leap", "360_day", "julian")
+
+_ISO = re.compile(
+    r"(?P<year>-?\d{1,6})(?:-(?P<month>\d\d?)(?:-(?P<day>\d\d?)"
+    r"(?:(?:[T_]|\s+)(?P<hour>\d\d?)(?::(?P<minute>\d\d?)(?::(?P<second>\d\d?(?:\.\d*)?))?)?)?)?)?"
+    r"\s*(?:Z|UTC|GMT)?\s*(?:(?P<sign>[+-]|(?<=\s))(?P<zone>\d\d?)(?::?(?P<zone_minute>\d\d))?)?"
+)
+_COMPACT = re.compile(r"(\d{4})(\d\d)(\d\d)(?:[T_ ]?(\d\d)(\d\d)?(\d\d(?:\.\d+)?)?)?Z?")
+_CLOCK = re.compile(r"(\d+):([0-5]\d)(?::([0-5]\d))?")
+_AMOUNT = re.compile(r"(\d+(?:\.\d+)?)\s*([a-zA-Z]+)\s*")
+
+type Instant = str | int | dt.date | np.datetime64 | cftime.datetime
+type Duration = str | dt.timedelta | np.timedelta64
+
+
+def calendar_name(name: object) -> str:
+    """The one name of a calendar that has several."""
+    lowered = str(name or "standard").strip().lower()
+    lowered = _CALENDAR_ALIASES.get(lowered, lowered)
+    if lowered not in _CALENDARS:
+        raise ValueError(f"the calendar {name!r} is not a CF calendar")
+    return lowered
+
+
+def _epoch(calendar: str) -> Any:
+    return cftime.datetime(1970, 1, 1, calendar=calendar)
+
+
+def from_parts(calendar: str, *parts: int) -> int:
+    """The instant of year, month, day and optionally hour, minute, second, microsecond."""
+    date = cftime.datetime(*parts, calendar=calendar)
+    epoch = cftime.datetime(1970, 1, 1, calendar=calendar, has_year_zero=date.has_year_zero)
+    return int((date - epoch) // dt.timedelta(microseconds=1)) * 1000
+
+
+def to_cftime(instant: int, calendar: str) -> Any:
+    return _epoch(calendar) + dt.timedelta(microseconds=instant // 1000)
+
+
+def parse_date(text: str, calendar: str) -> int:
+    """An ISO date, also in the loose forms of CF units, or YYYYMMDD[HH[MM[SS]]]."""
+    text = text.strip()
+    shift = 0
+    if compact := _COMPACT.fullmatch(text):
+        year, month, day, hour, minute, second = compact.groups()
+    elif (iso := _ISO.fullmatch(text)) and (iso["month"] or len(text) == 4):
+        year, month, day, hour, minute, second = iso.groups()[:6]
+        if iso["zone"] and not iso["day"]:
+            raise ValueError(f"{text!r} is not a date")
+        shift = (int(iso["zone"] or 0) * 60 + int(iso["zone_minute"] or 0)) * 60 * SECOND
+        shift = -shift if iso["sign"] == "-" else shift
+    else:
+        raise ValueError(f"{text!r} is not a date")
+    parts = (int(year), int(month or 1), int(day or 1), int(hour or 0), int(minute or 0))
+    return from_parts(calendar, *parts) + round(Fraction(second or 0) * SECOND) - shift
+
+
+def parse_instant(value: Instant, calendar: str) -> int:
+    """A user's time. Its year, month and day are read in the store's calendar."""
+    if isinstance(value, dt.date | cftime.datetime):
+        text = value.isoformat()
+    elif isinstance(value, np.ndarray) and value.ndim == 0:
+        return parse_instant(value[()], calendar)
+    else:
+        text = str(value)
+    try:
+        if isinstance(value, int | np.integer) and len(text) < 8:
+            raise ValueError("a plain number is no time")
+        return parse_date(text, calendar)
+    except (ValueError, OverflowError) as error:
+        raise UsageError(
+            f"Cannot read {value!r} as a time in the {calendar} calendar: {error}. Give an ISO "
+            "string such as '2010-01-01T12:00', YYYYMMDDHHMM, a datetime or a cftime date."
+        ) from None
+
+
+def parse_duration(value: Duration) -> int:
+    if isinstance(value, dt.timedelta):
+        return value // dt.timedelta(microseconds=1) * 1000 + getattr(value, "nanoseconds", 0)
+    if isinstance(value, np.timedelta64):
+        unit, count = np.datetime_data(value.dtype)
+        if unit not in ("Y", "M", "generic") and not np.isnat(value):
+            size = int(np.timedelta64(count, unit) / np.timedelta64(1, "ns"))  # type: ignore[call-overload]
+            return int(value.astype(np.int64)) * size
+    elif isinstance(value, str):
+        text = value.strip()
+        if clock := _CLOCK.fullmatch(text):
+            hours, minutes, seconds = (int(part or 0) for part in clock.groups())
+            return (hours * 3600 + minutes * 60 + seconds) * SECOND
+        amounts = _AMOUNT.findall(text)
+        # pandas spells months "M" and "MS", which must not pass for minutes and milliseconds.
+        known = all(unit.lower() in UNIT_NAMES and unit not in ("M", "MS") for _, unit in amounts)
+        if amounts and known and not _AMOUNT.sub("", text):
+            return round(sum(Fraction(n) * UNIT_NAMES[unit.lower()] for n, unit in amounts))
+    raise UsageError(
+        f"Cannot read {value!r} as a duration. Give '12h', '5min', '01:00:00' or a timedelta; "
+        "for months, give a number of steps."
+    )
+
+
+def format_instant(instant: int, calendar: str) -> str:
+    text: str = to_cftime(instant, calendar).isoformat()
+    return text.removesuffix(":00")
+
+
+def format_duration(duration: int) -> str:
+    names = ("d", "h", "min", "s", "ms", "us", "ns")
+    name = next(name for name in names if duration % UNIT_NAMES[name] == 0)
+    return f"{duration // UNIT_NAMES[name]}{name}"

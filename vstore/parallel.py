@@ -1,0 +1,107 @@
+"""Running many calls with few in flight, on threads or on a Dask cluster."""
+
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
+from contextlib import contextmanager
+from itertools import batched, islice
+from typing import Any
+
+from vstore.errors import UsageError, VstoreError, require_extra
+
+WORKER_WAIT_SECONDS = 600.0
+_CONNECT_SECONDS = 10
+
+type Calls[K, R] = Iterable[tuple[K, Callable[[], R]]]
+
+
+def core_count() -> int:
+    """The cores that this process may use, which under Slurm are fewer than the machine's."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def results[K, R](
+    executor: Executor,
+    calls: Calls[K, R],
+    in_flight: int | Callable[[], int],
+) -> Iterator[tuple[K, R]]:
+    """Results by key, as they come. A callable `in_flight` is asked again every second or so."""
+    remaining = iter(calls)
+    running: dict[Future[R], K] = {}
+    try:
+        while True:
+            limit = in_flight() if callable(in_flight) else in_flight
+            for key, call in islice(remaining, max(0, limit - len(running))):
+                running[executor.submit(call)] = key
+            if not running:
+                return
+            for future in wait(running, timeout=1, return_when=FIRST_COMPLETED).done:
+                yield running.pop(future), future.result()
+    finally:
+        for future in running:
+            future.cancel()
+
+
+class Cluster:
+    def __init__(self, client: Any, address: str) -> None:
+        self._client, self._address = client, address
+        self._threads, self._asked, self._last_worker = 0, 0.0, time.monotonic()
+
+    def _capacity(self) -> int:
+        """Enough calls to keep the workers busy; an error once there have long been none."""
+        if time.monotonic() - self._asked > 1:
+            self._threads = sum(self._client.nthreads().values())
+            self._asked = time.monotonic()
+            self._last_worker = self._asked if self._threads else self._last_worker
+            if self._asked - self._last_worker > WORKER_WAIT_SECONDS:
+                raise VstoreError(
+                    f"The Dask scheduler at {self._address} has had no workers for "
+                    f"{WORKER_WAIT_SECONDS:.0f} s. Start some and run this again."
+                )
+        return 2 * max(self._threads, 1)
+
+    def results[K, R](self, calls: Calls[K, R]) -> Iterator[tuple[K, R]]:
+        from concurrent.futures import CancelledError
+
+        from distributed import KilledWorker
+
+        try:
+            yield from results(self._client.get_executor(pure=False), calls, self._capacity)
+        except (KilledWorker, CancelledError, OSError, ImportError) as error:
+            raise VstoreError(
+                f"The Dask cluster at {self._address} failed: {error!r}. Its workers need this "
+                "version of vstore and the same view of the files. Run this again to go on."
+            ) from None
+
+
+@contextmanager
+def connect(address: str) -> Iterator[Cluster]:
+    distributed = require_extra("distributed", "cluster")
+    try:
+        client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except ValueError as error:
+        raise UsageError(f"{address!r} is no scheduler address: {error}") from None
+    except OSError:
+        raise VstoreError(f"No Dask scheduler answers at {address}. Check --scheduler.") from None
+    with client:
+        yield Cluster(client, address)
+
+
+def on_dask[K, R](
+    calls: Calls[K, R], jobs: int | None, scheduler: str | None
+) -> Iterator[tuple[K, R]]:
+    """Results by key, from a cluster or from Dask's threads, in bounded memory."""
+    if scheduler:
+        with connect(scheduler) as cluster:
+            yield from cluster.results(calls)
+        return
+    from dask.threaded import get
+
+    threads = jobs or core_count()
+    for batch in batched(calls, 8 * threads):
+        graph: dict[Any, Any] = {f"call-{n}": (call,) for n, (_, call) in enumerate(batch)}
+        answers = get(graph, list(graph), num_workers=threads)
+        yield from zip((key for key, _ in batch), answers, strict=True)

@@ -1,0 +1,1 @@
+"""Access to repositories and source files, from any process."""

@@ -1,0 +1,153 @@
+"""Writing to a store so that `main` moves once, whole, and a killed writer can be resumed."""
+
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from urllib.parse import quote
+
+import icechunk
+import msgspec
+import numpy as np
+import xxhash
+
+from vstore.errors import StoreError
+from vstore.format.catalog import (
+    ROOT_SLOT,
+    decode_record,
+    encode_record,
+    records_document,
+    slot_key,
+)
+from vstore.format.values import Array, Stamp
+from vstore.storage import repository
+from vstore.storage.repository import COMMIT_MARK, CONTAINER, MAIN
+
+CHECKPOINT_CHUNKS = 100_000
+CHECKPOINT_SECONDS = 30.0
+
+
+class Draft:
+    """Changes on top of `main`.
+
+    Checkpoints go to a branch of their own and amend each other, which bounds memory and leaves
+    one commit in the history. Every move of a branch is conditional on where it stood.
+    """
+
+    def __init__(self, repo: icechunk.Repository, base: str, task: str) -> None:
+        self._repo, self._base, self._task = repo, base, task
+        self._branch = f"vstore-unfinished-{task}"
+        self._checkpoint: str | None = None
+        if self._branch in repo.list_branches():
+            tip = repo.lookup_snapshot(repo.lookup_branch(self._branch))
+            if tip.parent_id == base:
+                self._checkpoint = tip.id
+            else:
+                repo.delete_branch(self._branch)
+        self._open()
+
+    def _open(self) -> None:
+        self._session = self._repo.writable_session(self._branch if self._checkpoint else MAIN)
+        if self._session.snapshot_id != (self._checkpoint or self._base):
+            raise StoreError("Another writer has changed the store meanwhile. Run this again.")
+        self._chunks, self._since = 0, time.monotonic()
+
+    def get(self, key: str) -> bytes | None:
+        return repository.get_many(self._session, [key])[0]
+
+    def set(self, values: dict[str, bytes | None]) -> None:
+        repository.set_many(self._session, values)
+        self._chunks += len(values)
+
+    def remove(self, path: str) -> None:
+        """Delete an array, or a group with all that it holds."""
+        repository.wait_for(self._session.store.delete_dir(path))
+
+    def refer(
+        self, path: str, file: Stamp, corner: Sequence[int], ranges: Array, chosen: Array
+    ) -> None:
+        """Reference the `chosen` chunks of a box of the grid; `ranges` ends in offset, length."""
+        location = f"vcc://{CONTAINER}/{quote(file.path)}"
+        # Icechunk keeps whole seconds and rejects a later file, so round up.
+        modified = datetime.fromtimestamp(max(0, -(-file.mtime_ns // 10**9)), UTC)
+        rejected = self._session.store.set_virtual_refs_arr(
+            path,
+            chosen.shape,
+            [location if wanted else "" for wanted in chosen.ravel().tolist()],
+            np.ascontiguousarray(ranges[..., 0].ravel(), np.uint64),
+            np.ascontiguousarray(ranges[..., 1].ravel(), np.uint64),
+            arr_offset=tuple(corner),
+            checksum=file.etag or modified,
+        )
+        if rejected:
+            raise StoreError(f"Icechunk rejected {len(rejected)} references to {file.path}.")
+        self._chunks += chosen.size
+
+    @property
+    def needs_checkpoint(self) -> bool:
+        overdue = time.monotonic() - self._since > CHECKPOINT_SECONDS
+        return overdue or self._chunks >= CHECKPOINT_CHUNKS
+
+    def checkpoint(self) -> None:
+        message, metadata = f"Unfinished {self._task}", {COMMIT_MARK: self._task}
+        if self._checkpoint:
+            self._checkpoint = self._session.amend(message, metadata=metadata, allow_empty=True)
+        else:
+            self._checkpoint = self._session.flush(message, metadata=metadata)
+            self._repo.create_branch(self._branch, self._checkpoint)
+        self._open()
+
+    def publish(self, message: str) -> str:
+        metadata = {COMMIT_MARK: self._task}
+        if not self._checkpoint:
+            return self._session.commit(message, metadata)
+        snapshot_id = self._session.amend(message, metadata=metadata, allow_empty=True)
+        self._repo.reset_branch(MAIN, snapshot_id, from_snapshot_id=self._base)
+        with suppress(icechunk.RefNotFoundError):
+            self._repo.delete_branch(self._branch)
+        return snapshot_id
+
+
+class RecordArray:
+    """Records in the slots of one array. A record that is there already is not written again."""
+
+    def __init__(self, draft: Draft, array: str, slots: dict[int, int]) -> None:
+        self._draft, self._array = draft, array
+        self._slot_of = {content: slot for slot, content in slots.items()}
+        self._length = max(slots, default=ROOT_SLOT) + 1
+        self._free = sorted(set(range(1, self._length)) - slots.keys(), reverse=True)
+        self._unwritten: dict[str, bytes | None] = {}
+
+    def get[T](self, slot: int, kind: type[T]) -> T:
+        key = slot_key(self._array, slot)
+        return decode_record(self._unwritten.get(key) or self._draft.get(key), kind)
+
+    def put(self, record: object) -> int:
+        content = xxhash.xxh3_64_intdigest(msgspec.msgpack.encode(record)) >> 1
+        if content not in self._slot_of:
+            slot = self._free.pop() if self._free else self._length
+            self._length = max(self._length, slot + 1)
+            self._slot_of[content] = slot
+            self._unwritten[slot_key(self._array, slot)] = encode_record(record)
+            if len(self._unwritten) >= 256:
+                self._flush()
+        return self._slot_of[content]
+
+    def keep_only(self, slots: Iterable[int]) -> dict[int, int]:
+        """Delete all other records, and return the signature of each that stays."""
+        kept = set(slots)
+        for content, slot in list(self._slot_of.items()):
+            if slot not in kept:
+                del self._slot_of[content]
+                self._unwritten[slot_key(self._array, slot)] = None
+                self._free.append(slot)
+        return {slot: content for content, slot in self._slot_of.items()}
+
+    def put_root(self, record: object) -> None:
+        self._unwritten[slot_key(self._array, ROOT_SLOT)] = encode_record(record)
+        self._flush()
+
+    def _flush(self) -> None:
+        self._draft.set({f"{self._array}/zarr.json": records_document(self._array, self._length)})
+        self._draft.set(self._unwritten)
+        self._unwritten = {}

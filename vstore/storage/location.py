@@ -1,0 +1,105 @@
+"""Where a store or a source is. A location never holds a secret, so it may be shown and pickled."""
+
+import os
+from typing import Self
+from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
+
+from msgspec import Struct
+
+from vstore.errors import UsageError, unknown_name
+
+type PathLike = str | os.PathLike[str]
+
+_SCHEMES = {"s3": "s3", "gs": "gs", "gcs": "gs", "az": "az", "azure": "az"}
+_SETTINGS = ("endpoint", "region", "anonymous", "account")
+
+
+class Location(Struct, frozen=True):
+    """A local folder, or a prefix in a bucket together with the settings to reach it."""
+
+    scheme: str
+    path: str
+    bucket: str = ""
+    endpoint: str | None = None
+    region: str | None = None
+    account: str | None = None
+    anonymous: bool = False
+
+    @classmethod
+    def parse(cls, given: PathLike) -> Self:
+        """A path, or a URL such as `s3://bucket/prefix?endpoint=...&region=...&anonymous=true`."""
+        if not isinstance(given, str | os.PathLike):
+            raise UsageError(f"Expected a path or URL, got a {type(given).__name__}.")
+        text = os.fspath(given)
+        scheme, separator, rest = text.partition("://")
+        if not separator or scheme == "file":
+            path = unquote(rest) if separator else os.path.expanduser(text)
+            return cls("file", os.path.abspath(path))
+        if scheme not in _SCHEMES:
+            raise UsageError(unknown_name("URL scheme", scheme, ["file", "s3", "gs", "az"]))
+        rest, _, query = rest.partition("?")
+        bucket, _, path = rest.partition("/")
+        settings = dict(parse_qsl(query))
+        if unknown := settings.keys() - _SETTINGS:
+            raise UsageError(unknown_name("URL setting", min(unknown), _SETTINGS))
+        scheme = _SCHEMES[scheme]
+        settings = _defaults(scheme) | settings
+        if "@" in rest.partition("/")[0] or "@" in urlsplit(settings.get("endpoint", "")).netloc:
+            raise UsageError("Keep credentials out of URLs: set them in the environment.")
+        if not bucket:
+            raise UsageError(f"{text} names no bucket.")
+        anonymous = settings.pop("anonymous", "").lower() in ("1", "true", "yes")
+        return cls(scheme, path.strip("/"), bucket, anonymous=anonymous, **settings)
+
+    @property
+    def is_local(self) -> bool:
+        return self.scheme == "file"
+
+    @property
+    def allows_http(self) -> bool:
+        return (self.endpoint or "").startswith("http://")
+
+    @property
+    def url_prefix(self) -> str:
+        """The percent-encoded URL with a trailing slash, as Icechunk names containers."""
+        path = quote(os.fsencode(self.path.strip("/")))
+        return f"{self.scheme}://{self.bucket}/{path}{'/' if path else ''}"
+
+    def child(self, relative: str) -> str:
+        """The local path, or the key in the bucket, of a file below this location."""
+        return f"{self.path.rstrip('/')}/{relative}" if self.path else relative
+
+    def show(self, relative: str) -> str:
+        prefix = "" if self.is_local else f"{self.scheme}://{self.bucket}/"
+        return prefix + self.child(relative)
+
+    def holds(self, other: "Location") -> bool:
+        """Whether `other` is this location or lies below it."""
+        resolve = os.path.realpath if self.is_local else str
+        mine, theirs = (f"{resolve(place.path)}/".lstrip("/") for place in (self, other))
+        same_storage = (self.scheme, self.bucket) == (other.scheme, other.bucket)
+        return same_storage and theirs.startswith(mine)
+
+    def __str__(self) -> str:
+        if self.is_local:
+            return self.path
+        settings = {name: getattr(self, name) for name in _SETTINGS}
+        shown = {name: "true" if v is True else v for name, v in settings.items() if v}
+        query = urlencode(shown, safe=":/")
+        return f"{self.scheme}://{self.bucket}/{self.path}" + (f"?{query}" if query else "")
+
+
+def _defaults(scheme: str) -> dict[str, str]:
+    variables = {
+        "s3": {
+            "endpoint": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
+            "region": ("AWS_REGION", "AWS_DEFAULT_REGION"),
+        },
+        "az": {"account": ("AZURE_STORAGE_ACCOUNT_NAME",)},
+    }
+    return {
+        setting: os.environ[name]
+        for setting, names in variables.get(scheme, {}).items()
+        for name in reversed(names)
+        if os.environ.get(name)
+    }
