@@ -1,0 +1,3 @@
+from vstore.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""From a store to arrays: decode, cache, reader, windows, samples."""

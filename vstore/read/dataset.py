@@ -1,0 +1,146 @@
+"""A group of a snapshot as a lazy xarray Dataset on the tuned read path."""
+
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from xarray.backends import BackendArray
+from xarray.core import indexing  # The module that xarray's guide to backends prescribes.
+
+from vstore.errors import UsageError
+from vstore.format.catalog import Variable
+from vstore.format.values import Array, Attrs
+from vstore.read.arrays import Request
+from vstore.read.fields import Fields
+from vstore.storage.snapshot import Snapshot
+
+_MOST_BYTES_AT_ONCE = 1 << 28
+
+
+class LazyVariable(BackendArray):
+    """Physical values if `decoded`; else stored ones, for xarray to decode."""
+
+    def __init__(
+        self, fields: Fields, name: str, steps: int, dtype: np.dtype[Any], decoded: bool
+    ) -> None:
+        self._fields, self._name, self._steps, self._decoded = fields, name, steps, decoded
+        variable = fields.variables[name]
+        self.shape, self.dtype = _with_time(variable, steps, variable.shape), dtype
+
+    def __getitem__(self, key: indexing.ExplicitIndexer) -> Array:
+        support = indexing.IndexingSupport.OUTER
+        return np.asarray(indexing.explicit_indexing_adapter(key, self.shape, support, self._read))
+
+    def _read(self, key: tuple[int | slice | Array, ...]) -> Array:
+        variable = self._fields.variables[self._name]
+        wanted = [_indices(part, size) for part, size in zip(key, self.shape, strict=True)]
+        steps = np.zeros(1, int) if variable.time_axis is None else wanted.pop(variable.time_axis)
+        out = np.empty((len(steps), *map(len, wanted)), self.dtype)
+        if out.size:
+            self._gather(variable, steps, wanted, out)
+        out = out[0, ...] if variable.time_axis is None else np.moveaxis(out, 0, variable.time_axis)
+        return out[
+            (*(0 if isinstance(part, int | np.integer) else slice(None) for part in key), ...)
+        ]
+
+    def _gather(self, variable: Variable, steps: Array, wanted: list[Array], out: Array) -> None:
+        reader = self._fields.arrays.get()
+        region = tuple((int(indices.min()), int(indices.max()) + 1) for indices in wanted)
+        if all((np.diff(indices) == 1).all() for indices in wanted):
+            reader.read([Request(variable, steps, region, out, self._decoded)])
+            return
+        # Scattered cells are picked from their bounding box, a few steps at a time.
+        box = [stop - start for start, stop in region]
+        picks = np.ix_(
+            *(indices - start for indices, (start, _) in zip(wanted, region, strict=True))
+        )
+        batch = max(1, _MOST_BYTES_AT_ONCE // (int(np.prod(box)) * self.dtype.itemsize))
+        for at in range(0, len(steps), batch):
+            part = reader.buffers.empty((len(steps[at : at + batch]), *box), self.dtype)
+            reader.read([Request(variable, steps[at : at + batch], region, part, self._decoded)])
+            out[at : at + batch] = part[(slice(None), *picks)]
+
+
+def _indices(part: int | slice | Array, size: int) -> Array:
+    return np.arange(*part.indices(size)) if isinstance(part, slice) else np.atleast_1d(part) % size
+
+
+def _with_time[T](variable: Variable, time: T, others: Iterable[T]) -> tuple[T, ...]:
+    values = list(others)
+    if variable.time_axis is not None:
+        values.insert(variable.time_axis, time)
+    return tuple(values)
+
+
+def _time_chunks(fields: Fields, variable: Variable, steps: int) -> int | tuple[int, ...]:
+    """Dask's chunks follow the stored ones, across segments and the holes between them."""
+    entries = fields.snapshot.catalog.entries(variable)
+    if entries[0].steps == steps:
+        return entries[0].layout.time_chunk
+    edges = {0, steps}
+    for segment, entry in zip(variable.segments, entries, strict=True):
+        stop = segment.start + entry.steps
+        edges.update(range(segment.start, stop, entry.layout.time_chunk), [stop])
+    return tuple(np.diff(sorted(edges)).tolist())
+
+
+def _lazy(fields: Fields, name: str, dim: str, steps: int, unmask: bool) -> xr.Variable:
+    variable, catalog = fields.variables[name], fields.snapshot.catalog
+    entries = catalog.entries(variable)
+    layout, coding = entries[0].layout, entries[0].coding
+    stored = np.dtype(layout.dtype).newbyteorder("=")
+    uniform = all(
+        (e.coding, e.layout.dtype[1:]) == (coding, layout.dtype[1:]) for e in entries
+    ) and (variable.time_axis is None or sum(entry.steps for entry in entries) == steps)
+    # Dates and durations are masked by xarray, which keeps their integers exact.
+    is_plain = stored.kind in "iuf" and not coding.time_units and "dtype" not in variable.attrs
+    decoded = not uniform or (unmask and is_plain)
+    if not uniform and not unmask:
+        raise UsageError(
+            f"The segments of {name} differ in type, packing or fill value, so it has no one raw "
+            "form. Leave mask_and_scale on, or open a segment's group with xr.open_zarr."
+        )
+    packing = coding.packing_attributes(layout.dtype) if uniform else {}
+    attrs: Attrs = variable.attrs | coding.time_attributes() | ({} if decoded else packing)
+    chunks = dict(zip(layout.dims, layout.chunks, strict=True))
+    time_chunks = {} if variable.time_axis is None else {dim: _time_chunks(fields, variable, steps)}
+    encoding: Attrs = {"preferred_chunks": chunks | time_chunks}
+    if decoded and uniform:
+        encoding |= packing | {"dtype": stored}
+        encoding.pop("missing_value", None)  # xarray writes no variable with two fill values.
+    array = LazyVariable(fields, name, steps, fields.dtype(name) if decoded else stored, decoded)
+    dims = _with_time(variable, dim, variable.dims)
+    return xr.Variable(dims, indexing.LazilyIndexedArray(array), attrs, encoding)
+
+
+def open_group(
+    snapshot: Snapshot, path: str, *, mask_and_scale: Any = True, **decoding: Any
+) -> xr.Dataset:
+    group = snapshot.catalog.groups[path]
+    # Dask's chunks and xarray's own cache do the keeping here.
+    fields = Fields(snapshot, path, threads=None, cache_bytes=0)
+    dim, steps = (group.axis.dim, group.axis.ticks.shape[0]) if group.axis else ("", 1)
+    dropped = decoding.pop("drop_variables", None)
+    dropped = {dropped} if isinstance(dropped, str) else set(dropped or ())
+    variables = {
+        name: _lazy(fields, name, dim, steps, _choice(mask_and_scale, name))
+        for name in group.variables
+        if name not in dropped
+    }
+    indexed = {
+        name: variables.pop(name) for name in list(variables) if variables[name].dims == (name,)
+    }
+    raw = xr.Dataset(variables, xr.Coordinates(indexed, indexes={}), dict(group.attrs))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Unable to decode time axis into full numpy.datetime64")
+        decoded = xr.decode_cf(raw, mask_and_scale=mask_and_scale, **decoding)
+    for name, variable in raw.variables.items():
+        # decode_cf records the dtype that it was given, which for decoded values is not the file's.
+        decoded.variables[name].encoding |= variable.encoding
+    return decoded
+
+
+def _choice(option: Any, name: str) -> bool:
+    return bool(option.get(name, True) if isinstance(option, Mapping) else option)

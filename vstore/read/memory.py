@@ -1,0 +1,85 @@
+"""Memory for reading: recycled buffers, and a cache of decoded chunks."""
+
+import math
+import threading
+import weakref
+from collections import OrderedDict, deque
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from vstore.format.values import Array
+
+_WORTH_RECYCLING = 1 << 18
+_ENTRY_OVERHEAD = 512
+
+
+class _Lease:
+    """The base of every view of a recycled buffer, so it dies only after the last of them."""
+
+    def __init__(self, buffer: Array) -> None:
+        self._buffer = buffer
+        self.__array_interface__ = buffer.__array_interface__
+
+
+class Buffers:
+    """Hands out arrays whose memory comes back once nothing refers to it.
+
+    The page faults of fresh memory cost as much as decoding into it.
+    """
+
+    def __init__(self, spare_bytes: int = 1 << 28, spare_count: int = 16) -> None:
+        self._spare_bytes = spare_bytes
+        # No lock: the garbage collector may return a buffer in the middle of any other call.
+        self._spare: deque[Array] = deque(maxlen=spare_count)
+
+    def empty(self, shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+        size = math.prod(shape) * dtype.itemsize
+        if size < _WORTH_RECYCLING or size > self._spare_bytes or dtype.hasobject:
+            return np.empty(shape, dtype)
+        buffer = self._take(size)
+        lease = _Lease(buffer)
+        weakref.finalize(lease, self._give_back, buffer).atexit = False
+        return np.asarray(lease)[:size].view(dtype).reshape(shape)
+
+    def _take(self, size: int) -> Array:
+        with suppress(IndexError):
+            for _ in range(len(self._spare)):
+                buffer = self._spare.pop()
+                if size <= len(buffer) <= size + size // 8:
+                    return buffer
+                self._spare.appendleft(buffer)
+        return np.empty(size, "u1")
+
+    def _give_back(self, buffer: Array) -> None:
+        self._spare.append(buffer)
+        with suppress(IndexError):
+            while sum(map(len, self._spare.copy())) > self._spare_bytes:
+                self._spare.popleft()
+
+
+class ChunkCache[T]:
+    """The least recently used entries go first. Callers only ever get copies of an entry."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._entries: OrderedDict[Hashable, tuple[T, int]] = OrderedDict()
+        self._bytes = 0
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable) -> T | None:
+        with self._lock:
+            if key not in self._entries:
+                return None
+            self._entries.move_to_end(key)
+            return self._entries[key][0]
+
+    def put(self, key: Hashable, value: T, nbytes: int) -> None:
+        with self._lock:
+            if key not in self._entries:
+                self._entries[key] = value, nbytes + _ENTRY_OVERHEAD
+                self._bytes += nbytes + _ENTRY_OVERHEAD
+            while self._bytes > self.capacity:
+                self._bytes -= self._entries.popitem(last=False)[1][1]

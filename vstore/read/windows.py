@@ -1,0 +1,184 @@
+"""Sliding windows along time, found by searching the stored time stamps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, Literal
+
+import numpy as np
+
+from vstore.errors import UsageError, counted, unknown_name
+from vstore.format import dates
+from vstore.format.timeaxis import TimeAxis
+from vstore.format.values import Array
+from vstore.read.blocks import Span
+from vstore.read.epochs import Items, Locality
+from vstore.read.fields import Fields, whole_number
+from vstore.read.window import Window, read_window, window_dtype
+
+type Gaps = Literal["skip", "fill", "keep"]
+
+_MOST_WINDOWS = 200_000_000
+
+
+@dataclass(frozen=True)
+class Extent:
+    """A length or a step: a number of time steps, or of ticks."""
+
+    amount: int
+    in_steps: bool
+
+    @classmethod
+    def parse(cls, given: int | dates.Duration, name: str, axis: TimeAxis) -> "Extent":
+        if isinstance(given, int | np.integer) and not isinstance(given, np.timedelta64):
+            return cls(whole_number(given, name, 1), True)
+        ticks, rest = divmod(dates.parse_duration(given), axis.tick_ns)
+        if ticks <= 0 or rest:
+            raise UsageError(
+                f"{name} must be a positive number of steps or microseconds, not {given!r}."
+            )
+        return cls(ticks, False)
+
+    def describe(self, axis: TimeAxis) -> str:
+        if self.in_steps:
+            return counted(self.amount, "step")
+        return dates.format_duration(self.amount * axis.tick_ns)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Which windows there are. `start` and `end` are ticks."""
+
+    length: Extent
+    step: Extent
+    start: int
+    end: int
+    gaps: Gaps
+
+    def table(self, axis: TimeAxis) -> Array:
+        """First slot, stop slot, start tick and end tick of each complete window."""
+        earliest, latest = axis.span
+        end = min(self.end, latest)
+        starts, first = self._starts(axis, max(self.start, earliest), end)
+        if self.length.in_steps:
+            stop = first + min(self.length.amount, axis.slot_count + 1)
+            complete = stop <= axis.slots_before(np.array([end]))[0]
+            starts, first, stop = starts[complete], first[complete], stop[complete]
+            following = axis.ticks_at(np.minimum(stop, axis.slot_count - 1))
+            ends = np.where(stop < axis.slot_count, following, latest)
+        else:
+            complete = starts <= end - self.length.amount
+            starts, first = starts[complete], first[complete]
+            ends = starts + min(self.length.amount, max(latest - earliest, 0))
+            stop = axis.slots_before(ends)
+        table = np.stack([first, stop, starts, ends], axis=1)
+        if self.gaps == "skip":
+            stored = axis.stamps_before(stop) - axis.stamps_before(first)
+            table = table[(stored == stop - first) & (stored > 0)]
+        return table
+
+    def _starts(self, axis: TimeAxis, low: int, end: int) -> tuple[Array, Array]:
+        step = self.step.amount
+        if self.step.in_steps:
+            first, stop = axis.slots_before(np.array([low, end])).tolist()
+            slots = _bounded_range(first, stop, step)
+            return axis.ticks_at(slots), slots
+        starts = _bounded_range(low + (self.start - low) % step, end, step)
+        return starts, axis.slots_before(starts)
+
+    def split(self, axis: TimeAxis, boundaries: Sequence[dates.Instant]) -> list["Schedule"]:
+        edges = [self.start, *map(axis.tick_of, boundaries), self.end]
+        if not boundaries or any(a >= b for a, b in pairwise(edges)):
+            covered = f"{axis.format(max(self.start, axis.span[0]))} and {axis.format(min(self.end, axis.span[1]))}"
+            raise UsageError(f"Give rising boundaries between {covered}, not {list(boundaries)}.")
+        return [replace(self, start=start, end=end) for start, end in pairwise(edges)]
+
+
+def _bounded_range(start: int, stop: int, step: int) -> Array:
+    count = len(range(start, stop, step))
+    if count > _MOST_WINDOWS:
+        raise UsageError(
+            f"That would be {count:,} windows. Choose a longer step or a shorter period."
+        )
+    return start + np.arange(count, dtype=np.int64) * (step if count > 1 else 0)
+
+
+def make_schedule(
+    fields: Fields,
+    length: int | dates.Duration,
+    step: int | dates.Duration,
+    period: tuple[dates.Instant | None, dates.Instant | None],
+    gaps: Gaps,
+) -> Schedule:
+    if gaps not in ("skip", "fill", "keep"):
+        raise UsageError(unknown_name("choice for gaps", gaps, ["skip", "fill", "keep"]))
+    extents = Extent.parse(length, "length", fields.axis), Extent.parse(step, "step", fields.axis)
+    return Schedule(*extents, *fields.period(*period), gaps)
+
+
+class Windows(Items[Window]):
+    """The windows of a `Reader`: a map-style dataset that pickles to a few kB."""
+
+    def __init__(
+        self, fields: Fields, names: Sequence[str], spans: dict[str, Span], schedule: Schedule
+    ) -> None:
+        self._fields, self._names, self._spans, self._schedule = fields, names, spans, schedule
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Windows, (self._fields, self._names, self._spans, self._schedule)
+
+    @cached_property
+    def _table(self) -> Array:
+        return self._schedule.table(self._fields.axis)
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def bounds(self, index: int) -> tuple[Any, Any]:
+        """The [start, end) of a window, without reading it."""
+        start, end = self._fields.axis.to_dates(self._table[index, 2:])
+        return start, end
+
+    @property
+    def nbytes(self) -> int:
+        """The size of all windows' arrays together."""
+        fills = self._schedule.gaps == "fill"
+        step_bytes = sum(
+            int(np.prod(self._fields.shape(name, self._spans)))
+            * window_dtype(self._fields, name, fills_gaps=fills).itemsize
+            for name in self._names
+        )
+        return int((self._table[:, 1] - self._table[:, 0]).sum()) * step_bytes
+
+    def _item(self, index: int, epoch: int) -> Window:
+        axis, fills = self._fields.axis, self._schedule.gaps == "fill"
+        if fills:
+            slots = np.arange(*self._table[index, :2])
+            steps, ticks = axis.indices_at(slots), axis.ticks_at(slots)
+        else:
+            steps = np.arange(*axis.stamps_before(self._table[index, :2]))
+            ticks = axis.ticks[steps]
+        return read_window(self._fields, self._names, steps, ticks, self._spans, fills_gaps=fills)
+
+    def _locality(self) -> Locality:
+        first, stop = self._table[:, 0], self._table[:, 1]
+        advance = float(np.median(np.diff(first))) if len(first) > 1 else 1
+        length = float(np.median(stop - first))
+        return Locality.of(self._fields, self._names, self._spans, advance, length)
+
+    def split(self, *boundaries: dates.Instant) -> list["Windows"]:
+        """Periods that share no step, such as train, validation and test for two boundaries."""
+        schedules = self._schedule.split(self._fields.axis, boundaries)
+        return [Windows(self._fields, self._names, self._spans, part) for part in schedules]
+
+    def __repr__(self) -> str:
+        axis, schedule = self._fields.axis, self._schedule
+        covered = ""
+        if len(self):
+            covered = f", {axis.format(self._table[0, 2])} to {axis.format(self._table[-1, 3])}"
+        return (
+            f"<vstore Windows: {len(self):,} of {schedule.length.describe(axis)} every "
+            f"{schedule.step.describe(axis)}{covered}, gaps={schedule.gaps}; "
+            f"{', '.join(self._names)}>"
+        )
