@@ -3,7 +3,6 @@
 from typing import Any
 
 import msgspec
-import numpy as np
 from msgspec import Struct
 
 from vstore.errors import Problem, counted, describe_problems
@@ -161,18 +160,12 @@ def _variable_summary(
     catalog: Catalog, name: str, variable: Variable, group: Group
 ) -> VariableSummary:
     entries = catalog.entries(variable)
-    dims, shape = list(variable.dims), list(variable.shape)
-    steps = group.axis.ticks.shape[0] if group.axis else 1
-    if variable.time_axis is not None and group.axis:
-        dims.insert(variable.time_axis, group.axis.dim)
-        shape.insert(variable.time_axis, steps)
-    dtype = catalog.decoded_dtype(variable, steps)
     return VariableSummary(
         name,
-        dims,
-        shape,
+        list(variable.with_time(group.axis.dim if group.axis else "", variable.dims)),
+        list(variable.with_time(group.steps, variable.shape)),
         list(entries[0].layout.chunk_shape),
-        np.dtype(dtype).name,
+        catalog.decoded_dtype(variable, group.steps).name,
         str(variable.attrs.get("units", "")),
         variable.is_side,
         len(entries),

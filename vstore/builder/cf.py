@@ -120,7 +120,7 @@ def _as_stored(number: float, variable: FileVariable) -> Any:
     if not math.isfinite(number) or number != int(number):
         return None
     for declared in (dtype, variable.dtype):
-        limits = np.iinfo(np.dtype(declared))
+        limits = np.iinfo(np.dtype(declared).str)
         if limits.min <= int(number) <= limits.max:
             return np.array(int(number), declared).view(dtype).item()
     return None

@@ -93,7 +93,7 @@ def _glob_matcher(pattern: str) -> Callable[[Sequence[str]], bool]:
 
 
 def path_filter(options: Options, root: Location) -> Callable[[str], bool]:
-    """Whether `include` and `exclude` let a path in. A glob without a slash matches at any depth."""
+    """Whether `include` and `exclude` let a path in. A glob with no slash matches at any depth."""
 
     def matcher(pattern: str) -> Callable[[Sequence[str]], bool]:
         pattern = os.path.expanduser(pattern).replace("\\", "/").rstrip("/")

@@ -12,14 +12,12 @@ from msgspec.structs import replace
 
 from vstore.builder.records import FileRecord, VariableRecord
 from vstore.format.catalog import ArrayEntry
-from vstore.format.layout import STRING, Coding, Layout, nullable
+from vstore.format.layout import Coding, Layout, native_layout, nullable
 
 NO_TIME = -(2**63)
 """The fill value of times that were converted to common units."""
 
 _CANDIDATES = 6
-_NATIVE_CHUNK_BYTES = (1 << 18, 1 << 24)
-_NATIVE_STEPS = 1 << 13
 
 
 @dataclass(frozen=True)
@@ -163,23 +161,6 @@ def _may_collide(variable: VariableRecord, entry: ArrayEntry) -> bool:
     """Whether a real value of the file might equal the array's fill value."""
     safe = {*variable.coding.fills, variable.spare} if keeps_stored_values(variable, entry) else {}
     return any(fill not in safe for fill in entry.coding.fills)
-
-
-def native_layout(
-    dtype: np.dtype[np.generic], dims: tuple[str, ...], shape: Sequence[int], time_axis: int | None
-) -> Layout:
-    """For arrays that hold copies only. It ignores their length, so that they can grow."""
-    smallest, largest = _NATIVE_CHUNK_BYTES
-    chunks = [max(size, 1) for size in shape]
-    while math.prod(chunks) * dtype.itemsize > largest:
-        axis = next(i for i, size in enumerate(chunks) if size > 1)
-        chunks[axis] = -(-chunks[axis] // 2)
-    steps = min(_NATIVE_STEPS, max(1, smallest // (math.prod(chunks) * dtype.itemsize)))
-    if dtype.kind == "O":
-        name, codec = STRING, "zstd"
-    else:
-        name, codec = dtype.newbyteorder("<").str, "blosc"
-    return Layout(name, dims, tuple(chunks), time_axis, 1 if time_axis is None else steps, (codec,))
 
 
 def _own_entry(piece: Piece, steps: int, along_time: bool) -> ArrayEntry:

@@ -199,7 +199,7 @@ class KerchunkSource:
             if config["id"] == "pickle":
                 raise _unusable(f"{path} is pickled, and decoding it could run code")
             data = numcodecs.get_codec(config).decode(data)
-        flat = np.ravel(data) if array["dtype"] == "|O" else np.frombuffer(data, array["dtype"])
+        flat: Array = np.ravel(data) if array["dtype"] == "|O" else np.frombuffer(data, array["dtype"])
         if flat.dtype.kind == "S" and flat.dtype != "S1":
             flat = np.char.decode(flat, "utf-8", "replace")
         return flat.reshape(array["chunks"], order=array.get("order", "C"))
@@ -218,12 +218,12 @@ class KerchunkSource:
                 cell = (
                     slice(i * side, (i + 1) * side) for i, side in zip(index, sides, strict=True)
                 )
-                block[(*cell, ...)] = self._decode(path, reference)
+                block[tuple(cell)] = self._decode(path, reference)
         inside = (
             slice(part.start - at * side, part.stop - at * side)
             for part, side, at in zip(region, sides, first, strict=True)
         )
-        return np.array(block[(*inside, ...)])
+        return np.array(block[tuple(inside)], variable.dtype)
 
     def chunks(self, variables: Sequence[FileVariable]) -> dict[str, Chunks]:
         return {variable.path: self._chunks(variable) for variable in variables}

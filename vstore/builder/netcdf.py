@@ -96,7 +96,7 @@ class NetCDFSource:
             return dtype
         if self._hdf5 is None:
             return dtype.newbyteorder(">")
-        return np.dtype(self._dataset(variable).dtype.str)
+        return np.dtype(str(self._dataset(variable).dtype.str))
 
     def _dataset(self, variable: FileVariable) -> Any:
         if variable.path not in self._datasets:

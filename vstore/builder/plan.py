@@ -20,15 +20,21 @@ from vstore.builder.records import EXCLUDE, FileRecord
 from vstore.builder.scan import DISPLACED, SMALL_STATIC_BYTES
 from vstore.builder.timeline import Timeline, commonest
 from vstore.errors import Problem, counted, unknown_name
-from vstore.format.catalog import SEGMENTS_GROUP, ArrayEntry, Axis, Group, Segment, Variable
-from vstore.format.layout import Coding
+from vstore.format.catalog import (
+    SEGMENTS_GROUP,
+    STEPS_PER_ORIGIN,
+    ArrayEntry,
+    Axis,
+    Group,
+    Segment,
+    Variable,
+)
+from vstore.format.layout import Coding, native_layout
 from vstore.format.timeaxis import TimeAxis
 from vstore.format.values import Array, Attrs, Ints, join_path, signature
 
 AUTO_COPY_BYTES = 256 << 20
 AUTO_COPY_SHARE = 0.05
-
-_STEPS_PER_ORIGIN = 512
 
 
 @dataclass(frozen=True)
@@ -191,7 +197,7 @@ def _check_dimensions(path: str, group: _MergedGroup, plan: Plan) -> None:
                         variable=join_path(path, name),
                         found=f"{dim}={size}",
                         expected=origin if length < 0 else f"{dim}={length} as in {origin}",
-                        way_out="Choose variables that agree with --variables, or files with --exclude.",
+                        way_out="Choose variables that agree with --variables, or use --exclude.",
                     )
                 )
 
@@ -243,7 +249,7 @@ def _fit_variables(
 
 def _time_coordinate(axis: TimeAxis, dim: str, attrs: Attrs) -> ArrayPlan:
     values, units = axis.encoded()
-    layout = fitting.native_layout(values.dtype, (), (), 0)
+    layout = native_layout(values.dtype, (), (), 0)
     entry = ArrayEntry(layout, Coding(time_units=units, calendar=axis.calendar), len(axis), ())
     return ArrayPlan(Fit(entry, ()), dim, attrs, values)
 
@@ -252,8 +258,8 @@ def _origins(variable: Merged) -> Ints:
     lines = []
     for piece in variable.pieces:
         origin = piece.file.content, piece.variable.source, variable.dims
-        for skip in range(0, piece.count, _STEPS_PER_ORIGIN):
-            count = min(_STEPS_PER_ORIGIN, piece.count - skip)
+        for skip in range(0, piece.count, STEPS_PER_ORIGIN):
+            count = min(STEPS_PER_ORIGIN, piece.count - skip)
             lines.append((piece.start + skip, count, signature(origin, piece.first + skip, count)))
     return Ints.pack(np.array(lines, np.int64))
 

@@ -126,7 +126,7 @@ def of_hdf5(path: str, datasets: Sequence[tuple[FileVariable, Any]]) -> dict[str
         names = [dataset.name.rpartition("/")[2] for _, dataset in members]
         others = set(members[0][1].parent) - set(names)
         with open(path, "rb") as file:
-            parser = HDFParser(group or None, others, reader_factory=lambda *_: file)  # type: ignore[arg-type]  # noqa: B023
+            parser = HDFParser(group or None, others, reader_factory=lambda *_: file)
             arrays = _parse(parser, file)
         for name, (variable, dataset) in zip(names, members, strict=True):
             chunks = _vetted(variable, dataset, arrays.get(name), found[variable.path])

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -29,7 +30,7 @@ def runs_of(steps: Array, positions: Array) -> list[Run]:
     edges = [0, *breaks.tolist(), len(steps)]
     return [
         (int(steps[first]), int(positions[first]), stop - first)
-        for first, stop in zip(edges, edges[1:], strict=False)
+        for first, stop in pairwise(edges)
         if stop > first
     ]
 

@@ -14,8 +14,7 @@ from vstore.builder.records import FileRecord, VariableRecord
 from vstore.builder.source import SLAB_BYTES, Source
 from vstore.builder.times import MICROSECOND, decode_numbers
 from vstore.format.catalog import ArrayEntry
-from vstore.format.codecs import encode_chunk
-from vstore.format.layout import axis_order
+from vstore.format.layout import Coding, axis_order
 from vstore.format.values import Array, boxes
 from vstore.storage.location import Location
 
@@ -63,11 +62,8 @@ def read_steps(
     return values.transpose(0, *(axis + 1 for axis in order))
 
 
-def physical(stored: Array, variable: VariableRecord) -> Array:
+def physical(stored: Array, coding: Coding) -> Array:
     """Decoded values; dates as microseconds since 1970, so that files' units do not matter."""
-    coding = variable.coding
-    if variable.is_text:
-        return stored
     if not (coding.time_units and coding.calendar):
         return coding.decode(stored)
     present = ~(coding.missing(stored) | np.isnan(stored))
@@ -84,7 +80,7 @@ def _converted(stored: Array, variable: VariableRecord, entry: ArrayEntry) -> tu
         return stored, np.zeros(stored.shape, bool)
     if keeps_stored_values(variable, entry):
         return stored.astype(entry.layout.dtype), variable.coding.missing(stored)
-    values = physical(stored, variable).astype(entry.layout.dtype)
+    values = physical(stored, variable.coding).astype(entry.layout.dtype)
     return values, variable.coding.missing(stored)
 
 
@@ -122,18 +118,10 @@ def copy_chunks(job: CopyJob) -> list[tuple[int, int, bytes]]:
                 block[(slice(piece.start - steps.start, piece.stop - steps.start), *inside)] = (
                     values
                 )
-    chunks = []
-    for position in np.argwhere(job.wanted).tolist():
-        cut = tuple(
-            slice(i * side, (i + 1) * side) for i, side in zip(position, sides, strict=True)
-        )
-        row, *place = (i + part.start for i, part in zip(position, job.box, strict=True))
-        column = int(np.ravel_multi_index(place, entry.grid)) if place else 0
-        chunks.append((row, column, encode_chunk(layout, layout.storage_order(block[cut]))))
-    return chunks
+    return list(entry.encode_box(job.box, block, job.wanted))
 
 
-def _cells(variable: VariableRecord) -> int:
+def slab_cells(variable: VariableRecord) -> int:
     return SLAB_BYTES // np.dtype(variable.dtype).itemsize
 
 
@@ -149,7 +137,7 @@ def has_collision(job: CollisionJob) -> bool:
     variable, first = job.held.variable, job.steps.start
     count = 1 if variable.time_axis is None else job.steps.stop - first
     with open_scanned(job.root, job.held.file) as source:
-        for steps, *space in boxes((count, *variable.shape), _cells(variable)):
+        for steps, *space in boxes((count, *variable.shape), slab_cells(variable)):
             in_file = slice(first + steps.start, first + steps.stop)
             stored = read_steps(source, variable, in_file, variable.dims, space)
             values, missing = _converted(stored, variable, job.entry)
@@ -174,13 +162,13 @@ def difference(job: ComparisonJob) -> str:
     model, other = job.model.variable, job.other.variable
     with open_scanned(job.root, job.model.file) as a, open_scanned(job.root, job.other.file) as b:
         for in_model, in_other, count in job.runs:
-            for steps, *space in boxes((count, *model.shape), _cells(model)):
+            for steps, *space in boxes((count, *model.shape), slab_cells(model)):
                 expected, found = (
                     physical(
                         read_steps(
                             s, v, slice(at + steps.start, at + steps.stop), model.dims, space
                         ),
-                        v,
+                        v.coding,
                     )
                     for s, v, at in ((a, model, in_model), (b, other, in_other))
                 )
@@ -213,4 +201,4 @@ def _only_rounded(found: Array, expected: Array) -> Array:
         spacings = [np.abs(np.diff(b, axis=axis)) for axis in range(b.ndim)]
         usual = [float(np.median(s[s > 0])) for s in spacings if (s > 0).any()]
         close: Array = np.abs(a - b) <= min(tolerance, 0.01 * max(usual, default=math.inf))
-    return close | rounded
+    return np.asarray(close | rounded)

@@ -81,7 +81,7 @@ class Workers:
     def map_files[K, J, R](
         self, function: Callable[[J], R], jobs: Iterable[tuple[K, J, FileRecord]]
     ) -> Iterator[tuple[K, R]]:
-        """As `map`, for jobs on files that were scanned: a crash is an error that names the file."""
+        """As `map`, for jobs on files that were scanned: a crash is an error naming the file."""
         # The time allows for a download and for the other files that a job touches.
         sized = (
             ((key, file.path), job, 4 * file.stamp.size + (1 << 28)) for key, job, file in jobs

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from vstore.builder import values
 from vstore.builder.pages import PagePlan, pages_of, pieces_within, referenced_bytes
-from vstore.builder.plan import ArrayPlan, Plan
+from vstore.builder.plan import Plan
 from vstore.builder.records import FileRecord
 from vstore.builder.source import SLAB_BYTES
 from vstore.builder.values import CopyJob, Held
@@ -25,7 +25,7 @@ from vstore.format.catalog import (
     PageEntry,
     decode_record,
 )
-from vstore.format.codecs import array_document, encode_chunk, group_document
+from vstore.format.codecs import encode_chunk, group_document
 from vstore.format.values import Array, Ints, Stamp, boxes, join_path, signature
 from vstore.progress import tracked
 from vstore.storage.commits import Draft, RecordArray
@@ -123,7 +123,8 @@ class Writer:
                 self._groups[path] = signature(document)
         documents[VERSION_KEY] = group_document({"format_version": FORMAT_VERSION})
         for path, array in plan.arrays.items():
-            entry, document = array.fit.entry, _document(array)
+            entry = array.fit.entry
+            document = entry.zarr_document(array.time_dim, array.attrs)
             if path not in self._arrays or self._arrays[path].document != signature(document):
                 documents[f"{path}/zarr.json"] = document
             self._arrays[path] = replace(entry, document=signature(document))
@@ -221,13 +222,6 @@ class Writer:
                 page.plan.signature, slot, virtual, native
             )
         self._open, self._jobs, self._statics = [], [], {}
-
-
-def _document(array: ArrayPlan) -> bytes:
-    entry = array.fit.entry
-    shape = entry.layout.with_time(entry.steps, entry.shape)
-    dims = entry.layout.with_time(array.time_dim, entry.layout.dims)
-    return array_document(entry.layout, entry.coding, shape, dims, array.attrs)
 
 
 def _batches(records: Sequence[FileRecord]) -> Iterator[list[FileRecord]]:

@@ -1,7 +1,7 @@
 """vstore's own records in a store. docs/format.md describes them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 import msgspec
@@ -10,9 +10,9 @@ from msgspec import Struct
 
 from vstore.errors import StoreError, UsageError, unknown_name
 from vstore.format.codecs import array_document, decode_chunk, encode_chunk
-from vstore.format.layout import STRING, Coding, Layout, nullable
+from vstore.format.layout import STRING, Coding, Layout, insert_at, nullable
 from vstore.format.timeaxis import TimeAxis
-from vstore.format.values import Attrs, Ints, Stamp, join_path
+from vstore.format.values import Array, Attrs, Ints, Stamp, join_path
 
 FORMAT_VERSION = 1
 RECORDS_GROUP = "_vstore"
@@ -22,6 +22,7 @@ STATS = f"{RECORDS_GROUP}/stats"
 ROOT_SLOT = 0
 
 CHUNKS_PER_PAGE = 8192
+STEPS_PER_ORIGIN = 512
 MISSING, NATIVE = -1, -2
 """Stand in a page's file column for a chunk that does not exist, or that the store holds."""
 
@@ -69,10 +70,38 @@ class ArrayEntry(Struct, frozen=True):
     def rows_per_page(self) -> int:
         return max(1, CHUNKS_PER_PAGE // max(1, math.prod(self.grid)))
 
+    def position(self, row: int, column: int) -> tuple[int, ...]:
+        """The place in Zarr's chunk grid of the `column`-th chunk of a row."""
+        others: list[int] = []
+        for count in reversed(self.grid):
+            column, index = divmod(column, count)
+            others.insert(0, index)
+        return self.layout.with_time(row, others)
+
+    def column(self, place: Sequence[int]) -> int:
+        return int(np.ravel_multi_index(place, self.grid)) if place else 0
+
     def chunk_key(self, path: str, row: int, column: int) -> str:
-        """The Zarr key of the `column`-th chunk of a row."""
-        position = [int(index) for index in np.unravel_index(column, self.grid)]
-        return "/".join([path, "c", *map(str, self.layout.with_time(row, position))])
+        return "/".join([path, "c", *map(str, self.position(row, column))])
+
+    def zarr_document(self, time_dim: str, attrs: Attrs) -> bytes:
+        shape = self.layout.with_time(self.steps, self.shape)
+        dims = self.layout.with_time(time_dim, self.layout.dims)
+        return array_document(self.layout, self.coding, shape, dims, attrs)
+
+    def encode_box(
+        self, box: Sequence[slice], block: Array, wanted: Array | None = None
+    ) -> Iterator[tuple[int, int, bytes]]:
+        """Row, column and bytes of the chunks in a box of the grid. Both have time first."""
+        sides = (self.layout.time_chunk, *self.layout.chunks)
+        for index in np.ndindex(*(part.stop - part.start for part in box)):
+            if wanted is None or wanted[index]:
+                cut = (
+                    slice(i * side, (i + 1) * side) for i, side in zip(index, sides, strict=True)
+                )
+                row, *place = (i + part.start for i, part in zip(index, box, strict=True))
+                chunk = self.layout.storage_order(block[tuple(cut)])
+                yield row, self.column(place), encode_chunk(self.layout, chunk)
 
 
 class Segment(Struct, frozen=True, array_like=True):
@@ -98,6 +127,9 @@ class Variable(Struct, frozen=True):
     misfit: str = ""
     """Why some of it is copied or kept in segments."""
 
+    def with_time[T](self, time: T, others: Sequence[T]) -> tuple[T, ...]:
+        return insert_at(self.time_axis, time, others)
+
 
 class Axis(Struct, frozen=True):
     dim: str
@@ -113,6 +145,10 @@ class Group(Struct, frozen=True):
     attrs: Attrs
     axis: Axis | None
     variables: dict[str, Variable]
+
+    @property
+    def steps(self) -> int:
+        return self.axis.ticks.shape[0] if self.axis else 1
 
 
 class Catalog(Struct, frozen=True):
@@ -151,8 +187,17 @@ class Catalog(Struct, frozen=True):
     def decoded_dtype(self, variable: Variable, steps: int) -> np.dtype[Any]:
         entries = self.entries(variable)
         dtype = np.result_type(*{e.coding.decoded_dtype(e.layout.dtype) for e in entries})
-        has_holes = variable.time_axis is not None and sum(e.steps for e in entries) < steps
-        return nullable(dtype) if has_holes else dtype
+        return nullable(dtype) if self._has_holes(variable, steps) else dtype
+
+    def stored_form(self, variable: Variable, steps: int) -> tuple[np.dtype[Any], Coding] | None:
+        """The dtype and coding of its stored values, if its segments agree and leave no hole."""
+        entries = self.entries(variable)
+        forms = {(np.dtype(e.layout.dtype).newbyteorder("="), e.coding) for e in entries}
+        return forms.pop() if len(forms) == 1 and not self._has_holes(variable, steps) else None
+
+    def _has_holes(self, variable: Variable, steps: int) -> bool:
+        held = sum(entry.steps for entry in self.entries(variable))
+        return variable.time_axis is not None and held < steps
 
     def is_field(self, variable: Variable) -> bool:
         """Whether it holds numbers that a model can train on."""

@@ -14,6 +14,9 @@ from vstore.format.values import Array, Attrs
 STRING = "O"
 """The dtype of variable-length text."""
 
+_NATIVE_CHUNK_BYTES = (1 << 18, 1 << 24)
+_NATIVE_STEPS = 1 << 13
+
 
 class Layout(Struct, frozen=True):
     """The part of an array's metadata that a chunk must match to be referenced in place.
@@ -31,9 +34,7 @@ class Layout(Struct, frozen=True):
 
     def with_time[T](self, time: T, others: Sequence[T]) -> tuple[T, ...]:
         """Per-dimension values in storage order."""
-        if self.time_axis is None:
-            return tuple(others)
-        return (*others[: self.time_axis], time, *others[self.time_axis :])
+        return insert_at(self.time_axis, time, others)
 
     def time_first(self, stored: Array, lead: int = 0) -> Array:
         """A view with time moved ahead of the other dimensions, after `lead` leading axes."""
@@ -138,6 +139,27 @@ class Coding(Struct, frozen=True, omit_defaults=True):
 
     def time_attributes(self) -> Attrs:
         return {"units": self.time_units, "calendar": self.calendar} if self.time_units else {}
+
+
+def native_layout(
+    dtype: np.dtype[np.generic], dims: tuple[str, ...], shape: Sequence[int], time_axis: int | None
+) -> Layout:
+    """For arrays that hold copies only. It ignores their length, so that they can grow."""
+    smallest, largest = _NATIVE_CHUNK_BYTES
+    chunks = [max(size, 1) for size in shape]
+    while math.prod(chunks) * dtype.itemsize > largest:
+        axis = next(i for i, size in enumerate(chunks) if size > 1)
+        chunks[axis] = -(-chunks[axis] // 2)
+    steps = min(_NATIVE_STEPS, max(1, smallest // (math.prod(chunks) * dtype.itemsize)))
+    if dtype.kind == "O":
+        name, codec = STRING, "zstd"
+    else:
+        name, codec = dtype.newbyteorder("<").str, "blosc"
+    return Layout(name, dims, tuple(chunks), time_axis, 1 if time_axis is None else steps, (codec,))
+
+
+def insert_at[T](axis: int | None, value: T, others: Sequence[T]) -> tuple[T, ...]:
+    return tuple(others) if axis is None else (*others[:axis], value, *others[axis:])
 
 
 def axis_order(dims: Sequence[str], wanted: Sequence[str]) -> list[int]:

@@ -93,7 +93,7 @@ class TimeAxis:
         last_day = cftime.datetime(year, month + 1, 1, calendar=self.calendar).daysinmonth
         day = last_day if date.day == date.daysinmonth else min(date.day, last_day)
         moved = dates.from_parts(self.calendar, year, month + 1, day, date.hour, date.minute)
-        return (moved + date.second * dates.SECOND) // self.tick_ns
+        return (moved + int(date.second) * dates.SECOND) // self.tick_ns
 
     def slots_of(self, indices: Array) -> Array:
         after, lacking = self._gaps

@@ -1,7 +1,7 @@
 """A group of a snapshot as a lazy xarray Dataset on the tuned read path."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from xarray.core import indexing  # The module that xarray's guide to backends p
 
 from vstore.errors import UsageError
 from vstore.format.catalog import Variable
+from vstore.format.layout import Coding
 from vstore.format.values import Array, Attrs
 from vstore.read.arrays import Request
 from vstore.read.fields import Fields
@@ -27,7 +28,7 @@ class LazyVariable(BackendArray):
     ) -> None:
         self._fields, self._name, self._steps, self._decoded = fields, name, steps, decoded
         variable = fields.variables[name]
-        self.shape, self.dtype = _with_time(variable, steps, variable.shape), dtype
+        self.shape, self.dtype = variable.with_time(steps, variable.shape), dtype
 
     def __getitem__(self, key: indexing.ExplicitIndexer) -> Array:
         support = indexing.IndexingSupport.OUTER
@@ -67,13 +68,6 @@ def _indices(part: int | slice | Array, size: int) -> Array:
     return np.arange(*part.indices(size)) if isinstance(part, slice) else np.atleast_1d(part) % size
 
 
-def _with_time[T](variable: Variable, time: T, others: Iterable[T]) -> tuple[T, ...]:
-    values = list(others)
-    if variable.time_axis is not None:
-        values.insert(variable.time_axis, time)
-    return tuple(values)
-
-
 def _time_chunks(fields: Fields, variable: Variable, steps: int) -> int | tuple[int, ...]:
     """Dask's chunks follow the stored ones, across segments and the holes between them."""
     entries = fields.snapshot.catalog.entries(variable)
@@ -86,14 +80,10 @@ def _time_chunks(fields: Fields, variable: Variable, steps: int) -> int | tuple[
     return tuple(np.diff(sorted(edges)).tolist())
 
 
-def _lazy(fields: Fields, name: str, dim: str, steps: int, unmask: bool) -> xr.Variable:
+def _lazy(fields: Fields, name: str, dim: str, steps: int, unmask: bool) -> "xr.Variable[Any]":
     variable, catalog = fields.variables[name], fields.snapshot.catalog
-    entries = catalog.entries(variable)
-    layout, coding = entries[0].layout, entries[0].coding
-    stored = np.dtype(layout.dtype).newbyteorder("=")
-    uniform = all(
-        (e.coding, e.layout.dtype[1:]) == (coding, layout.dtype[1:]) for e in entries
-    ) and (variable.time_axis is None or sum(entry.steps for entry in entries) == steps)
+    layout, uniform = catalog.entries(variable)[0].layout, catalog.stored_form(variable, steps)
+    stored, coding = uniform or (fields.dtype(name), Coding())
     # Dates and durations are masked by xarray, which keeps their integers exact.
     is_plain = stored.kind in "iuf" and not coding.time_units and "dtype" not in variable.attrs
     decoded = not uniform or (unmask and is_plain)
@@ -102,7 +92,7 @@ def _lazy(fields: Fields, name: str, dim: str, steps: int, unmask: bool) -> xr.V
             f"The segments of {name} differ in type, packing or fill value, so it has no one raw "
             "form. Leave mask_and_scale on, or open a segment's group with xr.open_zarr."
         )
-    packing = coding.packing_attributes(layout.dtype) if uniform else {}
+    packing = coding.packing_attributes(layout.dtype)
     attrs: Attrs = variable.attrs | coding.time_attributes() | ({} if decoded else packing)
     chunks = dict(zip(layout.dims, layout.chunks, strict=True))
     time_chunks = {} if variable.time_axis is None else {dim: _time_chunks(fields, variable, steps)}
@@ -111,7 +101,7 @@ def _lazy(fields: Fields, name: str, dim: str, steps: int, unmask: bool) -> xr.V
         encoding |= packing | {"dtype": stored}
         encoding.pop("missing_value", None)  # xarray writes no variable with two fill values.
     array = LazyVariable(fields, name, steps, fields.dtype(name) if decoded else stored, decoded)
-    dims = _with_time(variable, dim, variable.dims)
+    dims = variable.with_time(dim, variable.dims)
     return xr.Variable(dims, indexing.LazilyIndexedArray(array), attrs, encoding)
 
 
@@ -121,7 +111,7 @@ def open_group(
     group = snapshot.catalog.groups[path]
     # Dask's chunks and xarray's own cache do the keeping here.
     fields = Fields(snapshot, path, threads=None, cache_bytes=0)
-    dim, steps = (group.axis.dim, group.axis.ticks.shape[0]) if group.axis else ("", 1)
+    dim, steps = group.axis.dim if group.axis else "", group.steps
     dropped = decoding.pop("drop_variables", None)
     dropped = {dropped} if isinstance(dropped, str) else set(dropped or ())
     variables = {

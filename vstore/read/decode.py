@@ -40,7 +40,7 @@ def scratch(name: str, size: int) -> Array:
 def _expand(names: Sequence[str], itemsize: int, data: Buffer, out: Array) -> None:
     """Undo the codecs into `out`, which the result must fill exactly."""
     if names == ("zlib",):
-        size = len(deflate_decode(data, out=out))  # type: ignore[call-overload]
+        size = len(deflate_decode(data, out=out))
     else:
         decoded = np.frombuffer(codecs.decode_bytes(names, itemsize, data), "u1")
         if (size := len(decoded)) == len(out):

@@ -22,7 +22,7 @@ _CACHE_HEADROOM = 0.95
 
 @dataclass(frozen=True)
 class Locality:
-    """In steps: how far apart items start, how many each needs decoded, how many the cache holds."""
+    """In steps: how far apart items start, how many each decodes, how many the cache holds."""
 
     advance: float
     reach: float

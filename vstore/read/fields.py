@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from vstore.format.values import Array, lineage
 from vstore.read.arrays import PerProcess, Request
 from vstore.read.blocks import Span
 from vstore.read.stats import StoredStats
+from vstore.storage.location import PathLike
 from vstore.storage.snapshot import Snapshot
 
 type Region = Mapping[str, slice]
@@ -36,7 +37,7 @@ def names_of(given: str | Iterable[str]) -> list[str]:
     return [given] if isinstance(given, str) else list(dict.fromkeys(given))
 
 
-def timed_group(catalog: Catalog, group: str | None) -> str:
+def _timed_group(catalog: Catalog, group: str | None) -> str:
     """The group to read from; without a name, the topmost one that has a time axis."""
     timed = [path for path, candidate in catalog.groups.items() if candidate.axis]
     path = catalog.group_path(group)
@@ -58,6 +59,19 @@ class Fields:
         self.snapshot, self.group, self.cache_bytes = snapshot, group, cache_bytes
         self.arrays = PerProcess(snapshot, threads, cache_bytes)
         self.scalings: dict[str, Scaling] = {}
+
+    @classmethod
+    def open(
+        cls,
+        store: PathLike,
+        ref: str = "main",
+        group: str | None = None,
+        source_root: PathLike | None = None,
+        threads: int | None = None,
+        cache_bytes: int = 0,
+    ) -> Self:
+        snapshot = Snapshot.open(store, ref, source_root)
+        return cls(snapshot, _timed_group(snapshot.catalog, group), threads, cache_bytes)
 
     def __getstate__(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if k not in ("variables", "_dtypes", "axis")}
@@ -84,8 +98,7 @@ class Fields:
 
     def dtype(self, name: str) -> np.dtype[Any]:
         if name not in self._dtypes:
-            axis = self.snapshot.catalog.groups[self.group].axis
-            steps = axis.ticks.shape[0] if axis else 1
+            steps = self.snapshot.catalog.groups[self.group].steps
             self._dtypes[name] = self.snapshot.catalog.decoded_dtype(self.variables[name], steps)
         return self._dtypes[name]
 
@@ -105,7 +118,7 @@ class Fields:
 
     def spans(self, names: Iterable[str], region: Region | None) -> dict[str, Span]:
         """A checked region, with every dimension of the variables."""
-        sizes = {}
+        sizes: dict[str, int] = {}
         for variable in map(self.variables.__getitem__, names):
             sizes |= dict(zip(variable.dims, variable.shape, strict=True))
         spans = {dim: (0, size) for dim, size in sizes.items()}

@@ -10,6 +10,7 @@ import numpy as np
 from vstore.errors import UsageError
 from vstore.format.values import Array
 from vstore.read.blocks import Span
+from vstore.read.channels import Channel, channels_of
 from vstore.read.fields import Fields
 
 _AXES = (
@@ -115,6 +116,7 @@ class PointCloud:
                 set(dims) <= set(grid.dims) if name in static else dims[-self.rank :] == grid.dims
             ):
                 raise UsageError(f"{name}{dims} is not on the grid {grid.dims} of {names[0]}.")
+        self.channels = channels_of(fields, names, self.rank, spans)
         cut = tuple(slice(*spans[dim]) for dim in grid.dims)
         lat, lon = grid.lat[cut], grid.lon[cut]
         lon = np.where(np.abs(lon) > 180, (lon + 180) % 360 - 180, lon)
@@ -127,19 +129,18 @@ class PointCloud:
                 values, fields.variables[name].dims, grid.dims, lat.shape
             ).ravel()
 
-    def rows(self, steps: range, channels: Sequence[tuple[str, int]], drop_missing: bool) -> Points:
-        """`channels` pair a variable with a level, counted through its leading dimensions."""
+    def rows(self, steps: range, channels: Sequence[Channel], drop_missing: bool) -> Points:
         fields, reader, cells = self._fields, self._fields.arrays.get(), len(self._coords)
-        arrays = {name: fields.empty(name, len(steps), self._spans, "f4") for name, _ in channels}
+        names = dict.fromkeys(channel.variable for channel in channels)
+        arrays = {name: fields.empty(name, len(steps), self._spans, "f4") for name in names}
         fields.fill([(name, steps, out) for name, out in arrays.items()], self._spans)
         for name, values in arrays.items():
             fields.normalize(name, values, self._spans)
-        planes = [
-            arrays[name].reshape(len(steps), math.prod(arrays[name].shape[1:]) // cells, cells)[
-                :, level
-            ]
-            for name, level in channels
-        ]
+        levels = {
+            n: a.reshape(len(steps), math.prod(a.shape[1:]) // cells, cells)
+            for n, a in arrays.items()
+        }
+        planes = [levels[channel.variable][:, channel.level] for channel in channels]
         kept = reader.buffers.empty((len(steps), cells), np.dtype(bool))
         counts = np.zeros(len(steps) + 1, np.int64)
 

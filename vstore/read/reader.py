@@ -1,6 +1,5 @@
 """`Reader`: time windows of one snapshot, for training jobs."""
 
-import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -10,14 +9,13 @@ from vstore.errors import UsageError, counted, unknown_name
 from vstore.format.dates import Duration, Instant
 from vstore.format.values import Array
 from vstore.read import geography
-from vstore.read.fields import Fields, Region, timed_group, whole_number
+from vstore.read.fields import Fields, Region, whole_number
 from vstore.read.geography import PointCloud, Points
 from vstore.read.samples import Recipe, Samples, in_steps, plane_of
 from vstore.read.stats import Stats
 from vstore.read.window import Window, presentable, read_window
 from vstore.read.windows import Gaps, Windows, make_schedule
 from vstore.storage.location import PathLike
-from vstore.storage.snapshot import Snapshot
 
 DEFAULT_CACHE_BYTES = 800_000_000
 
@@ -64,11 +62,10 @@ class Reader:
         if isinstance(cache_bytes, float) and cache_bytes.is_integer():
             cache_bytes = int(cache_bytes)
         cache_bytes = whole_number(cache_bytes, "cache_bytes", 0)
-        snapshot = Snapshot.open(store, ref, source_root)
-        self._fields = Fields(snapshot, timed_group(snapshot.catalog, group), threads, cache_bytes)
+        self._fields = Fields.open(store, ref, group, source_root, threads, cache_bytes)
         self._names = self._fields.choose(variables)
         self._clouds: dict[object, PointCloud] = {}
-        snapshot.warm(self._fields.variables[name] for name in self._names)
+        self._fields.snapshot.warm(self._fields.variables[name] for name in self._names)
         if normalize:
             self._set_scalings((None, None) if normalize is True else normalize)
 
@@ -234,12 +231,7 @@ class Reader:
         key = tuple(static), tuple(spans.items())
         cloud = self._clouds.get(key) or PointCloud(fields, self._names, static, spans)
         self._clouds = {key: cloud}
-        channels = [
-            (name, level)
-            for name in self._names
-            for level in range(math.prod(fields.shape(name, spans)[: -cloud.rank]))
-        ]
-        return cloud.rows(fields.step_range(start, end), channels, drop_missing)
+        return cloud.rows(fields.step_range(start, end), cloud.channels, drop_missing)
 
     def stats(self, start: Instant | None = None, end: Instant | None = None) -> dict[str, Stats]:
         """Exact statistics of the physical values in [start, end). Needs `vstore stats`."""
@@ -249,7 +241,7 @@ class Reader:
         }
 
     def denormalize(self, name: str, values: Any, *, region: Region | None = None) -> Any:
-        """Physical values from normalised ones: an array or tensor that ends in `name`'s dimensions."""
+        """Undo `normalize` on an array or tensor that ends in the dimensions of `name`."""
         if name not in self._fields.scalings:
             raise UsageError(unknown_name("normalised variable", name, self._fields.scalings))
         mean, spread = self._fields.scaling(name, self._fields.spans(self._names, region))

@@ -1,6 +1,5 @@
 """Training samples: input and target frames as channels, static fields, and crops."""
 
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from vstore.errors import UsageError, counted
 from vstore.format import dates
 from vstore.format.values import Array
 from vstore.read.blocks import Span
+from vstore.read.channels import channels_of
 from vstore.read.crops import CropJudge
 from vstore.read.epochs import Items, Locality
 from vstore.read.fields import Fields
@@ -67,22 +67,6 @@ def plane_of(fields: Fields, names: Sequence[str]) -> tuple[str, ...]:
         listed = ", ".join(f"{name}({', '.join(own)})" for name, own in dims.items())
         raise UsageError(f"Channels must be numbers that end in the same dimensions: {listed}.")
     return plane
-
-
-def channel_names(fields: Fields, name: str, rank: int, spans: dict[str, Span]) -> list[str]:
-    """One name for each level, which are the dimensions ahead of the last `rank`."""
-    dims = fields.variables[name].dims
-    labels = []
-    for dim in dims[: len(dims) - rank]:
-        coordinate = fields.variables.get(dim)
-        if coordinate and coordinate.dims == (dim,) and coordinate.time_axis is None:
-            values = fields.read(dim, [0], spans)[0].tolist()
-        else:
-            values = list(range(*spans[dim]))
-        labels.append(
-            [f"{value:g}" if isinstance(value, float) else str(value) for value in values]
-        )
-    return ["_".join([name, *level]) for level in itertools.product(*labels)]
 
 
 class Samples(Items[Sample]):
@@ -216,9 +200,7 @@ class Samples(Items[Sample]):
         recipe, rank = self._recipe, len(self._plane)
         parts = {"input": recipe.inputs, "target": recipe.targets, "static": recipe.static}
         return {
-            key: [
-                c for name in names for c in channel_names(self._fields, name, rank, recipe.spans)
-            ]
+            key: [c.name for c in channels_of(self._fields, names, rank, recipe.spans)]
             for key, names in parts.items()
             if names
         }

@@ -17,7 +17,7 @@ from vstore.storage.snapshot import Snapshot
 
 @dataclass(frozen=True)
 class Stats:
-    """Over all finite values. `std` is the population's; without any value, all but `count` are NaN.
+    """Over all finite values. `std` is the population's. With a `count` of 0, the rest are NaN.
 
     `levels` holds the same figures as arrays over the level dimensions, if there are any.
     """
@@ -75,6 +75,11 @@ class StoredStats:
         self.level_axes = statistics.level_axes(snapshot.catalog, group, variable)
 
     def _entry(self, origin: int) -> BlockEntry:
+        if (
+            self._snapshot.address.source is None
+            and origin not in stats_index(self._snapshot).blocks
+        ):
+            stats_index.cache_clear()  # A copy has no snapshots: it gains statistics in place.
         blocks = stats_index(self._snapshot).blocks
         if origin not in blocks:
             state = "do not cover new or changed steps" if blocks else "have not been computed"

@@ -90,8 +90,11 @@ class Schedule:
     def split(self, axis: TimeAxis, boundaries: Sequence[dates.Instant]) -> list["Schedule"]:
         edges = [self.start, *map(axis.tick_of, boundaries), self.end]
         if not boundaries or any(a >= b for a, b in pairwise(edges)):
-            covered = f"{axis.format(max(self.start, axis.span[0]))} and {axis.format(min(self.end, axis.span[1]))}"
-            raise UsageError(f"Give rising boundaries between {covered}, not {list(boundaries)}.")
+            low, high = max(self.start, axis.span[0]), min(self.end, axis.span[1])
+            raise UsageError(
+                f"Give rising boundaries between {axis.format(low)} and {axis.format(high)}, "
+                f"not {list(boundaries)}."
+            )
         return [replace(self, start=start, end=end) for start, end in pairwise(edges)]
 
 
@@ -141,6 +144,10 @@ class Windows(Items[Window]):
         return start, end
 
     @property
+    def variables(self) -> list[str]:
+        return list(self._names)
+
+    @cached_property
     def nbytes(self) -> int:
         """The size of all windows' arrays together."""
         fills = self._schedule.gaps == "fill"
@@ -151,15 +158,24 @@ class Windows(Items[Window]):
         )
         return int((self._table[:, 1] - self._table[:, 0]).sum()) * step_bytes
 
-    def _item(self, index: int, epoch: int) -> Window:
-        axis, fills = self._fields.axis, self._schedule.gaps == "fill"
-        if fills:
+    def _steps(self, index: int) -> tuple[Array, Array]:
+        """A window's steps, with -1 for a filled one, and their ticks."""
+        axis = self._fields.axis
+        if self._schedule.gaps == "fill":
             slots = np.arange(*self._table[index, :2])
-            steps, ticks = axis.indices_at(slots), axis.ticks_at(slots)
-        else:
-            steps = np.arange(*axis.stamps_before(self._table[index, :2]))
-            ticks = axis.ticks[steps]
-        return read_window(self._fields, self._names, steps, ticks, self._spans, fills_gaps=fills)
+            return axis.indices_at(slots), axis.ticks_at(slots)
+        steps = np.arange(*axis.stamps_before(self._table[index, :2]))
+        return steps, axis.ticks[steps]
+
+    def microseconds(self, index: int) -> Array:
+        """A window's times as numbers since 1970, without reading it."""
+        return self._fields.axis.microseconds(self._steps(index)[1])
+
+    def _item(self, index: int, epoch: int) -> Window:
+        fills = self._schedule.gaps == "fill"
+        return read_window(
+            self._fields, self._names, *self._steps(index), self._spans, fills_gaps=fills
+        )
 
     def _locality(self) -> Locality:
         first, stop = self._table[:, 0], self._table[:, 1]

@@ -21,6 +21,7 @@ from vstore.format.catalog import (
 )
 from vstore.format.values import Array, Stamp
 from vstore.storage import repository
+from vstore.storage.folder import Folder
 from vstore.storage.repository import COMMIT_MARK, CONTAINER, MAIN
 
 CHECKPOINT_CHUNKS = 100_000
@@ -111,7 +112,7 @@ class Draft:
 class RecordArray:
     """Records in the slots of one array. A record that is there already is not written again."""
 
-    def __init__(self, draft: Draft, array: str, slots: dict[int, int]) -> None:
+    def __init__(self, draft: Draft | Folder, array: str, slots: dict[int, int]) -> None:
         self._draft, self._array = draft, array
         self._slot_of = {content: slot for slot, content in slots.items()}
         self._length = max(slots, default=ROOT_SLOT) + 1

@@ -28,6 +28,10 @@ _REQUESTS = 16
 _TRIES = 5
 
 
+class MissingFileError(SourceError):
+    """A source file does not exist."""
+
+
 @cache
 def _bucket(root: Location) -> Any:
     from obstore import store
@@ -48,8 +52,8 @@ def _bucket(root: Location) -> Any:
 def _reading(root: Location, path: str) -> Iterator[None]:
     try:
         yield
-    except FileNotFoundError:
-        raise SourceError(
+    except (FileNotFoundError, NotADirectoryError):
+        raise MissingFileError(
             f"The source file {root.show(path)} is missing. Restore it; if the archive has moved, "
             "run `vstore relocate` or pass source_root=."
         ) from None
@@ -144,7 +148,7 @@ def digest_of(
 
 def _blocks(root: Location, path: str) -> Iterator[memoryview]:
     if not root.is_local:
-        yield from map(memoryview, _bucket(root).get(root.child(path)).stream())
+        yield from (memoryview(part) for part in _bucket(root).get(root.child(path)).stream())
         return
     buffer = memoryview(bytearray(_BLOCK))
     with open(root.child(path), "rb", buffering=0) as file:

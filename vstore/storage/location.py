@@ -90,7 +90,7 @@ class Location(Struct, frozen=True):
 
 
 def _defaults(scheme: str) -> dict[str, str]:
-    variables = {
+    variables: dict[str, dict[str, tuple[str, ...]]] = {
         "s3": {
             "endpoint": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
             "region": ("AWS_REGION", "AWS_DEFAULT_REGION"),

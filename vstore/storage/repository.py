@@ -42,7 +42,7 @@ def explained(store: Location) -> Iterator[None]:
         ) from None
     except icechunk.IcechunkError as error:
         text = re.sub(r"\x1b\[[0-9;]*m", "", str(error)).partition("context:")[0]
-        cause = " ".join(re.sub(r"[|`├╰─▶│×]|->|^\s*x ", " ", text).split())
+        cause = " ".join(re.sub(r"[|`├╰─▶│\u00d7]|->|^\s*x ", " ", text).split())
         raise StoreError(f"Cannot use the store {store}: {cause}") from None
     except OSError as error:
         raise StoreError(f"Cannot use the store {store}: {error.strerror or error}") from None
@@ -136,7 +136,7 @@ def require_existing(store: Location) -> None:
 
 
 def open_repository(store: Location) -> icechunk.Repository:
-    """No container is authorised: vstore reads source files itself, and checks them more closely."""
+    """No container is authorised: vstore reads source files itself, with closer checks."""
     require_existing(store)
     return icechunk.Repository.open(_storage(store), _base_config())
 
@@ -230,7 +230,7 @@ def wait_for[T](work: Coroutine[Any, Any, T]) -> T:
         pass
     else:
         with ThreadPoolExecutor(1) as pool:
-            return pool.submit(wait_for, work).result()
+            return pool.submit(lambda: wait_for(work)).result()
     # Unlike asyncio.run, this leaves signal handlers and the thread's own loop alone.
     loop = asyncio.new_event_loop()
     try:

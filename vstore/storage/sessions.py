@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from vstore.errors import StoreError
 from vstore.format.catalog import FORMAT_VERSION, INDEX, RECORDS_GROUP, ROOT_SLOT, slot_key
+from vstore.storage.folder import Folder
 from vstore.storage.location import Location
 
 if TYPE_CHECKING:
@@ -82,9 +83,7 @@ def _find_copy(store: Location) -> Address:
 
 def _read_file(store: Location, key: str) -> bytes | None:
     try:
-        return Path(store.child(key)).read_bytes()
-    except (FileNotFoundError, NotADirectoryError):
-        return None
+        return Folder(store.path).get(key)
     except OSError as error:
         raise StoreError(f"Cannot read {store.child(key)}: {error.strerror}") from None
 

@@ -64,8 +64,7 @@ class SnapshotStore(Store):
         if len(indices) != len(grid) or any(np.greater_equal(indices, grid)):
             return True, None
         row = 0 if entry.layout.time_axis is None else indices.pop(entry.layout.time_axis)
-        column = int(np.ravel_multi_index(indices, entry.grid)) if indices else 0
-        return True, self._snapshot.locate(path, row, [column])[0]
+        return True, self._snapshot.locate(path, row, [entry.column(indices)])[0]
 
     def _read(self, key: str) -> memoryview | None:
         is_chunk, chunk = self._locate(key)

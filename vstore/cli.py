@@ -1,0 +1,326 @@
+"""The command line: parsing and printing only. Each command imports its work when it runs."""
+
+import json
+import logging
+import re
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import typer
+from typer import Argument, Option
+
+import vstore
+from vstore.errors import BuildError, UsageError, VstoreError, counted
+from vstore.storage.location import Location
+
+app = typer.Typer(
+    help="Train on NetCDF archives in place.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Store = Annotated[
+    str, Argument(metavar="STORE", help="A folder, or a URL such as s3://bucket/prefix.")
+]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+Ref = Annotated[str, Option(help="A branch, tag or snapshot id.")]
+Group = Annotated[str | None, Option(help="The group to read.")]
+Start = Annotated[str | None, Option(help="The first time of the period.")]
+End = Annotated[str | None, Option(help="The end of the period, which it excludes.")]
+Variables = Annotated[list[str] | None, Option(help="Only these variables: a,b or repeated.")]
+Jobs = Annotated[int | None, Option("--jobs", "-j", min=1, help="Local processes or threads.")]
+Scheduler = Annotated[str | None, Option(help="The address of a Dask scheduler to run on.")]
+
+
+class Format(StrEnum):
+    KERCHUNK = "kerchunk"
+    KERCHUNK_PARQUET = "kerchunk-parquet"
+    ZARR = "zarr"
+    ZARR2 = "zarr2"
+
+
+def _show(result: object, text: object, as_json: bool) -> None:
+    print(msgspec.json.format(msgspec.json.encode(result)).decode() if as_json else text)
+
+
+def _names(given: list[str] | None) -> list[str]:
+    return [name.strip() for part in given or () for name in part.split(",") if name.strip()]
+
+
+def _pairs(text: str | None, flag: str, value: str, example: str) -> dict[str, tuple[str, ...]]:
+    pairs = {}
+    for part in text.split(",") if text else ():
+        match = re.fullmatch(rf"\s*([^=]+?)\s*=\s*{value}\s*", part)
+        if not match:
+            raise UsageError(f"Cannot read {part!r} in {flag}. Write it like {example}.")
+        pairs[match[1]] = match.groups()[1:]
+    return pairs
+
+
+def _sizes(text: str | None, flag: str) -> dict[str, int]:
+    pairs = _pairs(text, flag, r"([1-9]\d*)", "y=256,x=256, with sizes above zero")
+    return {dim: int(size) for dim, (size,) in pairs.items()}
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"vstore {vstore.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def demo(folder: Annotated[Path, Argument(metavar="[DIR]")] = Path("vstore-demo")) -> None:
+    """Write a small RADKLIM-like archive, build it, serve windows and plot one."""
+    from vstore.demo import run_demo
+
+    for text in run_demo(folder):
+        print(text, flush=True)
+
+
+@app.command()
+def build(
+    source: Annotated[
+        str | None, Argument(help="A folder, glob or file of NetCDF, or Kerchunk references.")
+    ] = None,
+    store: Annotated[
+        str | None, Argument(help="A folder, or a URL such as s3://bucket/prefix.")
+    ] = None,
+    config: Annotated[
+        Path | None, Option(help="A YAML file of options; flags win over it.")
+    ] = None,
+    include: Annotated[
+        list[str] | None, Option(help="Only files that match; may be repeated.")
+    ] = None,
+    exclude: Annotated[
+        list[str] | None, Option(help="No files that match; may be repeated.")
+    ] = None,
+    variables: Variables = None,
+    group: Annotated[str | None, Option(help="Only this group, as the store's root.")] = None,
+    time: Annotated[str | None, Option(help="The variable that holds time.")] = None,
+    time_units: Annotated[
+        str | None, Option(help="Its CF units, where they are missing or wrong.")
+    ] = None,
+    time_from_name: Annotated[
+        str | None, Option(help="A strptime pattern in the names of one-step files.")
+    ] = None,
+    time_from_attr: Annotated[
+        str | None, Option(help="The global attribute with a one-step file's time.")
+    ] = None,
+    on_overlap: Annotated[
+        str | None,
+        Option(metavar="error|first|last", help="Which file, in path order, owns a repeated step."),
+    ] = None,
+    misfits: Annotated[
+        str | None,
+        Option(
+            metavar="auto|copy|segment", help="What to do with chunks that do not fit their array."
+        ),
+    ] = None,
+    prune: Annotated[
+        bool | None, Option("--prune/--no-prune", help="Drop the steps of files that are gone.")
+    ] = None,
+    jobs: Jobs = None,
+    scheduler: Scheduler = None,
+    tag: Annotated[str | None, Option(help="Give the resulting snapshot a name.")] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only report what would happen.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Create the store, or bring it up to date."""
+    keywords: dict[str, Any] = {name: value for name, value in locals().items() if value != []}
+    del keywords["as_json"]
+    report = vstore.build(**keywords)
+    _show(report, report, as_json)
+    if report.problems:
+        print(
+            f"A build would be refused for {counted(len(report.problems), 'problem')}.",
+            file=sys.stderr,
+        )
+        raise typer.Exit(1)
+
+
+@app.command()
+def info(
+    store: Store,
+    ref: Ref = "main",
+    window: Annotated[
+        str | None, Option(help="Show the overhead of reading this long, such as 12h or 12 steps.")
+    ] = None,
+    crop: Annotated[
+        str | None, Option(help="Show the overhead of a crop, such as y=256,x=256.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show variables, time range, gaps, files, bytes and history."""
+    from vstore.info import info as describe
+
+    length = int(window) if window and window.isdigit() else window
+    found = describe(store, ref, length, _sizes(crop, "--crop"))
+    _show(found, found, as_json)
+
+
+@app.command()
+def verify(
+    store: Store,
+    deep: Annotated[
+        bool, Option("--deep", help="Also compare every value with a direct read.")
+    ] = False,
+    ref: Ref = "main",
+    source_root: Annotated[
+        str | None, Option(help="Check the files in this place instead.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check that the source files are still the ones that were indexed."""
+    from vstore.verify import verify as check
+
+    verdict = check(
+        Location.parse(store), ref, Location.parse(source_root) if source_root else None, deep
+    )
+    _show(verdict, verdict, as_json)
+    if not verdict.ok:
+        raise typer.Exit(1)
+
+
+@app.command()
+def relocate(
+    store: Store,
+    new_source: Annotated[str, Argument(metavar="NEW_SOURCE")],
+    as_json: AsJson = False,
+) -> None:
+    """Point the store at a moved archive, after checking that its files are the same."""
+    from vstore.verify import relocate as move
+
+    root = Location.parse(new_source)
+    snapshot_id, count = move(Location.parse(store), root)
+    text = f"Checked {counted(count, 'file')}. The source is now {root}, at snapshot {snapshot_id}."
+    _show({"source": str(root), "files": count, "snapshot_id": snapshot_id}, text, as_json)
+
+
+@app.command()
+def stats(
+    store: Store,
+    variables: Variables = None,
+    group: Group = None,
+    start: Start = None,
+    end: End = None,
+    weathergen: Annotated[
+        Path | None, Option(metavar="FILE", help="Also write WeatherGenerator's JSON.")
+    ] = None,
+    jobs: Jobs = None,
+    scheduler: Scheduler = None,
+    as_json: AsJson = False,
+) -> None:
+    """Compute and store the statistics that are lacking, and show those of a period."""
+    from vstore.stats import report_stats
+
+    report = report_stats(
+        store, _names(variables), group, (start, end), weathergen, jobs, scheduler
+    )
+    _show(report, report, as_json)
+
+
+@app.command()
+def plot(
+    store: Store,
+    out: Annotated[
+        Path | None,
+        Option("--out", "--output", "-o", help="By default window.png or coverage.png."),
+    ] = None,
+    variable: Annotated[str | None, Option(help="By default the first 2-D field.")] = None,
+    start: Start = None,
+    end: End = None,
+    frames: Annotated[int, Option(min=1, max=24, help="The most maps to draw.")] = 6,
+    coverage: Annotated[
+        bool, Option("--coverage", help="Draw stored and missing steps instead.")
+    ] = False,
+    group: Group = None,
+    ref: Ref = "main",
+    as_json: AsJson = False,
+) -> None:
+    """Draw a window as a row of maps, or the coverage over time."""
+    from vstore.plot import plot_coverage, plot_window
+    from vstore.read.fields import Fields
+
+    fields = Fields.open(store, ref, group)
+    out = out or Path("coverage.png" if coverage else "window.png")
+    if coverage:
+        plot_coverage(fields, out)
+    else:
+        plot_window(fields, out, variable, start, end, frames)
+    _show({"out": str(out)}, out, as_json)
+
+
+@app.command()
+def export(
+    store: Store,
+    out: Annotated[str, Argument(metavar="OUT")],
+    kind: Annotated[Format, Option("--format", help="References, or a real copy.")],
+    chunks: Annotated[
+        str | None, Option(help="A copy's chunks, such as time=24,y=256,x=256.")
+    ] = None,
+    variables: Variables = None,
+    start: Start = None,
+    end: End = None,
+    region: Annotated[str | None, Option(help="Index ranges, such as y=0:256,x=300:556.")] = None,
+    compress: Annotated[
+        bool | None,
+        Option("--compress/--no-compress", help="By default on for zarr, and off for zarr2."),
+    ] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier export.")] = False,
+    ref: Ref = "main",
+    jobs: Jobs = None,
+    scheduler: Scheduler = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write Kerchunk references, or a rechunked copy as Zarr 3 or Zarr 2."""
+    from vstore.export.copy import Choice
+    from vstore.export.run import export as write
+
+    ranges = _pairs(region, "--region", r"(-?\d+)?:(-?\d+)?", "y=0:256,x=300:556")
+    slices = {dim: slice(*(end and int(end) for end in ends)) for dim, ends in ranges.items()}
+    choice = Choice(tuple(_names(variables)), start, end, slices, _sizes(chunks, "--chunks"))
+    write(
+        store,
+        out,
+        kind.value,
+        choice,
+        ref=ref,
+        compress=compress,
+        overwrite=overwrite,
+        jobs=jobs,
+        scheduler=scheduler,
+    )
+    _show({"out": out, "format": kind.value}, f"Wrote {out}.", as_json)
+
+
+def main() -> None:
+    messages = logging.getLogger("vstore")
+    messages.addHandler(logging.StreamHandler())
+    messages.setLevel(logging.INFO)
+    try:
+        app(prog_name="vstore")
+    except VstoreError as error:
+        if "--json" in sys.argv:
+            problems = error.problems if isinstance(error, BuildError) else []
+            print(
+                json.dumps(
+                    {"error": str(error), "problems": msgspec.to_builtins(problems)}, indent=2
+                )
+            )
+        print(error, file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)

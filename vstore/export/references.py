@@ -1,0 +1,84 @@
+"""A store as Kerchunk references, in JSON or Parquet."""
+
+import base64
+import json
+import math
+from collections.abc import Iterator
+from itertools import batched
+from pathlib import Path
+
+from vstore.errors import StoreError, require_extra
+from vstore.export import zarr2
+from vstore.storage import files
+from vstore.storage.snapshot import Reference, Snapshot
+
+_FETCHED_AT_ONCE = 64
+
+type _Entry = tuple[str, bytes | list[str | int]]
+
+
+def require_expressible(snapshot: Snapshot) -> None:
+    store = snapshot.address.store
+    if snapshot.address.source is None:
+        raise StoreError(
+            f"{store} is a copy and refers to no files. Export the store it came from."
+        )
+    segmented = [path for path, v in snapshot.catalog.variables() if v.segments[0].path != path]
+    if segmented:
+        raise StoreError(
+            f"{store} keeps {', '.join(segmented)} in segments, which Kerchunk cannot express. "
+            "Build with --misfits copy first, or export a copy with --format zarr or zarr2."
+        )
+
+
+def _chunks(snapshot: Snapshot, path: str) -> Iterator[_Entry]:
+    """References for chunks in the files, which must be unchanged, and bytes for copied ones."""
+    entry, source = snapshot.catalog.arrays[path], snapshot.address.source
+    assert source is not None
+    columns = range(math.prod(entry.grid))
+    located = (
+        (zarr2.chunk_key(entry, path, row, column), chunk)
+        for row in range(entry.rows if columns else 0)
+        for column, chunk in enumerate(snapshot.locate(path, row, columns))
+    )
+    checked = set()
+    for batch in batched(located, _FETCHED_AT_ONCE):
+        held = iter(snapshot.fetch([chunk for _, chunk in batch if isinstance(chunk, str)]))
+        for key, chunk in batch:
+            if isinstance(chunk, Reference):
+                if chunk.file not in checked:
+                    files.require_unchanged(source, chunk.file)
+                    checked.add(chunk.file)
+                yield key, [source.show(chunk.file.path), chunk.offset, chunk.length]
+            elif chunk is not None:
+                yield key, bytes(next(held) or b"")
+
+
+def write_json(snapshot: Snapshot, out: Path) -> None:
+    """Written as a stream: an archive has millions of references."""
+    texts = {key: json.dumps(value) for key, value in zarr2.documents(snapshot.catalog).items()}
+    with out.open("w") as file:
+        file.write(json.dumps({"version": 1, "refs": texts}).removesuffix("}}"))
+        for path in snapshot.catalog.arrays:
+            for key, chunk in _chunks(snapshot, path):
+                value = (
+                    f"base64:{base64.b64encode(chunk).decode()}"
+                    if isinstance(chunk, bytes)
+                    else chunk
+                )
+                file.write(f",\n{json.dumps(key)}: {json.dumps(value)}")
+        file.write("}}\n")
+
+
+def write_parquet(snapshot: Snapshot, out: Path) -> None:
+    import fsspec
+    from fsspec.implementations.reference import LazyReferenceMapper
+
+    require_extra("fastparquet", "parquet")
+    mapper = LazyReferenceMapper.create(str(out), fs=fsspec.filesystem("file"), record_size=100_000)
+    for key, document in zarr2.documents(snapshot.catalog).items():
+        mapper[key] = json.dumps(document).encode()
+    for path in snapshot.catalog.arrays:
+        for key, chunk in _chunks(snapshot, path):
+            mapper[key] = chunk
+    mapper.flush()

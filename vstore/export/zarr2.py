@@ -1,0 +1,60 @@
+"""Zarr 2 metadata, for Kerchunk references and for NCZarr.
+
+VirtualiZarr's Kerchunk writer does not serve: it gives every array a fill value, and in Zarr 2
+xarray masks that, so the zeros of an integer variable without one would read as missing.
+"""
+
+import json
+from collections.abc import Sequence
+
+import numpy as np
+
+from vstore.format.catalog import ArrayEntry, Catalog
+from vstore.format.codecs import numcodecs_config
+from vstore.format.layout import STRING
+from vstore.format.values import Attrs, join_path, plain_attribute
+
+
+def chunk_key(entry: ArrayEntry, path: str, row: int, column: int) -> str:
+    return f"{path}/{'.'.join(map(str, entry.position(row, column))) or 0}"
+
+
+def _array_documents(entry: ArrayEntry, dims: Sequence[str], attrs: Attrs) -> tuple[Attrs, Attrs]:
+    layout, coding = entry.layout, entry.coding
+    dtype = np.dtype(layout.dtype)
+    codecs = [numcodecs_config(name, dtype.itemsize) for name in layout.codecs]
+    compressor = codecs.pop() if codecs else None
+    if layout.dtype == STRING:
+        codecs.insert(0, {"id": "vlen-utf8"})
+    is_masked = bool(coding.fills) or dtype.kind == "f"
+    coded = coding.packing_attributes(layout.dtype) | coding.time_attributes()
+    coded.pop("_FillValue", None)
+    array = {
+        "zarr_format": 2,
+        "shape": layout.with_time(entry.steps, entry.shape),
+        "chunks": layout.chunk_shape,
+        "dtype": dtype.str,
+        "order": "C",
+        "fill_value": coding.blank(layout.dtype) if is_masked else None,
+        "filters": codecs or None,
+        "compressor": compressor,
+    }
+    return plain_attribute(array), plain_attribute(attrs | coded | {"_ARRAY_DIMENSIONS": dims})
+
+
+def documents(catalog: Catalog) -> dict[str, Attrs]:
+    """By key, for a catalog without segments."""
+    found: dict[str, Attrs] = {}
+    for path, group in catalog.groups.items():
+        found[join_path(path, ".zgroup")] = {"zarr_format": 2}
+        found[join_path(path, ".zattrs")] = group.attrs
+        for name, variable in group.variables.items():
+            key = join_path(path, name)
+            dims = variable.with_time(group.axis.dim if group.axis else "", variable.dims)
+            array, attrs = _array_documents(catalog.arrays[key], dims, variable.attrs)
+            found[f"{key}/.zarray"], found[f"{key}/.zattrs"] = array, attrs
+    return found
+
+
+def encoded(document: Attrs) -> bytes:
+    return json.dumps(document, allow_nan=False, ensure_ascii=False).encode()
