@@ -86,7 +86,8 @@ def _plain_lines(snapshot: Snapshot, ref: str) -> str:
     if not source.is_local:
         kind = {"s3": "s3", "gs": "gcs", "az": "azure"}[source.scheme]
         access = _call(f"{kind}_credentials", repository.credential_keywords(source))
-    access = f"{{{source.url_prefix!r}: {access}}}"
+    grants = (f"{prefix!r}: {access}" for prefix in repository.container_prefixes(source))
+    access = f"{{{', '.join(grants)}}}"
     at = "'main'" if ref == "main" else f"snapshot_id={snapshot.address.snapshot_id!r}"
     lines = [
         "import icechunk, xarray as xr",

@@ -11,7 +11,7 @@ from typing import Any
 from vstore.errors import UsageError, VstoreError, require_extra
 
 WORKER_WAIT_SECONDS = 600.0
-_CONNECT_SECONDS = 10
+CONNECT_SECONDS = 10
 
 type Calls[K, R] = Iterable[tuple[K, Callable[[], R]]]
 
@@ -81,7 +81,7 @@ class Cluster:
 def connect(address: str) -> Iterator[Cluster]:
     distributed = require_extra("distributed", "cluster")
     try:
-        client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+        client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
     except ValueError as error:
         raise UsageError(f"{address!r} is no scheduler address: {error}") from None
     except OSError:

@@ -199,7 +199,9 @@ class KerchunkSource:
             if config["id"] == "pickle":
                 raise _unusable(f"{path} is pickled, and decoding it could run code")
             data = numcodecs.get_codec(config).decode(data)
-        flat: Array = np.ravel(data) if array["dtype"] == "|O" else np.frombuffer(data, array["dtype"])
+        flat: Array = (
+            np.ravel(data) if array["dtype"] == "|O" else np.frombuffer(data, array["dtype"])
+        )
         if flat.dtype.kind == "S" and flat.dtype != "S1":
             flat = np.char.decode(flat, "utf-8", "replace")
         return flat.reshape(array["chunks"], order=array.get("order", "C"))

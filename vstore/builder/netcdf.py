@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from typing import Any
 
 import h5py
@@ -127,7 +128,11 @@ class NetCDFSource:
             dataset.read_direct(values, tuple(present) or None, into or None)
         return values
 
+    @cached_property
+    def _netcdf3_chunks(self) -> dict[str, Chunks]:
+        return references.of_netcdf3(self._path, list(self.variables.values()))
+
     def chunks(self, variables: Sequence[FileVariable]) -> dict[str, Chunks]:
         if self._hdf5 is None:
-            return references.of_netcdf3(self._path, list(self.variables.values()))
+            return self._netcdf3_chunks
         return references.of_hdf5(self._path, [(v, self._dataset(v)) for v in variables])

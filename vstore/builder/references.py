@@ -38,15 +38,15 @@ def _registry() -> ObjectStoreRegistry[Any]:
     return ObjectStoreRegistry({"file://": LocalStore()})
 
 
-def _parse(parser: Any, file: BinaryIO) -> dict[str, ManifestArray]:
-    """The parser's arrays by name; none where it fails, as it does on Latin-1 attributes."""
+def _parse(parser: Any, file: BinaryIO) -> dict[str, ManifestArray] | None:
+    """The parser's arrays by name; None where it fails, as it does on Latin-1 attributes."""
     try:
         with warnings.catch_warnings(action="ignore"):
             # Naming the descriptor keeps the path's odd characters out of the URL.
             parsed = parser(f"file:///dev/fd/{file.fileno()}", _registry())
             dataset = parsed.to_virtual_dataset(loadable_variables=[], decode_times=False)
     except Exception:
-        return {}
+        return None
     return {str(name): variable.data for name, variable in dataset.variables.items()}
 
 
@@ -65,10 +65,12 @@ def of_netcdf3(path: str, variables: Sequence[FileVariable]) -> dict[str, Chunks
     names = {variable.name for variable in variables}
     with open(path, "rb") as file:
         arrays = _parse(NetCDF3Parser(), file)
-        for name in names - arrays.keys():
-            arrays |= _parse(NetCDF3Parser(skip_variables=names - {name}), file)
-    if names and not arrays:
-        raise unreadable("its header is damaged")
+        if arrays is None:
+            arrays = _parse(NetCDF3Parser(skip_variables=names), file)
+            if arrays is None:
+                raise unreadable("truncated or damaged: its header cannot be parsed")
+            for name in names:
+                arrays |= _parse(NetCDF3Parser(skip_variables=names - {name}), file) or {}
     found, size = {}, os.path.getsize(path)
     for variable in variables:
         if variable.name not in arrays:
@@ -127,7 +129,7 @@ def of_hdf5(path: str, datasets: Sequence[tuple[FileVariable, Any]]) -> dict[str
         others = set(members[0][1].parent) - set(names)
         with open(path, "rb") as file:
             parser = HDFParser(group or None, others, reader_factory=lambda *_: file)
-            arrays = _parse(parser, file)
+            arrays = _parse(parser, file) or {}
         for name, (variable, dataset) in zip(names, members, strict=True):
             chunks = _vetted(variable, dataset, arrays.get(name), found[variable.path])
             assert chunks.table is not None

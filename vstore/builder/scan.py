@@ -54,6 +54,7 @@ def scan(job: ScanJob) -> FileRecord | Stamp | Problem:
         if stamp.digest == job.known_digest:
             return stamp
         with opening.open_file(job.root, job.stamp) as source:
+            source.chunks([])  # A short NetCDF3 file reads as zeros: find out before using any.
             return describe(source, stamp, job.options)
     except UnfitFileError as error:
         return error.problem(job.stamp.path)

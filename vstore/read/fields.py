@@ -157,14 +157,26 @@ class Fields:
         return self.arrays.get().buffers.empty(shape, np.dtype(dtype or self.dtype(name)))
 
     def fill(
-        self, outs: Iterable[tuple[str, Sequence[int] | Array, Array]], spans: Mapping[str, Span]
+        self,
+        outs: Iterable[tuple[str, Sequence[int] | Array, Array]],
+        spans: Mapping[str, Span],
     ) -> None:
-        """Read steps of variables into arrays, as physical values."""
-        self.arrays.get().read(
-            Request(variable, steps, tuple(spans[dim] for dim in variable.dims), out)
-            for name, steps, out in outs
-            for variable in [self.variables[name]]
-        )
+        """Read steps of variables into arrays: physical values, normalised where that is set."""
+        reader, requests, scaled = self.arrays.get(), [], []
+        for name, steps, out in outs:
+            variable, values = self.variables[name], out
+            if name in self.scalings:
+                # Narrowing to float32 must wait until the mean is taken off.
+                if not np.can_cast(self.dtype(name), out.dtype):
+                    values = reader.buffers.empty(out.shape, np.dtype("f8"))
+                scaled.append((values, out, *self.scaling(name, spans)))
+            requests.append(
+                Request(variable, steps, tuple(spans[d] for d in variable.dims), values)
+            )
+        reader.read(requests)
+        for values, out, mean, spread in scaled:
+            values -= mean.astype(values.dtype)
+            np.divide(values, spread.astype(values.dtype), out=out)
 
     def read(
         self, name: str, steps: Sequence[int] | Array, spans: Mapping[str, Span] | None = None
@@ -183,12 +195,6 @@ class Fields:
             for d, n in zip(dims, mean.shape, strict=True)
         )
         return mean[cut], spread[cut]
-
-    def normalize(self, name: str, values: Array, spans: Mapping[str, Span]) -> None:
-        if name in self.scalings:
-            mean, spread = self.scaling(name, spans)
-            values -= mean.astype(values.dtype)
-            values /= spread.astype(values.dtype)
 
 
 def _span(dim: str, part: slice, size: int) -> Span:

@@ -134,8 +134,6 @@ class PointCloud:
         names = dict.fromkeys(channel.variable for channel in channels)
         arrays = {name: fields.empty(name, len(steps), self._spans, "f4") for name in names}
         fields.fill([(name, steps, out) for name, out in arrays.items()], self._spans)
-        for name, values in arrays.items():
-            fields.normalize(name, values, self._spans)
         levels = {
             n: a.reshape(len(steps), math.prod(a.shape[1:]) // cells, cells)
             for n, a in arrays.items()

@@ -190,8 +190,6 @@ class Samples(Items[Sample]):
             sample["static"] = stack[0]
             views += parts
         self._fields.fill(views, spans)
-        for name, _, view in views:
-            self._fields.normalize(name, view, spans)
         return sample
 
     @property

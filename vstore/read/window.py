@@ -89,7 +89,6 @@ def read_window(
     }
     fields.fill([(name, steps, out) for name, out in arrays.items()], spans)
     for name, values in arrays.items():
-        fields.normalize(name, values, spans)
         arrays[name] = presentable(fields, name, values)
     return Window(fields.axis.to_dates(ticks), arrays)
 

@@ -61,8 +61,8 @@ class Location(Struct, frozen=True):
 
     @property
     def url_prefix(self) -> str:
-        """The percent-encoded URL with a trailing slash, as Icechunk names containers."""
-        path = quote(os.fsencode(self.path.strip("/")))
+        """The URL with a trailing slash, not percent-encoded."""
+        path = self.path.strip("/")
         return f"{self.scheme}://{self.bucket}/{path}{'/' if path else ''}"
 
     def child(self, relative: str) -> str:

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 import icechunk
 from msgspec.structs import replace
@@ -105,7 +105,16 @@ def _base_config() -> icechunk.RepositoryConfig:
     )
 
 
-def _container(source: Location) -> icechunk.VirtualChunkContainer:
+def container_prefixes(source: Location) -> list[str]:
+    """The prefix that references expand to, and the one that serves them if that is another.
+
+    Icechunk parses an expanded reference as a URL, but looks its container up in decoded form.
+    """
+    escaped = re.sub(r"[%#?]", lambda match: quote(match[0]), source.url_prefix)
+    return list(dict.fromkeys([escaped, source.url_prefix]))
+
+
+def _set_containers(config: icechunk.RepositoryConfig, source: Location) -> None:
     store: Any
     if source.is_local:
         store = icechunk.local_filesystem_store(source.path)
@@ -115,7 +124,9 @@ def _container(source: Location) -> icechunk.VirtualChunkContainer:
         store = icechunk.gcs_store({"skip_signature": "true"} if source.anonymous else None)
     else:
         store = icechunk.ObjectStoreConfig.Azure({"account": source.account or ""})
-    return icechunk.VirtualChunkContainer(source.url_prefix, store, name=CONTAINER)
+    config.clear_virtual_chunk_containers()
+    for prefix, name in zip(container_prefixes(source), (CONTAINER, None), strict=False):
+        config.set_virtual_chunk_container(icechunk.VirtualChunkContainer(prefix, store, name=name))
 
 
 def exists(store: Location) -> bool:
@@ -126,7 +137,7 @@ def exists(store: Location) -> bool:
 
 def create(store: Location, source: Location) -> icechunk.Repository:
     config = _base_config()
-    config.set_virtual_chunk_container(_container(source))
+    _set_containers(config, source)
     return icechunk.Repository.create(_storage(store), config, check_clean_root=False)
 
 
@@ -149,7 +160,7 @@ def source_of(repo: icechunk.Repository, store: Location) -> Location:
             f"{store} is an Icechunk repository that vstore did not build. Use another path."
         )
     scheme, _, rest = container.url_prefix.partition("://")
-    bucket, _, path = unquote(rest, errors="surrogateescape").partition("/")
+    bucket, _, path = unquote(rest).partition("/")
     if scheme == "file":
         return Location(scheme, os.path.normpath(f"/{path}"))
     source = Location(scheme, path.strip("/"), bucket)
@@ -169,8 +180,7 @@ def point_at(repo: icechunk.Repository, store: Location, source: Location) -> ic
     """Save a config whose container names `source`."""
     # Reopening merges containers, so it would keep the old one.
     config = repo.config
-    config.clear_virtual_chunk_containers()
-    config.set_virtual_chunk_container(_container(source))
+    _set_containers(config, source)
     moved = icechunk.Repository.open(_storage(store), config)
     moved.save_config()
     return moved

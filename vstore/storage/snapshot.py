@@ -156,8 +156,9 @@ class Snapshot:
         """Load a small index now: forked workers inherit it, and then need no helper."""
         entries = (entry for variable in variables for entry in self.catalog.entries(variable))
         slots = [page.slot for entry in entries for page in entry.pages]
-        for slot in slots if len(slots) <= _WARMED_PAGES else ():
-            self.page(slot)
+        if self.address.source and len(slots) <= _WARMED_PAGES:
+            for slot in slots:
+                self.page(slot)
 
     def describe(self, chunk: Chunk) -> str:
         if isinstance(chunk, Reference) and self.address.source:
