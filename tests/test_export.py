@@ -114,6 +114,7 @@ def test_a_whole_copy_is_exact(kind, misfits, source, store, tmp_path):
     cli("export", store, tmp_path / "out", "--format", kind, "--chunks", "time=4,x=2")
     copy = xr.open_zarr(tmp_path / "out", consolidated=False).load()
     copy["label"] = copy.label.astype(object if kind == "zarr" else str)
+    copy = copy.squeeze("_scalar_") if kind == "zarr2" else copy
     assert copy.v.encoding["chunks"] == (4, 4, 2)
     assert_matches(copy, netcdf_files(source))
 
@@ -154,6 +155,7 @@ def test_nczarr_reads_zarr2(source, store, tmp_path):
         assert copy["v"].dimensions == CUBE
         for name in ("v", "count", "packed"):
             same(copy[name][:].astype("f8").filled(np.nan), truth(source, name))
+        assert (copy["height"][:].item(), "".join(copy["label"][4])) == (2, "step 1.1")
         assert copy["time"][:].tolist() == [350_640 + hour for hour in range(9)]
 
 

@@ -16,7 +16,7 @@ from vstore.builder.opening import open_scanned
 from vstore.builder.options import Options
 from vstore.builder.state import StoreState, commit_plan, load_built, plan_store
 from vstore.builder.values import Held
-from vstore.errors import BuildError, Problem, SourceError, StoreError, VstoreError, counted
+from vstore.errors import BuildError, Problem, SourceError, StoreError, VstoreError
 from vstore.format.catalog import Segment, Variable
 from vstore.format.values import Stamp, boxes
 from vstore.parallel import core_count

@@ -17,7 +17,7 @@ UNDER_ZARR_2 = """
     path, kind, out = sys.argv[1:]
     options = {"consolidated": False, "storage_options": {"fo": path, "remote_protocol": "file"}}
     if kind == "zarr2":
-        dataset = xr.open_zarr(path, chunks=None)
+        dataset = xr.open_zarr(path, chunks=None).squeeze()
     else:
         dataset = xr.open_dataset("reference://", engine="zarr", backend_kwargs=options)
     dataset["label"] = dataset.label.astype(str)

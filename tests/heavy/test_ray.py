@@ -44,8 +44,10 @@ def test_one_row_per_window(source, built):
 
 def test_a_limit_reads_no_further(source, built):
     windows, expected = vstore.Reader(built).windows(2), truth(source)
+    assert read_windows(windows).limit(5).count() == 5
     (source / "rain_002.nc").unlink()
-    rows = read_windows(windows, override_num_blocks=1).limit(3).take_all()
+    # Ray hands a limit to the source only through a map.
+    rows = read_windows(windows, override_num_blocks=1).map(dict).limit(3).take_all()
     same([row["RR"] for row in rows], [expected[first : first + 2] for first in range(3)])
 
 

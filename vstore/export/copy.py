@@ -134,7 +134,7 @@ def _plan_array(
     if portable and dtype == STRING:
         # NCZarr knows text of a fixed length only.
         texts = fields.read(name, steps, spans).ravel().tolist()
-        dtype = np.dtype(f"S{max([1, *(len(text.encode()) for text in texts)])}")
+        dtype = np.dtype(f"S{max([2, *(len(text.encode()) for text in texts)])}")
     source = catalog.entries(variable)[0].layout
     entry = ArrayEntry(source, coding, len(steps), fields.shape(name, spans))
     entry = replace(entry, layout=_layout(source, variable, entry, dtype, chunks))
@@ -245,7 +245,7 @@ def _zarr3_documents(catalog: Catalog) -> dict[str, bytes | None]:
 
 
 def _zarr2_documents(catalog: Catalog) -> dict[str, bytes | None]:
-    found = zarr2.documents(catalog)
+    found = zarr2.for_nczarr(zarr2.documents(catalog))
     found[".zmetadata"] = {"zarr_consolidated_format": 1, "metadata": dict(found)}
     return {key: zarr2.encoded(document) for key, document in found.items()}
 

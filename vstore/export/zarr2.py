@@ -16,7 +16,13 @@ from vstore.format.values import Attrs, join_path, plain_attribute
 
 
 def chunk_key(entry: ArrayEntry, path: str, row: int, column: int) -> str:
-    return f"{path}/{'.'.join(map(str, entry.position(row, column))) or 0}"
+    key = f"{path}/{'.'.join(map(str, entry.position(row, column))) or 0}"
+    return f"{key}.0" if _is_padded_text(entry.layout.dtype) else key
+
+
+def _is_padded_text(dtype: str) -> bool:
+    """Such text, which only copies hold, is declared as characters: netCDF-C 4.9 crashes on it."""
+    return dtype.startswith("|S") and dtype != "|S1"
 
 
 def _array_documents(entry: ArrayEntry, dims: Sequence[str], attrs: Attrs) -> tuple[Attrs, Attrs]:
@@ -54,6 +60,32 @@ def documents(catalog: Catalog) -> dict[str, Attrs]:
             array, attrs = _array_documents(catalog.arrays[key], dims, variable.attrs)
             found[f"{key}/.zarray"], found[f"{key}/.zattrs"] = array, attrs
     return found
+
+
+def for_nczarr(found: dict[str, Attrs]) -> dict[str, Attrs]:
+    """The documents as netCDF-C needs them, for a copy."""
+    adapted = dict(found)
+    for key in (key for key in found if key.endswith(".zarray")):
+        attrs_key = key.replace(".zarray", ".zattrs")
+        array, attrs = dict(found[key]), dict(found[attrs_key])
+        # netCDF-C drops, or crashes on, an array without dimensions. This is its own form for one.
+        if not array["shape"]:
+            array["shape"] = array["chunks"] = [1]
+            attrs["_ARRAY_DIMENSIONS"] = ["_scalar_"]
+        if _is_padded_text(array["dtype"]):
+            length = np.dtype(array["dtype"]).itemsize
+            array |= {part: [*array[part], length] for part in ("shape", "chunks")} | {
+                "dtype": "|S1"
+            }
+            attrs["_ARRAY_DIMENSIONS"] = [
+                *attrs["_ARRAY_DIMENSIONS"],
+                f"{key.split('/')[-2]}_length",
+            ]
+        # It does not take the array's fill value for the attribute.
+        if isinstance(array["fill_value"], int | float):
+            attrs["_FillValue"] = array["fill_value"]
+        adapted[key], adapted[attrs_key] = array, attrs
+    return adapted
 
 
 def encoded(document: Attrs) -> bytes:

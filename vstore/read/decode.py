@@ -67,7 +67,8 @@ def decode_into(layout: Layout, blank: object, chunks: Sequence[Buffer | None], 
     itemsize, names = out.itemsize, layout.codecs
     lines = out.reshape(len(chunks), -1)
     expand = _expand
-    target = lines if layout.dtype == STRING else lines.view("u1")
+    is_text = layout.dtype == STRING
+    target = lines if is_text else lines.view("u1")
     planes = None
     if names[:1] == ("shuffle",):
         names = names[1:]
@@ -77,9 +78,11 @@ def decode_into(layout: Layout, blank: object, chunks: Sequence[Buffer | None], 
             target = planes = scratch("planes", out.nbytes).reshape(target.shape)
     for index, data in enumerate(chunks):
         try:
-            if data is not None and layout.dtype == STRING:
+            if data is None:
+                continue
+            if is_text:
                 out[index, ...] = codecs.decode_chunk(layout, data)
-            elif data is not None:
+            else:
                 expand(names, itemsize, data, target[index])
         except (RuntimeError, ValueError, OSError, EOFError, SystemError) as error:
             raise CorruptChunkError(index, error) from None

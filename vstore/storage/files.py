@@ -205,7 +205,8 @@ def _merge(ranges: Sequence[Range]) -> list[tuple[int, int, list[int]]]:
         if not members:
             start = end = offset
         members.append(index)
-        end = max(end, offset + length)
+        if offset + length > end:
+            end = offset + length
     return [*merged, (start, end, members)] if members else merged
 
 

@@ -12,7 +12,6 @@ from msgspec.structs import replace
 from vstore.errors import StoreError
 from vstore.format.catalog import (
     INDEX,
-    MISSING,
     NATIVE,
     ROOT_SLOT,
     Catalog,
@@ -102,13 +101,12 @@ class Snapshot:
         width = math.prod(entry.grid)
         lines = table[row_in_page * width : (row_in_page + 1) * width]
         lines = lines if len(columns) == width else lines[list(columns)]
-        chunks: list[Chunk] = []
-        for column, (file, offset, length) in zip(columns, lines.tolist(), strict=True):
-            if file == NATIVE:
-                chunks.append(entry.chunk_key(path, row, column))
-            else:
-                chunks.append(None if file == MISSING else Reference(stamps[file], offset, length))
-        return chunks
+        return [
+            Reference(stamps[file], offset, length)
+            if file >= 0
+            else (entry.chunk_key(path, row, column) if file == NATIVE else None)
+            for column, (file, offset, length) in zip(columns, lines.tolist(), strict=True)
+        ]
 
     def is_direct(self, chunks: Sequence[Chunk]) -> bool:
         """Whether fetching them takes plain local reads only, which gain nothing from batching."""
@@ -120,11 +118,15 @@ class Snapshot:
         found: list[Buffer | None] = [None] * len(chunks)
         keys: dict[int, str] = {}
         by_file: dict[Stamp, dict[int, files.Range]] = defaultdict(dict)
+        file, ranges = None, {}
         for index, chunk in enumerate(chunks):
-            if isinstance(chunk, str):
-                keys[index] = chunk
+            if isinstance(chunk, Reference):
+                # Hashing the stamp for each of many tiny chunks would show in a profile.
+                if chunk.file is not file:
+                    file, ranges = chunk.file, by_file[chunk.file]
+                ranges[index] = chunk[1:]
             elif chunk is not None:
-                by_file[chunk.file][index] = chunk[1:]
+                keys[index] = chunk
         if keys:
             for index, data in zip(keys, self.get(list(keys.values())), strict=True):
                 if data is None:

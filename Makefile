@@ -1,0 +1,79 @@
+# Every target sets up what it needs inside the checkout. Needs python3 with venv, and for
+# test-heavy and bench also micromamba, which brings MinIO and ncdump.
+
+TOOLS := $(CURDIR)/.tools
+UV := $(TOOLS)/uv/bin/uv
+VENV := $(CURDIR)/.venv
+BIN := $(VENV)/bin
+INSTALL := $(UV) pip install --quiet --compile-bytecode
+PINNED := -c constraints/main.txt
+PYTEST := pytest --quiet --numprocesses auto --maxprocesses 4
+INPUTS := pyproject.toml $(wildcard constraints/*.txt)
+
+export MINIO := $(TOOLS)/programs/bin/minio
+export NCDUMP := $(TOOLS)/programs/bin/ncdump
+export ZARR2_PYTHON := $(TOOLS)/zarr2/bin/python
+
+.PHONY: demo test test-heavy test-weathergen-pins test-install lint bench scale clean
+
+demo: $(VENV)/base
+	$(BIN)/vstore demo
+	@echo "To run these, first: source .venv/bin/activate"
+
+test: $(VENV)/test
+	$(BIN)/$(PYTEST) --ignore tests/heavy
+
+test-heavy: $(VENV)/heavy $(MINIO) $(TOOLS)/zarr2/ready
+	$(BIN)/pytest --quiet tests/heavy
+
+test-weathergen-pins: $(TOOLS)/weathergen-pins/ready
+	$(TOOLS)/weathergen-pins/bin/$(PYTEST) --ignore tests/heavy
+
+test-install: $(UV)
+	scripts/check_install.sh $(UV)
+
+lint: $(VENV)/heavy
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/heavy $(MINIO)
+	$(BIN)/python scripts/benchmark.py
+
+scale: $(VENV)/test
+	$(BIN)/python scripts/scale.py
+
+clean:
+	rm -rf $(VENV) $(TOOLS) .bench
+
+# Any Python can fetch uv, which then finds the one that .python-version names.
+$(UV):
+	cd / && python3 -m venv $(TOOLS)/uv
+	$(TOOLS)/uv/bin/pip install --quiet $(PINNED) uv
+
+$(VENV)/base: $(INPUTS) | $(UV)
+	$(UV) venv --quiet --allow-existing $(VENV)
+	$(INSTALL) --python $(VENV) $(PINNED) -e ".[plot]"
+	touch $@
+
+$(VENV)/test: $(VENV)/base
+	$(INSTALL) --python $(VENV) $(PINNED) -e ".[cluster,parquet,plot]" --group test
+	touch $@
+
+$(VENV)/heavy: $(VENV)/test
+	$(INSTALL) --python $(VENV) $(PINNED) -e ".[ray,torch]" --group lint --group bench
+	touch $@
+
+$(TOOLS)/weathergen-pins/ready: $(INPUTS) | $(UV)
+	$(UV) venv --quiet --allow-existing $(@D)
+	$(INSTALL) --python $(@D) -c constraints/weathergen.txt -e ".[cluster,parquet,plot]" --group test
+	touch $@
+
+$(TOOLS)/zarr2/ready: constraints/zarr2.txt | $(UV)
+	$(UV) venv --quiet --allow-existing $(@D)
+	$(INSTALL) --python $(@D) -r constraints/zarr2.txt
+	touch $@
+
+$(MINIO):
+	@command -v micromamba >/dev/null || { echo "Install micromamba first: it brings MinIO and ncdump." >&2; exit 1; }
+	micromamba create --yes --quiet --prefix $(TOOLS)/programs --channel conda-forge minio-server libnetcdf
