@@ -50,7 +50,7 @@ class Round:
 
 
 def digest(arrays: list, stride: int) -> int:
-    """Of every `stride`-th cell. An epoch is sampled, lest hashing give prefetchers a head start."""
+    """Of every `stride`-th cell. Epochs are sampled, or hashing would give prefetchers time."""
     cells = (array.reshape(-1)[::stride] for array in arrays)
     return xxhash.xxh3_64_intdigest(b"".join(np.where(c == c, c, -7).tobytes() for c in cells))
 

@@ -31,7 +31,8 @@ for part in np.random.default_rng(0).integers(len(windows), size=(4, int(sys.arg
     for index in part.tolist():
         windows[index]
     each = (time.perf_counter() - started) / len(part)
-    print(f"{each * 1e3:.2f} ms a window at {psutil.Process().memory_info().rss / 1e6:.0f} MB", end="; ")
+    resident = psutil.Process().memory_info().rss
+    print(f"{each * 1e3:.2f} ms a window at {resident / 1e6:.0f} MB", end="; ")
 """
 
 
@@ -48,7 +49,7 @@ def measure(label: str, *command: object) -> None:
                         peak = max(peak, int(status.split("VmHWM:")[1].split()[0]) * 1024)
                 time.sleep(0.1)
         if process.returncode:
-            sys.exit(f"{label} failed.")
+            sys.exit(f"{label} failed with status {process.returncode}.")
         seconds = time.perf_counter() - started
         output.seek(0)
         said = output.read() if "-c" in command else ""

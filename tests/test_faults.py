@@ -115,3 +115,21 @@ def test_a_build_gives_up_on_a_lock_that_stays_held(source, built, monkeypatch):
     with lock.exclusive(Location.parse(built)):
         assert "Run this one again" in cli("build", source, built, status=1).stderr
     assert not Path(built, lock.PENDING).exists()
+
+
+def test_a_process_may_exit_while_icechunk_is_still_handing_over_a_result(built):
+    """The pause widens a window in which an exit would end in a segmentation fault."""
+    code = """
+        import asyncio, sys, time, vstore
+        original, inside = asyncio.BaseEventLoop.call_soon_threadsafe, []
+        def slow(*args, **keywords):
+            inside.append(1)
+            handle = original(*args, **keywords)
+            time.sleep(0.1)
+            inside.pop()
+            return handle
+        asyncio.BaseEventLoop.call_soon_threadsafe = slow
+        vstore.Reader(sys.argv[1])
+        print(len(inside))
+    """
+    assert python(code, built).stdout == "0\n"

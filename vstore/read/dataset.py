@@ -80,7 +80,7 @@ def _time_chunks(fields: Fields, variable: Variable, steps: int) -> int | tuple[
     return tuple(np.diff(sorted(edges)).tolist())
 
 
-def _lazy(fields: Fields, name: str, dim: str, steps: int, unmask: bool) -> "xr.Variable[Any]":
+def _lazy(fields: Fields, name: str, dim: str, steps: int, unmask: bool) -> Any:
     variable, catalog = fields.variables[name], fields.snapshot.catalog
     layout, uniform = catalog.entries(variable)[0].layout, catalog.stored_form(variable, steps)
     stored, coding = uniform or (fields.dtype(name), Coding())

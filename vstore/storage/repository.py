@@ -3,6 +3,7 @@
 import asyncio
 import os
 import re
+import threading
 from collections.abc import AsyncIterator, Coroutine, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -232,6 +233,26 @@ def edited_elsewhere(repo: icechunk.Repository, snapshot_id: str) -> tuple[str, 
     return snapshot.id, {path.lstrip("/") for path in paths}
 
 
+class _Loop(asyncio.SelectorEventLoop):
+    """Closes only when Icechunk's threads have finished handing it results.
+
+    A result can be used while its thread is still inside the hand-over. If the interpreter exits
+    then, the process dies of a segmentation fault.
+    """
+
+    def __init__(self) -> None:
+        self._handing_over = threading.RLock()
+        super().__init__()
+
+    def call_soon_threadsafe(self, *args: Any, **keywords: Any) -> asyncio.Handle:  # type: ignore[override]
+        with self._handing_over:
+            return super().call_soon_threadsafe(*args, **keywords)
+
+    def close(self) -> None:
+        with self._handing_over:
+            super().close()
+
+
 def wait_for[T](work: Coroutine[Any, Any, T]) -> T:
     """Run Icechunk's asynchronous calls, also from a thread with a running loop, as in Jupyter."""
     try:
@@ -242,7 +263,7 @@ def wait_for[T](work: Coroutine[Any, Any, T]) -> T:
         with ThreadPoolExecutor(1) as pool:
             return pool.submit(lambda: wait_for(work)).result()
     # Unlike asyncio.run, this leaves signal handlers and the thread's own loop alone.
-    loop = asyncio.new_event_loop()
+    loop = _Loop()
     try:
         return loop.run_until_complete(work)
     finally:
