@@ -31,6 +31,7 @@ import xxhash
 from bench_peers import CROP, LENGTH, Setup
 
 import vstore
+from vstore.read.epochs import CACHE_HEADROOM, Locality, shuffled_order
 
 ROUNDS = 3
 WINDOWS_A_ROUND = 15
@@ -300,8 +301,27 @@ def build(folder: Path) -> None:
     contest("Build of 200 files of 288 full-size steps", entries)
 
 
+def shuffling(_: Path) -> None:
+    """How the order of an epoch over all of RADKLIM RW compares with a uniform shuffle."""
+    count, frame_bytes, batch = 201_600 - LENGTH + 1, 1100 * 900 * 4, 32
+    print(f"\n### Order of {count:,} windows, in batches of {batch}\n")
+    print("| Order | Distance between neighbours | Pairs in a batch that share a step |")
+    print("|---|--:|--:|")
+    caches = {"in time order": None, "0.8 GB of cache": 0.8e9, "8 GB of cache": 8e9, "full": 0}
+    for name, size in caches.items():
+        order = np.arange(count)
+        if size is not None:
+            runs = Locality(1, LENGTH, CACHE_HEADROOM * size / frame_bytes).runs(count)
+            order = shuffled_order(count, *runs, np.random.default_rng(0))
+        batches = order[: count // batch * batch].reshape(-1, batch)
+        close = (np.abs(batches[:, :, None] - batches[:, None]) < LENGTH).sum() - batches.size
+        distance = np.abs(np.diff(order)).mean() / (count / 3)
+        print(f"| {name} | {distance:.2f} | {close / (batches.size * (batch - 1)):.2%} |")
+
+
 def main() -> None:
-    works = {w.__name__: w for w in (windows, epochs, loader, crops, layouts, points, s3, build)}
+    everything = windows, epochs, loader, crops, layouts, points, s3, build, shuffling
+    works = {work.__name__: work for work in everything}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", nargs="*", help=f"any of {', '.join(works)}; by default all")
     parser.add_argument("--folder", type=Path, default=Path(".bench"), help="needs about 12 GB")

@@ -88,7 +88,10 @@ def open_dataset(
     import xarray as xr
 
     from vstore.engine import VstoreBackend
+    from vstore.storage.snapshot import Snapshot
 
+    # xarray names Dask's tasks after its arguments, which must therefore tell snapshots apart.
+    ref = Snapshot.open(store, ref).address.snapshot_id
     return xr.open_dataset(
         store, engine=VstoreBackend, ref=ref, source_root=source_root, group=group, **keywords
     )

@@ -12,6 +12,7 @@ import pytest
 import torch
 from support.oracle import open_plain, same, truth
 from support.processes import cli, run
+from test_docs import ROOT, run_page
 from torch.utils.data import DataLoader
 
 import vstore
@@ -154,3 +155,7 @@ def test_the_example_nowcaster_learns(tmp_path):
     output = run([sys.executable, script, tmp_path / "demo" / "radklim.icechunk"]).stdout
     losses = [float(line.split()[-1]) for line in output.splitlines() if line.startswith("epoch")]
     assert losses[-1] < 0.7 * losses[0]
+
+
+def test_the_walk_through_of_the_manual(tmp_path):
+    run_page(ROOT / "docs" / "radklim.md", tmp_path / "work", with_torch=True)

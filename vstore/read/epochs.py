@@ -17,7 +17,7 @@ type Mixing = Literal["cache", "full"]
 
 _RUNS_AT_ONCE = 4
 _LONGEST_RUN_IN_WINDOWS = 8
-_CACHE_HEADROOM = 0.95
+CACHE_HEADROOM = 0.95
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Locality:
             chunks = math.prod(-(-stop // side) - start // side for (start, stop), side in sides)
             step_bytes += chunks * layout.chunk_bytes // layout.time_chunk
             time_chunk = max(time_chunk, layout.time_chunk)
-        capacity = _CACHE_HEADROOM * fields.cache_bytes / max(step_bytes, 1)
+        capacity = CACHE_HEADROOM * fields.cache_bytes / max(step_bytes, 1)
         return cls(max(advance, 1e-9), length + time_chunk - 1, capacity)
 
     def runs(self, count: int) -> tuple[int, int]:
