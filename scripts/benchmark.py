@@ -35,7 +35,7 @@ from vstore.read.epochs import CACHE_HEADROOM, Locality, shuffled_order
 
 ROUNDS = 3
 WINDOWS_A_ROUND = 15
-SLOW_LOADER_WINDOWS = 80
+LOADER_WINDOWS, SLOW_LOADER_WINDOWS = 300, 50
 SAMPLED_CELLS = 997
 
 type Key = tuple[int, ...]
@@ -250,7 +250,7 @@ def loader(folder: Path) -> None:
     for archive in RADKLIM:
         setup = prepared(folder, archive)
         entries = {
-            "vstore": epoch(partial(peers.loader_epoch, "vstore"), setup),
+            "vstore": epoch(partial(peers.loader_epoch, "vstore"), setup, LOADER_WINDOWS),
             "xarray dataset": epoch(
                 partial(peers.loader_epoch, "xarray"), setup, SLOW_LOADER_WINDOWS
             ),

@@ -275,3 +275,11 @@ def test_a_dry_run_reports_every_problem_briefly_and_writes_nothing(source, stor
     assert report["problems"][0].keys() >= {"file", "variable", "found", "expected", "way_out"}
     assert not store.exists()
     assert len(cli_json("build", source, store, status=1)["problems"]) == 1001
+
+
+def test_large_grids_that_differ_in_one_value(source, store):
+    lat = noise("lat", (400, 400), "f8")
+    for n in range(3):
+        lat[-1, -1] = n // 2
+        cube(source / f"{n}.nc", [n], shape=(400, 400), extra={"lat": Var(("y", "x"), lat)})
+    assert [(p.file, p.variable) for p in refused(source, store).problems] == [("2.nc", "lat")]

@@ -227,6 +227,9 @@ class KerchunkSource:
         )
         return np.array(block[tuple(inside)], variable.dtype)
 
+    def stored_digest(self, table: Array) -> None:
+        return None
+
     def chunks(self, variables: Sequence[FileVariable]) -> dict[str, Chunks]:
         return {variable.path: self._chunks(variable) for variable in variables}
 

@@ -11,12 +11,15 @@ import h5py
 import hdf5plugin  # noqa: F401  Registers zstd, Blosc and bzip2 with h5py.
 import netCDF4
 import numpy as np
+import xxhash
 
 from vstore.builder import cf, references
 from vstore.builder.discover import MAGIC
 from vstore.builder.records import unreadable
 from vstore.builder.source import Chunks, FileVariable
 from vstore.format.values import Array, Attrs, Stamp, decode_text, join_path
+
+_HASHED_AT_ONCE = 1 << 16
 
 
 @contextmanager
@@ -127,6 +130,18 @@ class NetCDFSource:
             into = tuple(slice(0, part.stop - part.start) for part in present)
             dataset.read_direct(values, tuple(present) or None, into or None)
         return values
+
+    def stored_digest(self, table: Array) -> str | None:
+        if (table[..., 0] < 0).any():
+            return None
+        digest = xxhash.xxh3_128()
+        with open(self._path, "rb", buffering=0) as file:
+            for _, offset, length in table.reshape(-1, 3).tolist():
+                for at in range(offset, offset + length, _HASHED_AT_ONCE):
+                    digest.update(
+                        os.pread(file.fileno(), min(_HASHED_AT_ONCE, offset + length - at), at)
+                    )
+        return digest.hexdigest()
 
     @cached_property
     def _netcdf3_chunks(self) -> dict[str, Chunks]:

@@ -35,6 +35,11 @@ SMALL_STATIC_BYTES = 1 << 20
 MAX_STEP_BYTES = 1 << 34
 
 _SMALL_STEP_BYTES = 1 << 12
+_REMEMBERED_STATICS = 1000
+
+type _Findings = tuple[Coding, Any, str]
+
+_studied: dict[object, _Findings] = {}
 
 
 @dataclass(frozen=True)
@@ -236,7 +241,10 @@ class _Scanner:
         gains_time = role == "data" and len(time.ticks) == 1 and not self._data_has_time
         is_static = axis is None and not gains_time
         hole = self._unwritten_value(variable, chunks)
-        coding, spare, digest = self._study(variable, is_static, chunks is None, hole)
+        if is_static and chunks:
+            coding, spare, digest = self._study_large_static(variable, chunks, hole)
+        else:
+            coding, spare, digest = self._study(variable, is_static, chunks is None, hole)
         dims = tuple(dim for index, dim in enumerate(variable.dims) if index != axis)
         shape = tuple(size for index, size in enumerate(variable.shape) if index != axis)
         describes_step = math.prod(shape) <= 2 and (
@@ -281,9 +289,21 @@ class _Scanner:
         value = self._source.read(variable.path, [slice(at, at + 1) for at in corner])
         return value.view(cf.stored_dtype(variable))
 
+    def _study_large_static(
+        self, variable: FileVariable, chunks: Chunks, hole: Array | None
+    ) -> _Findings:
+        """Every file repeats its grid, and bytes that were seen before need no decoding."""
+        stored = None if chunks.table is None else self._source.stored_digest(chunks.table)
+        key = stored, repr(variable), cf.declared_coding(variable), chunks.shape, chunks.codecs
+        if stored is None or key not in _studied:
+            if len(_studied) > _REMEMBERED_STATICS:
+                _studied.clear()
+            _studied[key] = self._study(variable, True, False, hole)
+        return _studied[key]
+
     def _study(
         self, variable: FileVariable, is_static: bool, is_small: bool, hole: Array | None
-    ) -> tuple[Coding, Any, str]:
+    ) -> _Findings:
         """The coding with NetCDF's default fill settled, a spare value, and a static's digest."""
         coding = cf.declared_coding(variable)
         default = cf.default_fill(variable) if variable.is_number else None

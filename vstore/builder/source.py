@@ -70,6 +70,9 @@ class Source(Protocol):
     def chunks(self, variables: Sequence[FileVariable]) -> dict[str, Chunks]:
         """The chunk references of numeric variables, by path."""
 
+    def stored_digest(self, table: Array) -> str | None:
+        """A hash of the chunks' bytes as they are stored, if that is cheap to have."""
+
 
 def empty_table(variable: FileVariable, chunks: Sequence[int]) -> Array:
     grid = [-(-size // chunk) for size, chunk in zip(variable.shape, chunks, strict=True)]
