@@ -63,7 +63,7 @@ def packed_files(folder: Path) -> None:
         with netCDF4.Dataset(folder / f"{number:04}.nc", "w") as file:
             for dim, size in (("time", 24), ("y", GRID[0]), ("x", GRID[1])):
                 file.createVariable(dim, "f8", (file.createDimension(dim, size),))[:] = range(size)
-            file["time"].units = f"hours since {np.datetime64('2010-01-01') + number}"
+            file["time"].units = f"hours since {np.datetime64(14_610 + number, 'D')}"
             variable = file.createVariable("t2m", "i2", ("time", "y", "x"), "zlib")
             variable.scale_factor = 0.01 + number / 1e6
             variable[:] = 280

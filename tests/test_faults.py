@@ -12,7 +12,7 @@ from support.oracle import assert_exact, open_plain, same, truth
 from support.processes import VSTORE, cli, cli_json, python, run, running, wait_until
 
 import vstore
-from vstore.storage import commits, lock
+from vstore.storage import commits, lock, repository
 from vstore.storage.location import Location
 
 
@@ -48,7 +48,6 @@ def test_a_killed_build_leaves_the_old_state_and_is_resumed(
 def test_a_resumed_build_does_not_write_again_what_was_checkpointed(source, store, monkeypatch):
     for day in range(3):
         rain_file(source, day, shape=(20, 17), chunks=(1, 1, 1))
-    # The time coordinate, four small coordinates and two statics come first.
     killed_build(source, store, "write", 3)
     referred, original = [], commits.Draft.refer
     monkeypatch.setattr(
@@ -57,6 +56,19 @@ def test_a_resumed_build_does_not_write_again_what_was_checkpointed(source, stor
     vstore.build(source, store)
     assert referred == ["rain_002.nc"]
     same(vstore.Reader(store).read()["RR"], truth(source))
+
+
+def test_checkpoints_that_stay_in_the_ancestry_are_never_served(source, built, monkeypatch):
+    monkeypatch.setattr(commits, "CHECKPOINT_CHUNKS", 1)
+    monkeypatch.setattr(commits, "AMENDED_CHUNKS", 1)
+    rain_file(source, -1)
+    vstore.build(source, built)
+    assert_exact(built, source)
+    assert len(cli_json("info", built)["history"]) == 2
+    repo = repository.open_repository(Location.parse(built))
+    assert repo.list_branches() == {"main"}
+    with pytest.raises(vstore.VstoreError, match="unfinished"):
+        vstore.Reader(built, ref=list(repo.ancestry(branch="main"))[1].id)
 
 
 def test_ctrl_c(source, built):

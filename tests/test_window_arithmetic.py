@@ -53,7 +53,7 @@ def test_windows_are_those_of_the_definition(distances, schedule):
     stored = (50 + STEP * np.cumsum([0, *distances])).tolist()
     axis = TimeAxis(np.array(stored), 1000, "standard")
     found = []
-    for first, stop, _, _ in schedule.table(axis):
+    for first, stop in zip(*schedule.slots(axis, schedule.begins(axis)), strict=True):
         slots = np.arange(first, stop)
         found.append(axis.ticks_at(slots).tolist())
         indices = [stored.index(stamp) if stamp in stored else -1 for stamp in found[-1]]
@@ -65,7 +65,7 @@ def test_1416_hours_give_1405_windows():
     hour = 3600 * 10**6
     axis = TimeAxis(np.arange(1416) * hour, 1000, "standard")
     schedule = Schedule(Extent(12 * hour, False), Extent(hour, False), 0, axis.span[1], "skip")
-    assert len(schedule.table(axis)) == 1405
+    assert len(schedule.begins(axis)) == 1405
 
 
 @given(st.integers(-(10**10), 10**11), st.sampled_from(["standard", "noleap", "360_day", "julian"]))

@@ -67,7 +67,7 @@ def _history(store: Location, snapshot_id: str) -> list[Commit]:
                 [tag for target, tag in tagged if target == snapshot.id],
             )
             for snapshot in islice(repo.ancestry(snapshot_id=snapshot_id), _MOST_COMMITS)
-            if snapshot.parent_id
+            if snapshot.parent_id and repository.UNFINISHED not in snapshot.metadata
         ]
 
 

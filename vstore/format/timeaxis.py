@@ -78,7 +78,7 @@ class TimeAxis:
     def slot_count(self) -> int:
         return len(self) + int(self._gaps[1][-1])
 
-    @property
+    @cached_property
     def span(self) -> tuple[int, int]:
         """The widest [start, end) in which no step before the first or after the last is due."""
         before, after = self._stepped(0, -1), self._stepped(-1, 1)

@@ -87,7 +87,7 @@ class Samples(Items[Sample]):
     @cached_property
     def _all_firsts(self) -> Array:
         axis = self._fields.axis
-        return axis.stamps_before(self._schedule.table(axis)[:, 0])
+        return axis.stamps_before(self._schedule.slots(axis, self._schedule.begins(axis))[0])
 
     @cached_property
     def _firsts(self) -> Array:

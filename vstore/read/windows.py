@@ -20,6 +20,7 @@ from vstore.read.window import Window, read_window, window_dtype
 type Gaps = Literal["skip", "fill", "keep"]
 
 _MOST_WINDOWS = 200_000_000
+_BLOCK = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -56,36 +57,55 @@ class Schedule:
     end: int
     gaps: Gaps
 
-    def table(self, axis: TimeAxis) -> Array:
-        """First slot, stop slot, start tick and end tick of each complete window."""
+    def begins(self, axis: TimeAxis) -> Array:
+        """Where each complete window begins: a slot if `step` counts steps, else a tick."""
         earliest, latest = axis.span
-        end = min(self.end, latest)
-        starts, first = self._starts(axis, max(self.start, earliest), end)
-        if self.length.in_steps:
-            stop = first + min(self.length.amount, axis.slot_count + 1)
-            complete = stop <= axis.slots_before(np.array([end]))[0]
-            starts, first, stop = starts[complete], first[complete], stop[complete]
-            following = axis.ticks_at(np.minimum(stop, axis.slot_count - 1))
-            ends = np.where(stop < axis.slot_count, following, latest)
-        else:
-            complete = starts <= end - self.length.amount
-            starts, first = starts[complete], first[complete]
-            ends = starts + min(self.length.amount, max(latest - earliest, 0))
-            stop = axis.slots_before(ends)
-        table = np.stack([first, stop, starts, ends], axis=1)
-        if self.gaps == "skip":
-            stored = axis.stamps_before(stop) - axis.stamps_before(first)
-            table = table[(stored == stop - first) & (stored > 0)]
-        return table
-
-    def _starts(self, axis: TimeAxis, low: int, end: int) -> tuple[Array, Array]:
-        step = self.step.amount
+        low, end, step = max(self.start, earliest), min(self.end, latest), self.step.amount
+        low_slot, end_slot = axis.slots_before(np.array([low, end])).tolist()
         if self.step.in_steps:
-            first, stop = axis.slots_before(np.array([low, end])).tolist()
-            slots = _bounded_range(first, stop, step)
-            return axis.ticks_at(slots), slots
-        starts = _bounded_range(low + (self.start - low) % step, end, step)
-        return starts, axis.slots_before(starts)
+            candidates = range(low_slot, end_slot, step)
+        else:
+            candidates = range(low + (self.start - low) % step, end, step)
+        if len(candidates) > _MOST_WINDOWS:
+            raise UsageError(
+                f"That would be {len(candidates):,} windows. Choose a longer step or less time."
+            )
+        kept = [np.zeros(0, np.int64)]
+        # In blocks, since temporaries for millions of windows cost more than the arithmetic.
+        for at in range(0, len(candidates), _BLOCK):
+            block = candidates[at : at + _BLOCK]
+            begins = block.start + np.arange(len(block)) * (step if len(block) > 1 else 0)
+            if self.length.in_steps:
+                first, stop = self.slots(axis, begins)
+                wanted = stop <= end_slot
+            else:
+                begins = begins[self._start_ticks(axis, begins) <= end - self.length.amount]
+                first, stop = self.slots(axis, begins)
+                wanted = np.ones(len(begins), bool)
+            if self.gaps == "skip":
+                stored = axis.stamps_before(stop) - axis.stamps_before(first)
+                wanted &= (stored == stop - first) & (stored > 0)
+            kept.append(begins[wanted])
+        return np.concatenate(kept)
+
+    def _start_ticks(self, axis: TimeAxis, begins: Array) -> Array:
+        return axis.ticks_at(begins) if self.step.in_steps else begins
+
+    def slots(self, axis: TimeAxis, begins: Array) -> tuple[Array, Array]:
+        """The first slot and the stop slot of windows."""
+        first = begins if self.step.in_steps else axis.slots_before(begins)
+        if self.length.in_steps:
+            return first, first + min(self.length.amount, axis.slot_count + 1)
+        length = self.length.amount if len(begins) else 0
+        return first, axis.slots_before(self._start_ticks(axis, begins) + length)
+
+    def bounds(self, axis: TimeAxis, begin: Array) -> Array:
+        """The start tick and the end tick of one window."""
+        (start,), (_, stop) = self._start_ticks(axis, begin), self.slots(axis, begin)
+        if not self.length.in_steps:
+            return np.array([start, start + self.length.amount])
+        end = axis.ticks_at(stop)[0] if stop[0] < axis.slot_count else axis.span[1]
+        return np.array([start, end])
 
     def split(self, axis: TimeAxis, boundaries: Sequence[dates.Instant]) -> list["Schedule"]:
         edges = [self.start, *map(axis.tick_of, boundaries), self.end]
@@ -96,15 +116,6 @@ class Schedule:
                 f"not {list(boundaries)}."
             )
         return [replace(self, start=start, end=end) for start, end in pairwise(edges)]
-
-
-def _bounded_range(start: int, stop: int, step: int) -> Array:
-    count = len(range(start, stop, step))
-    if count > _MOST_WINDOWS:
-        raise UsageError(
-            f"That would be {count:,} windows. Choose a longer step or a shorter period."
-        )
-    return start + np.arange(count, dtype=np.int64) * (step if count > 1 else 0)
 
 
 def make_schedule(
@@ -132,15 +143,21 @@ class Windows(Items[Window]):
         return Windows, (self._fields, self._names, self._spans, self._schedule)
 
     @cached_property
-    def _table(self) -> Array:
-        return self._schedule.table(self._fields.axis)
+    def _begins(self) -> Array:
+        return self._schedule.begins(self._fields.axis)
 
     def __len__(self) -> int:
-        return len(self._table)
+        return len(self._begins)
+
+    def _slots(self, which: slice | list[int]) -> tuple[Array, Array]:
+        return self._schedule.slots(self._fields.axis, self._begins[which])
+
+    def _bounds(self, index: int) -> Array:
+        return self._schedule.bounds(self._fields.axis, self._begins[[index]])
 
     def bounds(self, index: int) -> tuple[Any, Any]:
         """The [start, end) of a window, without reading it."""
-        start, end = self._fields.axis.to_dates(self._table[index, 2:])
+        start, end = self._fields.axis.to_dates(self._bounds(index))
         return start, end
 
     @property
@@ -156,15 +173,16 @@ class Windows(Items[Window]):
             * window_dtype(self._fields, name, fills_gaps=fills).itemsize
             for name in self._names
         )
-        return int((self._table[:, 1] - self._table[:, 0]).sum()) * step_bytes
+        first, stop = self._slots(slice(None))
+        return int((stop - first).sum()) * step_bytes
 
     def _steps(self, index: int) -> tuple[Array, Array]:
         """A window's steps, with -1 for a filled one, and their ticks."""
-        axis = self._fields.axis
+        axis, ends = self._fields.axis, np.concatenate(self._slots([index]))
         if self._schedule.gaps == "fill":
-            slots = np.arange(*self._table[index, :2])
+            slots = np.arange(*ends)
             return axis.indices_at(slots), axis.ticks_at(slots)
-        steps = np.arange(*axis.stamps_before(self._table[index, :2]))
+        steps = np.arange(*axis.stamps_before(ends))
         return steps, axis.ticks[steps]
 
     def microseconds(self, index: int) -> Array:
@@ -178,7 +196,7 @@ class Windows(Items[Window]):
         )
 
     def _locality(self) -> Locality:
-        first, stop = self._table[:, 0], self._table[:, 1]
+        first, stop = self._slots(slice(_BLOCK))
         advance = float(np.median(np.diff(first))) if len(first) > 1 else 1
         length = float(np.median(stop - first))
         return Locality.of(self._fields, self._names, self._spans, advance, length)
@@ -192,7 +210,7 @@ class Windows(Items[Window]):
         axis, schedule = self._fields.axis, self._schedule
         covered = ""
         if len(self):
-            covered = f", {axis.format(self._table[0, 2])} to {axis.format(self._table[-1, 3])}"
+            covered = f", {axis.format(self._bounds(0)[0])} to {axis.format(self._bounds(-1)[1])}"
         return (
             f"<vstore Windows: {len(self):,} of {schedule.length.describe(axis)} every "
             f"{schedule.step.describe(axis)}{covered}, gaps={schedule.gaps}; "

@@ -22,27 +22,30 @@ from vstore.format.catalog import (
 from vstore.format.values import Array, Stamp
 from vstore.storage import repository
 from vstore.storage.folder import Folder
-from vstore.storage.repository import COMMIT_MARK, CONTAINER, MAIN
+from vstore.storage.repository import COMMIT_MARK, CONTAINER, MAIN, UNFINISHED
 
 CHECKPOINT_CHUNKS = 100_000
 CHECKPOINT_SECONDS = 30.0
+AMENDED_CHUNKS = 50_000
 
 
 class Draft:
     """Changes on top of `main`.
 
-    Checkpoints go to a branch of their own and amend each other, which bounds memory and leaves
-    one commit in the history. Every move of a branch is conditional on where it stood.
+    Checkpoints bound memory. They go to a branch of their own and amend each other, which leaves
+    one commit in the history; but amending loads the list of all chunks that the amended commit
+    touched, so a large one is left to stand. Every move of a branch is conditional.
     """
 
     def __init__(self, repo: icechunk.Repository, base: str, task: str) -> None:
         self._repo, self._base, self._task = repo, base, task
         self._branch = f"vstore-unfinished-{task}"
         self._checkpoint: str | None = None
+        self._checkpoint_chunks = 0
         if self._branch in repo.list_branches():
             tip = repo.lookup_snapshot(repo.lookup_branch(self._branch))
-            if tip.parent_id == base:
-                self._checkpoint = tip.id
+            if tip.metadata.get(UNFINISHED) == base:
+                self._checkpoint, self._checkpoint_chunks = tip.id, int(tip.metadata["chunks"])
             else:
                 repo.delete_branch(self._branch)
         self._open()
@@ -89,20 +92,30 @@ class Draft:
         overdue = time.monotonic() - self._since > CHECKPOINT_SECONDS
         return overdue or self._chunks >= CHECKPOINT_CHUNKS
 
+    @property
+    def _amends(self) -> bool:
+        return self._checkpoint is not None and self._checkpoint_chunks < AMENDED_CHUNKS
+
+    def _commit(self, message: str, metadata: dict[str, object]) -> str:
+        commit = self._session.amend if self._amends else self._session.commit
+        return commit(message, metadata={COMMIT_MARK: self._task, **metadata}, allow_empty=True)
+
     def checkpoint(self) -> None:
-        message, metadata = f"Unfinished {self._task}", {COMMIT_MARK: self._task}
+        chunks = self._chunks + (self._checkpoint_chunks if self._amends else 0)
+        message, metadata = f"Unfinished {self._task}", {UNFINISHED: self._base, "chunks": chunks}
         if self._checkpoint:
-            self._checkpoint = self._session.amend(message, metadata=metadata, allow_empty=True)
+            self._checkpoint = self._commit(message, metadata)
         else:
-            self._checkpoint = self._session.flush(message, metadata=metadata)
+            marked = {COMMIT_MARK: self._task, **metadata}
+            self._checkpoint = self._session.flush(message, metadata=marked)
             self._repo.create_branch(self._branch, self._checkpoint)
+        self._checkpoint_chunks = chunks
         self._open()
 
     def publish(self, message: str) -> str:
-        metadata = {COMMIT_MARK: self._task}
+        snapshot_id = self._commit(message, {})
         if not self._checkpoint:
-            return self._session.commit(message, metadata)
-        snapshot_id = self._session.amend(message, metadata=metadata, allow_empty=True)
+            return snapshot_id
         self._repo.reset_branch(MAIN, snapshot_id, from_snapshot_id=self._base)
         with suppress(icechunk.RefNotFoundError):
             self._repo.delete_branch(self._branch)

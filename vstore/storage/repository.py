@@ -21,6 +21,7 @@ from vstore.storage.location import Location
 CONTAINER = "vstore-source"
 MAIN = "main"
 COMMIT_MARK = "vstore"
+UNFINISHED = "vstore_unfinished"
 _CACHED_REFERENCES = 200_000
 
 
