@@ -47,7 +47,7 @@ def test_a_limit_reads_no_further(source, built):
     assert read_windows(windows).limit(5).count() == 5
     (source / "rain_002.nc").unlink()
     # Ray hands a limit to the source only through a map.
-    rows = read_windows(windows, override_num_blocks=1).map(dict).limit(3).take_all()
+    rows = read_windows(windows, override_num_blocks=1).map(lambda row: row).limit(3).take_all()
     same([row["RR"] for row in rows], [expected[first : first + 2] for first in range(3)])
 
 
