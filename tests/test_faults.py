@@ -75,7 +75,11 @@ def test_ctrl_c(source, built):
     before = truth(source)
     for day in range(3, 60):
         rain_file(source, day)
-    with running([*VSTORE, "build", source, built], stderr=subprocess.PIPE) as build:
+    # A background job inherits an ignored SIGINT, which a terminal's does not.
+    code = "from signal import *; signal(SIGINT, default_int_handler); import vstore.__main__"
+    with running(
+        [sys.executable, "-c", code, "build", source, built], stderr=subprocess.PIPE
+    ) as build:
         wait_until(
             lambda: (built / lock.PENDING).exists() and (built / lock.PENDING).stat().st_size
         )

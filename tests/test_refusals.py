@@ -248,9 +248,8 @@ def test_a_file_that_crashes_or_stalls_its_scan_is_named(source, store, monkeypa
 
 
 def test_a_killed_scan_process_is_replaced(source, built):
-    helpers = [
-        child for child in psutil.Process().children() if "builder" in " ".join(child.cmdline())
-    ]
+    alive = [c for c in psutil.Process().children() if c.status() != psutil.STATUS_ZOMBIE]
+    helpers = [child for child in alive if "builder" in " ".join(child.cmdline())]
     assert helpers
     for helper in helpers:
         helper.kill()
