@@ -6,7 +6,6 @@ decoded and with NaN where missing. A way to serve an epoch yields first step an
 
 import itertools
 import multiprocessing
-import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -16,10 +15,11 @@ from pathlib import Path
 import numpy as np
 
 import vstore
+from vstore.parallel import core_count
 
 LENGTH = 12
 CROP = 256
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+CORES = core_count()
 
 type Read = Callable[[int, tuple], list]
 

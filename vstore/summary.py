@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import msgspec
 from msgspec import Struct
 
 from vstore.errors import Problem, counted, describe_problems
@@ -59,9 +58,6 @@ class Summary(Struct, frozen=True, kw_only=True):
     times: list[TimeSummary]
     variables: list[VariableSummary]
     notes: list[str]
-
-    def to_dict(self) -> dict[str, Any]:
-        return dict(msgspec.to_builtins(self))
 
     def lines(self) -> list[str]:
         lines = [f"Store      {self.store}"]

@@ -3,9 +3,7 @@
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
 
-import msgspec
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
@@ -42,9 +40,6 @@ class Verdict(Struct, frozen=True):
     new: list[str]
     mismatches: list[str]
     deep: bool
-
-    def to_dict(self) -> dict[str, Any]:
-        return dict(msgspec.to_builtins(self))
 
     def __str__(self) -> str:
         lines = []
