@@ -36,6 +36,7 @@ lint: $(VENV)/heavy
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
 
 bench: $(VENV)/heavy $(MINIO)
 	$(BIN)/python scripts/benchmark.py

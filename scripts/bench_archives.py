@@ -10,7 +10,7 @@ import h5py
 import netCDF4
 import numpy as np
 
-from vstore import synthetic
+from vstore.commands import synthetic
 
 MAKE_ARCHIVE = Path(__file__).parents[2] / "shared" / "radklim" / "make_archive.py"
 FULL_SIZE = (1100, 900)

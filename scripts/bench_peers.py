@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 import vstore
-from vstore.parallel import core_count
+from vstore.processes.parallel import core_count
 
 LENGTH = 12
 CROP = 256
@@ -41,7 +41,7 @@ class Setup:
 
 def session_store(setup: Setup):
     """By the lines that `vstore info` prints, so with Icechunk and xarray alone."""
-    from vstore.info import info
+    from vstore.commands.info import info
 
     names = {}
     exec(info(setup.store, "main", None, {}).open_without_vstore, names)

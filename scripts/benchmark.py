@@ -31,7 +31,7 @@ import xxhash
 from bench_peers import CROP, LENGTH, Setup
 
 import vstore
-from vstore.read.epochs import CACHE_HEADROOM, Locality, shuffled_order
+from vstore.sample.epochs import CACHE_HEADROOM, Locality, shuffled_order
 
 ROUNDS = 3
 WINDOWS_A_ROUND = 15

@@ -17,7 +17,7 @@ import netCDF4
 import numpy as np
 import psutil
 
-from vstore import synthetic
+from vstore.commands import synthetic
 
 STEPS, GRID, SEGMENTS = 288, (16, 16), 1000
 VSTORE = [sys.executable, "-m", "vstore"]

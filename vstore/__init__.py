@@ -11,17 +11,17 @@ from vstore.errors import VstoreError
 
 if TYPE_CHECKING:
     from vstore.api import build, open_dataset
-    from vstore.read.reader import Reader
-    from vstore.storage.store import open_store
+    from vstore.read.store import open_store
+    from vstore.sample.reader import Reader
 
 __all__ = ["Reader", "VstoreError", "build", "open_dataset", "open_store"]
 __version__ = "0.1.0"
 
 _HOMES = {
-    "Reader": "vstore.read.reader",
+    "Reader": "vstore.sample.reader",
     "build": "vstore.api",
     "open_dataset": "vstore.api",
-    "open_store": "vstore.storage.store",
+    "open_store": "vstore.read.store",
 }
 _ADAPTERS = ("ray", "torch", "weathergen")
 

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from vstore.errors import UsageError, unknown_name
-from vstore.storage.forks import run_safely
+from vstore.processes.forks import run_safely
 from vstore.storage.location import PathLike
 
 if TYPE_CHECKING:
     import xarray as xr
 
-    from vstore.summary import BuildReport
+    from vstore.builder.report import BuildReport
 
 
 def build(
@@ -68,9 +68,9 @@ def build(
 
 
 def _build(*arguments: Any) -> "BuildReport":
-    from vstore.builder import run
+    from vstore.builder import pipeline
 
-    return run.build(*arguments)
+    return pipeline.build(*arguments)
 
 
 def open_dataset(

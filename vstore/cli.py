@@ -86,7 +86,7 @@ def _options(
 @app.command()
 def demo(folder: Annotated[Path, Argument(metavar="[DIR]")] = Path("vstore-demo")) -> None:
     """Write a small RADKLIM-like archive, build it, serve windows and plot one."""
-    from vstore.demo import run_demo
+    from vstore.commands.demo import run_demo
 
     for text in run_demo(folder):
         print(text, flush=True)
@@ -166,7 +166,7 @@ def info(
     as_json: AsJson = False,
 ) -> None:
     """Show variables, time range, gaps, files, bytes and history."""
-    from vstore.info import info as describe
+    from vstore.commands.info import info as describe
 
     length = int(window) if window and window.isdigit() else window
     found = describe(store, ref, length, _sizes(crop, "--crop"))
@@ -186,7 +186,7 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Check that the source files are still the ones that were indexed."""
-    from vstore.verify import verify as check
+    from vstore.commands.verify import verify as check
 
     verdict = check(
         Location.parse(store), ref, Location.parse(source_root) if source_root else None, deep
@@ -203,7 +203,7 @@ def relocate(
     as_json: AsJson = False,
 ) -> None:
     """Point the store at a moved archive, after checking that its files are the same."""
-    from vstore.verify import relocate as move
+    from vstore.commands.relocate import relocate as move
 
     root = Location.parse(new_source)
     snapshot_id, count = move(Location.parse(store), root)
@@ -226,7 +226,7 @@ def stats(
     as_json: AsJson = False,
 ) -> None:
     """Compute and store the statistics that are lacking, and show those of a period."""
-    from vstore.stats import report_stats
+    from vstore.commands.stats import report_stats
 
     report = report_stats(
         store, _names(variables), group, (start, end), weathergen, jobs, scheduler
@@ -253,10 +253,10 @@ def plot(
     as_json: AsJson = False,
 ) -> None:
     """Draw a window as a row of maps, or the coverage over time."""
-    from vstore.plot import plot_coverage, plot_window
-    from vstore.read.fields import Fields
+    from vstore.commands.plot import plot_coverage, plot_window
+    from vstore.read.group import GroupReader
 
-    fields = Fields.open(store, ref, group)
+    fields = GroupReader.open(store, ref, group)
     out = out or Path("coverage.png" if coverage else "window.png")
     if coverage:
         plot_coverage(fields, out)
@@ -289,7 +289,7 @@ def export(
 ) -> None:
     """Write Kerchunk references, or a rechunked copy as Zarr 3 or Zarr 2."""
     from vstore.export.copy import Choice
-    from vstore.export.run import export as write
+    from vstore.export.formats import export as write
 
     ranges = _pairs(region, "--region", r"(-?\d+)?:(-?\d+)?", "y=0:256,x=300:556")
     slices = {dim: slice(*(end and int(end) for end in ends)) for dim, ends in ranges.items()}

@@ -52,8 +52,8 @@ class VstoreBackend(BackendEntrypoint):
         source_root: str | os.PathLike[str] | None = None,
         **decoding: Any,
     ) -> dict[str, xr.Dataset]:
-        from vstore.format.values import lineage
         from vstore.read.dataset import open_group
+        from vstore.schema.values import lineage
         from vstore.storage.snapshot import Snapshot
 
         snapshot = Snapshot.open(filename_or_obj, ref, source_root)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from vstore.errors import UsageError, require_extra
-from vstore.read.windows import Windows
+from vstore.sample.sliding import Windows
 
 if TYPE_CHECKING:
     from ray import data as ray_data

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from vstore.errors import UsageError, require_extra
-from vstore.read.epochs import Mixing
-from vstore.read.fields import whole_number
-from vstore.read.samples import Samples
-from vstore.read.windows import Windows
+from vstore.read.group import whole_number
+from vstore.sample.epochs import Mixing
+from vstore.sample.samples import Samples
+from vstore.sample.sliding import Windows
 
 if TYPE_CHECKING:
     import torch

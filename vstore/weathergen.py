@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from vstore.errors import MissingExtraError, UsageError, unknown_name
-from vstore.format.values import Array
-from vstore.read.channels import channel_statistics
-from vstore.read.fields import Fields
 from vstore.read.geography import PointCloud
-from vstore.read.reader import DEFAULT_CACHE_BYTES
+from vstore.read.group import GroupReader
+from vstore.sample.reader import DEFAULT_CACHE_BYTES
+from vstore.schema.values import Array
+from vstore.stats.channels import channel_statistics
 from vstore.storage.location import PathLike
 
 try:
@@ -42,7 +42,7 @@ class DataReaderVstore(DataReaderTimestep):  # type: ignore[misc]
     ) -> None:
         setting = stream_info.get
         cache_bytes = setting("cache_bytes")
-        fields = self._fields = Fields.open(
+        fields = self._fields = GroupReader.open(
             setting("icechunk_store") or filename or "",
             setting("ref") or "main",
             setting("group"),
@@ -57,7 +57,7 @@ class DataReaderVstore(DataReaderTimestep):  # type: ignore[misc]
                 f"in the {axis.calendar} calendar."
             )
         super().__init__(
-            tw_handler, stream_info, first, last, np.timedelta64(axis.step * axis.tick_ns, "ns")
+            tw_handler, stream_info, first, last, np.timedelta64(axis.cadence * axis.tick_ns, "ns")
         )
         self._length = 0
         if tw_handler.t_start > last or tw_handler.t_end <= first:

@@ -5,9 +5,9 @@ import re
 
 import numpy as np
 import pytest
+from support.files import mixed_files
 from support.oracle import assert_matches, netcdf_files, open_file, same, truth
 from support.processes import cli, python, run
-from test_export import mixed_files
 
 import vstore
 

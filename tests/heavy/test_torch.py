@@ -4,19 +4,19 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 import torch
+from support.docs import run_page
+from support.files import ROOT
 from support.oracle import open_plain, same, truth
 from support.processes import cli, run
-from test_docs import ROOT, run_page
 from torch.utils.data import DataLoader
 
 import vstore
-from vstore.parallel import core_count
+from vstore.processes.parallel import core_count
 from vstore.read.arrays import default_threads
 from vstore.torch import MapDataset, ShuffledDataset
 
@@ -151,7 +151,7 @@ def test_two_ddp_processes(built):
 
 def test_the_example_nowcaster_learns(tmp_path):
     cli("demo", tmp_path / "demo")
-    script = Path(__file__).parents[2] / "scripts" / "train_nowcaster.py"
+    script = ROOT / "scripts" / "train_nowcaster.py"
     output = run([sys.executable, script, tmp_path / "demo" / "radklim.icechunk"]).stdout
     losses = [float(line.split()[-1]) for line in output.splitlines() if line.startswith("epoch")]
     assert losses[-1] < 0.7 * losses[0]

@@ -9,7 +9,8 @@ import numpy as np
 
 HOURS = "hours since 2010-01-01"
 CUBE = ("time", "y", "x")
-SHARED = Path(__file__).parents[3] / "shared"
+ROOT = Path(__file__).parents[2]
+SHARED = ROOT.parent / "shared"
 
 
 @dataclass
@@ -108,3 +109,22 @@ def rain_file(folder, day, *, steps=24, shape=(12, 10), version=0, chunks=None, 
 def tree(folder):
     """Every file's bytes, to show that nothing was written."""
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def mixed_files(source):
+    """Referenced and copied chunks, packing, integers with zeros, text and a scalar."""
+    for n in range(3):
+        extra = {
+            "count": Var(CUBE, noise(n, (3, 4, 5), "i4") % 3),
+            "packed": Var(CUBE, noise(n, (3, 4, 5), "i2"), {"scale_factor": 0.1, "_FillValue": 4}),
+            "label": Var(("time",), np.array([f"step {n}.{i}" for i in range(3)], object)),
+            "height": Var((), 2.0),
+        }
+        attrs = {"_FillValue": -1.0, "coordinates": "height"}
+        cube(
+            source / f"{n} ä.nc",
+            np.arange(3) + 3 * n,
+            attrs=attrs,
+            create=deflated(2, 4, 3),
+            extra=extra,
+        )

@@ -5,7 +5,7 @@ import signal
 import sys
 
 import vstore
-from vstore.builder import journal
+from vstore.builder.scan import journal
 from vstore.storage import commits
 
 POINTS = {

@@ -12,12 +12,12 @@ from fnmatch import translate
 from msgspec.structs import replace
 
 from vstore.builder.options import Options
+from vstore.builder.sources.source import MAGIC
 from vstore.errors import Problem, SourceError, counted
-from vstore.format.values import Stamp
+from vstore.schema.values import Fingerprint
 from vstore.storage import files
 from vstore.storage.location import Location
 
-MAGIC = (b"CDF\x01", b"CDF\x02", b"CDF\x05", b"\x89HDF\r\n\x1a\n")
 _NETCDF_SUFFIXES = (".nc", ".nc3", ".nc4", ".netcdf")
 _PACKED_SUFFIXES = (".gz", ".tgz", ".tar", ".bz2", ".xz", ".zip")
 _SCRATCH_SUFFIXES = ("~", "#", ".swp", ".bak", ".orig", ".tmp", ".part", ".crdownload")
@@ -33,7 +33,7 @@ class Selection:
 
 @dataclass
 class Listing:
-    files: list[Stamp] = field(default_factory=list)
+    files: list[Fingerprint] = field(default_factory=list)
     passed_over: list[str] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
 
@@ -124,37 +124,37 @@ def discover(
         is_store = store.holds(replace(root, path=root.child(folder)))
         return not (names[-1].startswith(".") or beside_glob or is_store)
 
-    def is_netcdf(stamp: Stamp) -> bool:
-        if any(name.startswith(".") for name in stamp.path.split("/")):
+    def is_netcdf(fingerprint: Fingerprint) -> bool:
+        if any(name.startswith(".") for name in fingerprint.path.split("/")):
             return False
-        if stamp.path in indexed or stamp.path.lower().endswith(_NETCDF_SUFFIXES):
+        if fingerprint.path in indexed or fingerprint.path.lower().endswith(_NETCDF_SUFFIXES):
             return True
-        if stamp.size <= 0 or stamp.path.endswith(_SCRATCH_SUFFIXES):
+        if fingerprint.size <= 0 or fingerprint.path.endswith(_SCRATCH_SUFFIXES):
             return False
         try:
-            return files.first_bytes(root, stamp, 8).startswith(MAGIC)
+            return files.first_bytes(root, fingerprint, 8).startswith(MAGIC)
         except SourceError:
             return True  # It may be data; the scan reports why it cannot be read.
 
     found = [
-        stamp
-        for stamp in files.list_files(root, enter)
-        if in_source(stamp.path.split("/"))
-        and admits(stamp.path)
-        and (root.is_local or not store.holds(replace(root, path=root.child(stamp.path))))
+        fingerprint
+        for fingerprint in files.list_files(root, enter)
+        if in_source(fingerprint.path.split("/"))
+        and admits(fingerprint.path)
+        and (root.is_local or not store.holds(replace(root, path=root.child(fingerprint.path))))
     ]
-    found.sort(key=lambda stamp: stamp.path)
+    found.sort(key=lambda fingerprint: fingerprint.path)
     listing = Listing()
     with ThreadPoolExecutor(16) as pool:
         verdicts = map(is_netcdf, found) if root.is_local else pool.map(is_netcdf, found)
-        for stamp, wanted in zip(found, verdicts, strict=True):
-            printable = os.fsencode(stamp.path).decode(errors="backslashreplace")
+        for fingerprint, wanted in zip(found, verdicts, strict=True):
+            printable = os.fsencode(fingerprint.path).decode(errors="backslashreplace")
             if not wanted:
                 listing.passed_over.append(printable)
-            elif printable != stamp.path or re.search(r"[\x00-\x1f\x7f]", printable):
+            elif printable != fingerprint.path or re.search(r"[\x00-\x1f\x7f]", printable):
                 listing.problems.append(_unusable_name(printable))
             else:
-                listing.files.append(stamp)
+                listing.files.append(fingerprint)
     return listing
 
 

@@ -8,9 +8,10 @@ from typing import Any, Literal, Self
 import yaml
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError, field_validator
 
-from vstore.builder import cf, times
+from vstore.builder.name_patterns import name_pattern
+from vstore.builder.sources import cf
 from vstore.errors import UsageError, unknown_name
-from vstore.format.values import Attrs, decode_text
+from vstore.schema.values import Attrs, decode_text
 from vstore.storage.location import PathLike
 
 _TIME_SOURCES = ("time", "time_from_name", "time_from_attr")
@@ -73,7 +74,7 @@ class Options(BaseModel):
     @classmethod
     def _date_pattern(cls, pattern: str) -> str:
         if pattern:
-            times.name_pattern(pattern)
+            name_pattern(pattern)
         return pattern
 
     @classmethod

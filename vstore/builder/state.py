@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 
 import icechunk
 
-from vstore.builder.compare import FileComparer
 from vstore.builder.options import Options
-from vstore.builder.plan import Plan, make_plan
-from vstore.builder.records import FileRecord
+from vstore.builder.plan.planner import Plan, make_plan
 from vstore.builder.workers import Workers
-from vstore.builder.write import Writer, manifest_rules
+from vstore.builder.write.compare import FileComparer
+from vstore.builder.write.writer import Writer, manifest_rules
 from vstore.errors import StoreError
-from vstore.format.catalog import INDEX, Catalog, decode_record, slot_key
-from vstore.format.values import Attrs
+from vstore.schema.catalog import INDEX, Catalog, decode_record, slot_key
+from vstore.schema.records import FileRecord
+from vstore.schema.values import Attrs
 from vstore.storage import files, repository, sessions
 from vstore.storage.commits import Draft
 from vstore.storage.location import Location
@@ -65,7 +65,9 @@ def require_room(store: Location) -> None:
             unborn = PENDING in names and all(n in _UNBORN or n.startswith("repo") for n in names)
             if not names or unborn or repository.exists(store):
                 return
-    elif all(stamp.path.partition("/")[0] in _UNBORN for stamp in files.list_files(store)):
+    elif all(
+        fingerprint.path.partition("/")[0] in _UNBORN for fingerprint in files.list_files(store)
+    ):
         return
     raise StoreError(f"{store} is not empty and is not a vstore. Use another path for the store.")
 
@@ -111,12 +113,12 @@ def plan_store(
     """The plan, and the part of the catalog that does not depend on writing."""
     comparer = FileComparer(root, workers, dict(state.catalog.comparisons))
     plan = make_plan(records, options, comparer)
-    stamps = [stamp for record in records for stamp in record.files]
+    fingerprints = [fingerprint for record in records for fingerprint in record.files]
     return plan, Catalog(
         groups=plan.groups,
         options=options.remembered() | ({} if pattern == "**" else {PATTERN_KEY: pattern}),
-        file_count=len(stamps),
-        source_bytes=sum(stamp.size for stamp in stamps),
+        file_count=len(fingerprints),
+        source_bytes=sum(fingerprint.size for fingerprint in fingerprints),
         comparisons=comparer.answers,
         notes=tuple(plan.notes),
     )

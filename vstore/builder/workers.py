@@ -8,13 +8,13 @@ from functools import partial
 from queue import LifoQueue
 from typing import Any
 
-from vstore import parallel
-from vstore.builder.opening import HEAVY_MODULES
-from vstore.builder.records import EXCLUDE, FileRecord
 from vstore.errors import SourceError
-from vstore.storage.helper import Helper, HelperDiedError
+from vstore.processes import parallel
+from vstore.processes.helper import Helper, HelperDiedError
+from vstore.schema.records import EXCLUDE, FileRecord
 
 BASE_SECONDS = 60
+_HEAVY_MODULES = ("vstore.builder.sources.netcdf", "vstore.builder.scan.job")
 _MOST_JOBS_BY_DEFAULT = 8
 _SLOWEST_BYTES_PER_SECOND = 1 << 20
 
@@ -46,7 +46,7 @@ class Workers:
 
     def __init__(self, count: int, cluster: parallel.Cluster | None = None) -> None:
         self._cluster = cluster
-        self._helpers = [Helper(HEAVY_MODULES) for _ in range(count)]
+        self._helpers = [Helper(_HEAVY_MODULES) for _ in range(count)]
         self._idle: LifoQueue[Helper] = LifoQueue()
         for helper in reversed(self._helpers):
             self._idle.put(helper)
@@ -84,7 +84,8 @@ class Workers:
         """As `map`, for jobs on files that were scanned: a crash is an error naming the file."""
         # The time allows for a download and for the other files that a job touches.
         sized = (
-            ((key, file.path), job, 4 * file.stamp.size + (1 << 28)) for key, job, file in jobs
+            ((key, file.path), job, 4 * file.fingerprint.size + (1 << 28))
+            for key, job, file in jobs
         )
         for (key, path), result in self.map(function, sized):
             if isinstance(result, HelperDiedError):

@@ -10,11 +10,15 @@ from functools import partial
 import numpy as np
 from msgspec.structs import replace
 
-from vstore import parallel
 from vstore.errors import UsageError, unknown_name
 from vstore.export import zarr2
-from vstore.format import codecs
-from vstore.format.catalog import (
+from vstore.processes import parallel
+from vstore.processes.progress import tracked
+from vstore.read.arrays import Request
+from vstore.read.blocks import Span
+from vstore.read.group import GroupReader
+from vstore.schema import codecs
+from vstore.schema.catalog import (
     FORMAT_VERSION,
     INDEX,
     ROOT_SLOT,
@@ -29,12 +33,8 @@ from vstore.format.catalog import (
     records_document,
     slot_key,
 )
-from vstore.format.layout import STRING, Coding, Layout, native_layout
-from vstore.format.values import Array, Ints, boxes, join_path, lineage, signature
-from vstore.progress import tracked
-from vstore.read.arrays import Request
-from vstore.read.blocks import Span
-from vstore.read.fields import Fields
+from vstore.schema.layout import STRING, Coding, Layout, native_layout
+from vstore.schema.values import Array, Ints, boxes, join_path, lineage, signature
 from vstore.storage.folder import Folder
 from vstore.storage.sessions import VERSION_KEY
 from vstore.storage.snapshot import Snapshot
@@ -119,7 +119,7 @@ def _layout(
 
 
 def _plan_array(
-    fields: Fields,
+    fields: GroupReader,
     name: str,
     steps: range,
     spans: dict[str, Span],
@@ -159,7 +159,7 @@ def _plan(
     chunks = {"time" if dim in times else dim: size for dim, size in choice.chunks.items()}
     groups, arrays = {}, {}
     for path, names in chosen.items():
-        group, fields = catalog.groups[path], Fields(snapshot, path, None, 0)
+        group, fields = catalog.groups[path], GroupReader(snapshot, path, None, 0)
         steps, axis = range(1), group.axis
         if axis:
             steps = fields.step_range(choice.start, choice.end)
@@ -201,7 +201,7 @@ def _read_box(array: _Array, box: tuple[slice, ...]) -> Array:
     shape = [(part.stop - part.start) * side for part, side in zip(box, sides, strict=True)]
     block = np.full(shape, entry.coding.blank(array.read_dtype), array.read_dtype)
     inside = block[tuple(slice(0, stop - start) for start, stop in (steps, *region))]
-    fields = Fields(array.snapshot, array.group, threads=1, cache_bytes=0)
+    fields = GroupReader(array.snapshot, array.group, threads=1, cache_bytes=0)
     request = Request(
         fields.variables[array.name], range(*steps), tuple(region), inside, array.decoded
     )

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from vstore.format.catalog import ArrayEntry, Catalog
-from vstore.format.codecs import numcodecs_config
-from vstore.format.layout import STRING
-from vstore.format.values import Attrs, join_path, plain_attribute
+from vstore.schema.catalog import ArrayEntry, Catalog
+from vstore.schema.codecs import numcodecs_config
+from vstore.schema.layout import STRING
+from vstore.schema.values import Attrs, join_path, plain_attribute
 
 
 def chunk_key(entry: ArrayEntry, path: str, row: int, column: int) -> str:

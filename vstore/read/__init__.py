@@ -1,1 +1,1 @@
-"""From a store to arrays: decode, cache, reader, windows, samples."""
+"""From steps and a region to an array, also for zarr and xarray. Knows nothing of training."""

@@ -15,13 +15,13 @@ from typing import Any
 import numpy as np
 
 from vstore.errors import SourceError, StoreError
-from vstore.format.catalog import ArrayEntry, Variable
-from vstore.format.layout import Coding, axis_order
-from vstore.format.values import Array, Stamp
-from vstore.parallel import core_count
+from vstore.processes.parallel import core_count
 from vstore.read import decode
 from vstore.read.blocks import BATCH_BYTES, Block, Run, Span, blocks_of, runs_by_row, stretches
 from vstore.read.memory import Buffers, ChunkCache
+from vstore.schema.catalog import ArrayEntry, Variable
+from vstore.schema.layout import Coding, axis_order
+from vstore.schema.values import Array, Fingerprint
 from vstore.storage.snapshot import Chunk, Reference, Snapshot
 
 _MOST_THREADS_BY_DEFAULT = 8
@@ -80,13 +80,13 @@ class ArrayReader:
         self._snapshot = snapshot
         self.threads = threads or default_threads()
         self._pool = ThreadPoolExecutor(max(1, self.threads - 1), "vstore-decode")
-        self._cache: ChunkCache[tuple[Array, Coding, set[Stamp]]] = ChunkCache(cache_bytes)
+        self._cache: ChunkCache[tuple[Array, Coding, set[Fingerprint]]] = ChunkCache(cache_bytes)
         self.buffers = Buffers()
 
     def read(self, requests: Iterable[Request]) -> None:
         jobs: list[_Job] = []
         copies: list[Callable[[], None]] = []
-        cached_files: set[Stamp] = set()
+        cached_files: set[Fingerprint] = set()
         size = 0
         for request in requests:
             size += request.out.nbytes
@@ -131,7 +131,7 @@ class ArrayReader:
         request: Request,
         jobs: list[_Job],
         copies: list[Callable[[], None]],
-        files: set[Stamp],
+        files: set[Fingerprint],
     ) -> None:
         variable = request.variable
         for path, parts in self._split(request).items():

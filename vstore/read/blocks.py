@@ -9,8 +9,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from vstore.format.layout import Layout
-from vstore.format.values import Array, boxes
+from vstore.schema.layout import Layout
+from vstore.schema.values import Array, boxes
 
 SMALL_CHUNK_BYTES = 1 << 17
 BATCH_BYTES = 1 << 20

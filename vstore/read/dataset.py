@@ -10,11 +10,11 @@ from xarray.backends import BackendArray
 from xarray.core import indexing  # The module that xarray's guide to backends prescribes.
 
 from vstore.errors import UsageError
-from vstore.format.catalog import Variable
-from vstore.format.layout import Coding
-from vstore.format.values import Array, Attrs
 from vstore.read.arrays import Request
-from vstore.read.fields import Fields
+from vstore.read.group import GroupReader
+from vstore.schema.catalog import Variable
+from vstore.schema.layout import Coding
+from vstore.schema.values import Array, Attrs
 from vstore.storage.snapshot import Snapshot
 
 _MOST_BYTES_AT_ONCE = 1 << 28
@@ -24,7 +24,7 @@ class LazyVariable(BackendArray):
     """Physical values if `decoded`; else stored ones, for xarray to decode."""
 
     def __init__(
-        self, fields: Fields, name: str, steps: int, dtype: np.dtype[Any], decoded: bool
+        self, fields: GroupReader, name: str, steps: int, dtype: np.dtype[Any], decoded: bool
     ) -> None:
         self._fields, self._name, self._steps, self._decoded = fields, name, steps, decoded
         variable = fields.variables[name]
@@ -68,7 +68,7 @@ def _indices(part: int | slice | Array, size: int) -> Array:
     return np.arange(*part.indices(size)) if isinstance(part, slice) else np.atleast_1d(part) % size
 
 
-def _time_chunks(fields: Fields, variable: Variable, steps: int) -> int | tuple[int, ...]:
+def _time_chunks(fields: GroupReader, variable: Variable, steps: int) -> int | tuple[int, ...]:
     """Dask's chunks follow the stored ones, across segments and the holes between them."""
     entries = fields.snapshot.catalog.entries(variable)
     if entries[0].steps == steps:
@@ -80,7 +80,7 @@ def _time_chunks(fields: Fields, variable: Variable, steps: int) -> int | tuple[
     return tuple(np.diff(sorted(edges)).tolist())
 
 
-def _lazy(fields: Fields, name: str, dim: str, steps: int, unmask: bool) -> Any:
+def _lazy(fields: GroupReader, name: str, dim: str, steps: int, unmask: bool) -> Any:
     variable, catalog = fields.variables[name], fields.snapshot.catalog
     layout, uniform = catalog.entries(variable)[0].layout, catalog.stored_form(variable, steps)
     stored, coding = uniform or (fields.dtype(name), Coding())
@@ -110,7 +110,7 @@ def open_group(
 ) -> xr.Dataset:
     group = snapshot.catalog.groups[path]
     # Dask's chunks and xarray's own cache do the keeping here.
-    fields = Fields(snapshot, path, threads=None, cache_bytes=0)
+    fields = GroupReader(snapshot, path, threads=None, cache_bytes=0)
     dim, steps = group.axis.dim if group.axis else "", group.steps
     dropped = decoding.pop("drop_variables", None)
     dropped = {dropped} if isinstance(dropped, str) else set(dropped or ())

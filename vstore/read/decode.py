@@ -8,9 +8,9 @@ import numpy as np
 from imagecodecs import deflate_decode
 from numcodecs import blosc
 
-from vstore.format import codecs
-from vstore.format.layout import STRING, Layout
-from vstore.format.values import Array
+from vstore.schema import codecs
+from vstore.schema.layout import STRING, Layout
+from vstore.schema.values import Array
 
 _FRAME_HEADER = struct.Struct("<BBBBiiiii")
 _FRAME_FLAGS = 0x01 | 0x10 | 0x20  # Byte shuffle, one unsplit stream, LZ4.

@@ -8,10 +8,10 @@ from functools import partial
 import numpy as np
 
 from vstore.errors import UsageError
-from vstore.format.values import Array
 from vstore.read.blocks import Span
 from vstore.read.channels import Channel, channels_of
-from vstore.read.fields import Fields
+from vstore.read.group import GroupReader
+from vstore.schema.values import Array
 
 _AXES = (
     ("latitude", "degrees_north degree_north degrees_n degree_n", "lat latitude nav_lat xlat"),
@@ -28,7 +28,7 @@ class Grid:
     lon: Array
 
 
-def _coordinate(fields: Fields, name: str, standard_name: str, units: str, names: str) -> str:
+def _coordinate(fields: GroupReader, name: str, standard_name: str, units: str, names: str) -> str:
     variable = fields.variables[name]
     found = [
         other
@@ -52,7 +52,7 @@ def spread(values: Array, own: Sequence[str], dims: Sequence[str], shape: Sequen
     return np.broadcast_to(ordered[tuple(slice(None) if d in own else None for d in dims)], shape)
 
 
-def grid_of(fields: Fields, name: str) -> Grid:
+def grid_of(fields: GroupReader, name: str) -> Grid:
     """Coordinates that vary along time, as WRF's may, must be the same at both ends of it."""
     variable = fields.variables[name]
     coordinates = [_coordinate(fields, name, *axis) for axis in _AXES]
@@ -105,7 +105,11 @@ class PointCloud:
     """The rows that do not depend on time are made once."""
 
     def __init__(
-        self, fields: Fields, names: Sequence[str], static: Sequence[str], spans: dict[str, Span]
+        self,
+        fields: GroupReader,
+        names: Sequence[str],
+        static: Sequence[str],
+        spans: dict[str, Span],
     ) -> None:
         self._fields, self._spans = fields, spans
         grid = grid_of(fields, names[0])

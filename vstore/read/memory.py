@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from vstore.format.values import Array
+from vstore.schema.values import Array
 
 _WORTH_RECYCLING = 1 << 18
 _ENTRY_OVERHEAD = 512

@@ -12,14 +12,14 @@ import numpy as np
 import xxhash
 
 from vstore.errors import StoreError
-from vstore.format.catalog import (
+from vstore.schema.catalog import (
     ROOT_SLOT,
     decode_record,
     encode_record,
     records_document,
     slot_key,
 )
-from vstore.format.values import Array, Stamp
+from vstore.schema.values import Array, Fingerprint
 from vstore.storage import repository
 from vstore.storage.folder import Folder
 from vstore.storage.repository import COMMIT_MARK, CONTAINER, MAIN, UNFINISHED
@@ -68,7 +68,7 @@ class Draft:
         repository.wait_for(self._session.store.delete_dir(path))
 
     def refer(
-        self, path: str, file: Stamp, corner: Sequence[int], ranges: Array, chosen: Array
+        self, path: str, file: Fingerprint, corner: Sequence[int], ranges: Array, chosen: Array
     ) -> None:
         """Reference the `chosen` chunks of a box of the grid; `ranges` ends in offset, length."""
         location = f"vcc://{CONTAINER}/{quote(file.path)}"

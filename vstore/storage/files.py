@@ -15,7 +15,7 @@ import xxhash
 from msgspec.structs import replace
 
 from vstore.errors import SourceError
-from vstore.format.values import Stamp
+from vstore.schema.values import Fingerprint
 from vstore.storage.location import Location
 
 type Range = tuple[int, int]
@@ -64,32 +64,34 @@ def _reading(root: Location, path: str) -> Iterator[None]:
         raise SourceError(f"Cannot read {root.show(path)}: {cause}") from None
 
 
-def _local_stamp(path: str, status: os.stat_result) -> Stamp:
-    return Stamp(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+def _local_fingerprint(path: str, status: os.stat_result) -> Fingerprint:
+    return Fingerprint(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
-def _remote_stamp(path: str, meta: Any) -> Stamp:
-    return Stamp(path, meta["size"], etag=meta["e_tag"] or "")
+def _remote_fingerprint(path: str, meta: Any) -> Fingerprint:
+    return Fingerprint(path, meta["size"], etag=meta["e_tag"] or "")
 
 
-def stamp_of(root: Location, path: str) -> Stamp:
+def fingerprint_of(root: Location, path: str) -> Fingerprint:
     """The file as the storage describes it now, without a digest."""
     with _reading(root, path):
         if root.is_local:
-            return _local_stamp(path, os.stat(root.child(path)))
-        return _remote_stamp(path, _bucket(root).head(root.child(path)))
+            return _local_fingerprint(path, os.stat(root.child(path)))
+        return _remote_fingerprint(path, _bucket(root).head(root.child(path)))
 
 
 def is_file(location: Location) -> bool:
     if location.is_local:
         return os.path.isfile(location.path)
     try:
-        return bool(location.path and stamp_of(replace(location, path=""), location.path))
+        return bool(location.path and fingerprint_of(replace(location, path=""), location.path))
     except SourceError:
         return False
 
 
-def list_files(root: Location, enter: Callable[[str], bool] = lambda _: True) -> Iterator[Stamp]:
+def list_files(
+    root: Location, enter: Callable[[str], bool] = lambda _: True
+) -> Iterator[Fingerprint]:
     """Every regular file below `root`; a broken link has size -1. `enter` picks local folders."""
     if root.is_local:
         yield from _walk(root, "", enter, frozenset())
@@ -97,12 +99,12 @@ def list_files(root: Location, enter: Callable[[str], bool] = lambda _: True) ->
     with _reading(root, ""):
         for batch in _bucket(root).list(root.path or None):
             for meta in batch:
-                yield _remote_stamp(meta["path"].removeprefix(root.child("")), meta)
+                yield _remote_fingerprint(meta["path"].removeprefix(root.child("")), meta)
 
 
 def _walk(
     root: Location, folder: str, enter: Callable[[str], bool], above: frozenset[str]
-) -> Iterator[Stamp]:
+) -> Iterator[Fingerprint]:
     real = os.path.realpath(root.child(folder))
     if real in above:
         return
@@ -113,36 +115,36 @@ def _walk(
         try:
             status = os.stat(root.child(path))
         except OSError:
-            yield Stamp(path, -1)
+            yield Fingerprint(path, -1)
             continue
         if stat.S_ISREG(status.st_mode):
-            yield _local_stamp(path, status)
+            yield _local_fingerprint(path, status)
         elif stat.S_ISDIR(status.st_mode) and enter(path):
             yield from _walk(root, f"{path}/", enter, above | {real})
 
 
-def first_bytes(root: Location, stamp: Stamp, count: int) -> bytes:
-    count = min(count, stamp.size)
-    with _reading(root, stamp.path):
+def first_bytes(root: Location, fingerprint: Fingerprint, count: int) -> bytes:
+    count = min(count, fingerprint.size)
+    with _reading(root, fingerprint.path):
         if root.is_local:
-            with open(root.child(stamp.path), "rb") as file:
+            with open(root.child(fingerprint.path), "rb") as file:
                 return file.read(count)
         if not count:
             return b""
-        return bytes(_bucket(root).get_range(root.child(stamp.path), start=0, length=count))
+        return bytes(_bucket(root).get_range(root.child(fingerprint.path), start=0, length=count))
 
 
 def digest_of(
-    root: Location, stamp: Stamp, sink: Callable[[memoryview], object] = lambda _: None
+    root: Location, fingerprint: Fingerprint, sink: Callable[[memoryview], object] = lambda _: None
 ) -> str:
-    """The hash of a whole file that must stay as `stamp` describes it. `sink` gets its bytes."""
-    _outwait_clock(stamp)
+    """The hash of a whole file, which must keep its fingerprint. `sink` gets its bytes."""
+    _outwait_clock(fingerprint)
     digest = xxhash.xxh3_128()
-    with _reading(root, stamp.path):
-        for block in _blocks(root, stamp.path):
+    with _reading(root, fingerprint.path):
+        for block in _blocks(root, fingerprint.path):
             digest.update(block)
             sink(block)
-    require_untouched(root, stamp)
+    require_untouched(root, fingerprint)
     return digest.hexdigest()
 
 
@@ -156,22 +158,23 @@ def _blocks(root: Location, path: str) -> Iterator[memoryview]:
             yield buffer[:count]
 
 
-def _outwait_clock(stamp: Stamp) -> None:
-    """A write in the same tick of the file system's clock would leave the stamp as it is."""
-    tick = 0.02 if stamp.ctime_ns % 10**9 else 2.0
-    age = time.time() - stamp.ctime_ns / 1e9
+def _outwait_clock(fingerprint: Fingerprint) -> None:
+    """A write in the same tick of the file system's clock would leave the fingerprint as it is."""
+    tick = 0.02 if fingerprint.ctime_ns % 10**9 else 2.0
+    age = time.time() - fingerprint.ctime_ns / 1e9
     if 0 <= age < tick:
         time.sleep(tick - age)
 
 
-def require_untouched(root: Location, stamp: Stamp) -> None:
-    if not stamp_of(root, stamp.path).looks_like(stamp):
+def require_untouched(root: Location, fingerprint: Fingerprint) -> None:
+    if not fingerprint_of(root, fingerprint.path).looks_like(fingerprint):
         raise SourceError(
-            f"{root.show(stamp.path)} changed while it was being read. Try again when it is whole."
+            f"{root.show(fingerprint.path)} changed while it was being read. "
+            "Try again when it is whole."
         )
 
 
-def has_content_of(root: Location, now: Stamp, indexed: Stamp) -> bool:
+def has_content_of(root: Location, now: Fingerprint, indexed: Fingerprint) -> bool:
     """Whether the file is still the one that was indexed, however it was touched or copied."""
     if now.looks_like(indexed):
         return True
@@ -182,8 +185,10 @@ def has_content_of(root: Location, now: Stamp, indexed: Stamp) -> bool:
 _remembered_digest = lru_cache(maxsize=1 << 16)(digest_of)
 
 
-def require_unchanged(root: Location, indexed: Stamp, now: Stamp | None = None) -> Stamp:
-    now = now or stamp_of(root, indexed.path)
+def require_unchanged(
+    root: Location, indexed: Fingerprint, now: Fingerprint | None = None
+) -> Fingerprint:
+    now = now or fingerprint_of(root, indexed.path)
     if not has_content_of(root, now, indexed):
         raise SourceError(
             f"The source file {root.show(indexed.path)} has changed since it was indexed. "
@@ -210,11 +215,13 @@ def _merge(ranges: Sequence[Range]) -> list[tuple[int, int, list[int]]]:
     return [*merged, (start, end, members)] if members else merged
 
 
-def _short_read(root: Location, stamp: Stamp) -> SourceError:
-    return SourceError(f"{root.show(stamp.path)} ends before its chunks do. Restore the file.")
+def _short_read(root: Location, fingerprint: Fingerprint) -> SourceError:
+    return SourceError(
+        f"{root.show(fingerprint.path)} ends before its chunks do. Restore the file."
+    )
 
 
-def read_local(root: Location, indexed: Stamp, ranges: Sequence[Range]) -> list[memoryview]:
+def read_local(root: Location, indexed: Fingerprint, ranges: Sequence[Range]) -> list[memoryview]:
     """Byte ranges of a local file, which is proven to be the indexed one after they are read."""
     parts = [memoryview(b"")] * len(ranges)
     complete = True
@@ -222,7 +229,7 @@ def read_local(root: Location, indexed: Stamp, ranges: Sequence[Range]) -> list[
         # Non-blocking, so that a pipe in the file's place cannot hang the open.
         descriptor = os.open(root.child(indexed.path), os.O_RDONLY | os.O_NONBLOCK)
         try:
-            before = _local_stamp(indexed.path, os.fstat(descriptor))
+            before = _local_fingerprint(indexed.path, os.fstat(descriptor))
             require_unchanged(root, indexed, before)
             for start, end, members in _merge(ranges):
                 data = memoryview(os.pread(descriptor, end - start, start))
@@ -230,7 +237,7 @@ def read_local(root: Location, indexed: Stamp, ranges: Sequence[Range]) -> list[
                 for index in members:
                     offset, length = ranges[index]
                     parts[index] = data[offset - start : offset - start + length]
-            require_unchanged(root, indexed, _local_stamp(indexed.path, os.fstat(descriptor)))
+            require_unchanged(root, indexed, _local_fingerprint(indexed.path, os.fstat(descriptor)))
         finally:
             os.close(descriptor)
     if not complete:
@@ -238,14 +245,14 @@ def read_local(root: Location, indexed: Stamp, ranges: Sequence[Range]) -> list[
     return parts
 
 
-def read_remote(root: Location, wanted: Sequence[tuple[Stamp, Range]]) -> list[bytes]:
+def read_remote(root: Location, wanted: Sequence[tuple[Fingerprint, Range]]) -> list[bytes]:
     """Byte ranges of objects, fetched concurrently; each answer's ETag is checked."""
     parts = [b""] * len(wanted)
 
-    def fetch(indexed: Stamp, start: int, end: int, members: list[int]) -> None:
+    def fetch(indexed: Fingerprint, start: int, end: int, members: list[int]) -> None:
         with _reading(root, indexed.path):
             answer = _bucket(root).get(root.child(indexed.path), options={"range": (start, end)})
-            require_unchanged(root, indexed, _remote_stamp(indexed.path, answer.meta))
+            require_unchanged(root, indexed, _remote_fingerprint(indexed.path, answer.meta))
             data = memoryview(answer.bytes())
         if len(data) != end - start:
             raise _short_read(root, indexed)
@@ -255,10 +262,10 @@ def read_remote(root: Location, wanted: Sequence[tuple[Stamp, Range]]) -> list[b
 
     requests = []
     order = sorted(range(len(wanted)), key=lambda index: wanted[index][0].path)
-    for stamp, group in groupby(order, key=lambda index: wanted[index][0]):
+    for fingerprint, group in groupby(order, key=lambda index: wanted[index][0]):
         indices = list(group)
         for start, end, members in _merge([wanted[index][1] for index in indices]):
-            requests.append((stamp, start, end, [indices[member] for member in members]))
+            requests.append((fingerprint, start, end, [indices[member] for member in members]))
     if len(requests) == 1:
         fetch(*requests[0])
     else:

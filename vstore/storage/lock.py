@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from vstore.errors import StoreError
-from vstore.format.values import signature
+from vstore.schema.values import signature
 from vstore.storage.location import Location
 
 PENDING = "vstore.pending"

@@ -33,7 +33,7 @@ def _quiet_logs() -> None:
 
 
 @contextmanager
-def explained(store: Location) -> Iterator[None]:
+def translate_errors(store: Location) -> Iterator[None]:
     """Turn Icechunk's errors, which end in a trace of Rust calls, into short ones."""
     try:
         yield

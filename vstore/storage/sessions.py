@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from vstore.errors import StoreError
-from vstore.format.catalog import FORMAT_VERSION, INDEX, RECORDS_GROUP, ROOT_SLOT, slot_key
+from vstore.schema.catalog import FORMAT_VERSION, INDEX, RECORDS_GROUP, ROOT_SLOT, slot_key
 from vstore.storage.folder import Folder
 from vstore.storage.location import Location
 
@@ -61,7 +61,7 @@ def find(store: Location, ref: str) -> tuple[Address, str, set[str]]:
         return _find_copy(store), "", set()
     from vstore.storage import repository
 
-    with repository.explained(store):
+    with repository.translate_errors(store):
         repo = repository.open_repository(store)
         source = repository.source_of(repo, store)
         snapshot_id = repository.resolve(repo, ref)
@@ -104,7 +104,7 @@ def get(address: Address, keys: Sequence[str]) -> list[bytes | None]:
         return values
     from vstore.storage import repository
 
-    with repository.explained(address.store):
+    with repository.translate_errors(address.store):
         return repository.get_many(_session(address.store, address.snapshot_id), keys)
 
 
@@ -116,6 +116,6 @@ def list_keys(address: Address, prefix: str, deep: bool) -> list[str]:
         return [str(p.relative_to(root)) for p in (root / prefix).rglob("*") if p.is_file()]
     from vstore.storage import repository
 
-    with repository.explained(address.store):
+    with repository.translate_errors(address.store):
         session = _session(address.store, address.snapshot_id)
         return repository.list_keys(session, prefix, deep=deep)

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, Self
 from msgspec.structs import replace
 
 from vstore.errors import StoreError
-from vstore.format.catalog import (
+from vstore.processes.forks import read_safely
+from vstore.schema.catalog import (
     INDEX,
     NATIVE,
     ROOT_SLOT,
@@ -20,10 +21,9 @@ from vstore.format.catalog import (
     decode_record,
     slot_key,
 )
-from vstore.format.timeaxis import TimeAxis
-from vstore.format.values import Array, Stamp
+from vstore.schema.timeaxis import TimeAxis
+from vstore.schema.values import Array, Fingerprint
 from vstore.storage import files, sessions
-from vstore.storage.forks import read_safely
 from vstore.storage.location import Location, PathLike
 from vstore.storage.sessions import Address
 
@@ -32,7 +32,7 @@ _WARMED_PAGES = 32
 
 
 class Reference(NamedTuple):
-    file: Stamp
+    file: Fingerprint
     offset: int
     length: int
 
@@ -88,7 +88,7 @@ class Snapshot:
     def record[T](self, array: str, slot: int, kind: type[T]) -> T:
         return decode_record(self.get([slot_key(array, slot)])[0], kind)
 
-    def page(self, slot: int) -> tuple[tuple[Stamp, ...], Array]:
+    def page(self, slot: int) -> tuple[tuple[Fingerprint, ...], Array]:
         return _page(self, slot)
 
     def locate(self, path: str, row: int, columns: Sequence[int]) -> list[Chunk]:
@@ -97,12 +97,12 @@ class Snapshot:
         if self.address.source is None:
             return [entry.chunk_key(path, row, column) for column in columns]
         number, row_in_page = divmod(row, entry.rows_per_page)
-        stamps, table = self.page(entry.pages[number].slot)
+        fingerprints, table = self.page(entry.pages[number].slot)
         width = math.prod(entry.grid)
         lines = table[row_in_page * width : (row_in_page + 1) * width]
         lines = lines if len(columns) == width else lines[list(columns)]
         return [
-            Reference(stamps[file], offset, length)
+            Reference(fingerprints[file], offset, length)
             if file >= 0
             else (entry.chunk_key(path, row, column) if file == NATIVE else None)
             for column, (file, offset, length) in zip(columns, lines.tolist(), strict=True)
@@ -117,11 +117,11 @@ class Snapshot:
         """The bytes of each chunk. None stands only for a chunk that never existed."""
         found: list[Buffer | None] = [None] * len(chunks)
         keys: dict[int, str] = {}
-        by_file: dict[Stamp, dict[int, files.Range]] = defaultdict(dict)
+        by_file: dict[Fingerprint, dict[int, files.Range]] = defaultdict(dict)
         file, ranges = None, {}
         for index, chunk in enumerate(chunks):
             if isinstance(chunk, Reference):
-                # Hashing the stamp for each of many tiny chunks would show in a profile.
+                # Hashing the fingerprint for each of many tiny chunks would show in a profile.
                 if chunk.file is not file:
                     file, ranges = chunk.file, by_file[chunk.file]
                 ranges[index] = chunk[1:]
@@ -148,7 +148,7 @@ class Snapshot:
             found[index] = part
         return found
 
-    def require_unchanged(self, file: Stamp) -> None:
+    def require_unchanged(self, file: Fingerprint) -> None:
         """Check a local file whose chunks are served from a cache."""
         source = self.address.source
         if source and source.is_local:
@@ -183,7 +183,7 @@ def _axis(snapshot: Snapshot, group: str) -> TimeAxis:
 
 
 @lru_cache(maxsize=_CACHED_PAGES)
-def _page(snapshot: Snapshot, slot: int) -> tuple[tuple[Stamp, ...], Array]:
+def _page(snapshot: Snapshot, slot: int) -> tuple[tuple[Fingerprint, ...], Array]:
     page = snapshot.record(INDEX, slot, Page)
     for file in page.files:
         require_inside_source(file.path)

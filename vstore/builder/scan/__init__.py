@@ -1,0 +1,1 @@
+"""From a source file to a small record, which the store keeps."""

@@ -1,0 +1,1 @@
+"""From a file to its variables, values and chunk addresses; one module a format."""

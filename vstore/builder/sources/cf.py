@@ -1,0 +1,255 @@
+"""What CF attributes mean: packing, missing values, units and the roles of variables."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from vstore.builder.sources.source import FileVariable
+from vstore.schema import dates
+from vstore.schema.catalog import Role
+from vstore.schema.layout import Coding
+from vstore.schema.records import UnfitFileError
+from vstore.schema.values import Attrs, join_path, lineage
+
+CODING_ATTRIBUTES = ("_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigned")
+RANGE_ATTRIBUTES = ("valid_min", "valid_max", "valid_range", "actual_range")
+
+_DEFAULT_FILLS = {
+    "i1": -127,
+    "u1": 255,
+    "i2": -32767,
+    "u2": 65535,
+    "i4": -2147483647,
+    "u4": 4294967295,
+    "i8": -9223372036854775806,
+    "u8": 18446744073709551614,
+    "f4": 9.969209968386869e36,
+    "f8": 9.969209968386869e36,
+}
+_UNIT_SYNONYMS = {
+    "K": "kelvin kelvins degk deg_k degree_k degrees_k",
+    "degC": "degc celsius deg_c degree_c degrees_c degree_celsius degrees_celsius °c",
+    "m": "meter meters metre metres",
+    "mm": "millimeter millimeters millimetre millimetres",
+    "km": "kilometer kilometers kilometre kilometres",
+    "kg": "kilogram kilograms",
+    "s": "sec second seconds",
+    "min": "minute minutes",
+    "h": "hr hour hours",
+    "d": "day days",
+    "Pa": "pascal pascals",
+    "hPa": "hectopascal hectopascals mbar millibar millibars",
+    "W": "watt watts",
+    "J": "joule joules",
+    "%": "percent",
+    "degree": "degrees deg",
+    "degrees_north": "degree_north degree_n degrees_n degreen degreesn",
+    "degrees_east": "degree_east degree_e degrees_e degreee degreese",
+}
+_UNIT_SYMBOLS = {word: symbol for symbol, words in _UNIT_SYNONYMS.items() for word in words.split()}
+_UNIT_TERM = re.compile(r"(/?)\s*([^\W\d]+|%|°\w)(?:\^|\*\*)?([+-]?\d+)?[\s.*]*")
+
+
+@lru_cache(maxsize=1024)
+def unit_meaning(units: str) -> str:
+    """One spelling for `kg m-2`, `kg/m^2` and `kg m**-2`. Other forms stand for themselves."""
+    if _UNIT_TERM.sub("", units):
+        return " ".join(units.split())
+    powers: Counter[str] = Counter()
+    for divided, word, power in _UNIT_TERM.findall(units):
+        powers[_UNIT_SYMBOLS.get(word.lower(), word)] += int(power or 1) * (-1 if divided else 1)
+    return " ".join(f"{symbol}{power}" for symbol, power in sorted(powers.items()) if power) or "1"
+
+
+def has_time_units(variable: FileVariable) -> bool:
+    return variable.is_number and bool(re.search(r"\ssince\s", variable.text("units"), re.I))
+
+
+def split_time_units(units: str) -> tuple[str, str]:
+    match = re.fullmatch(r"\s*(\w+)\s+since\s+(\S.*?)\s*", units, re.I)
+    if not match:
+        raise ValueError(f"{units!r} is not of the form 'hours since 2000-01-01 00:00'")
+    return match[1].lower(), match[2]
+
+
+@lru_cache(maxsize=1024)
+def parse_time_units(units: str, calendar: str) -> tuple[int, int]:
+    """The unit and the epoch, in nanoseconds."""
+    unit, epoch = split_time_units(units)
+    if unit in ("month", "months") and calendar == "360_day":
+        size = 30 * dates.DAY
+    elif unit in dates.UNIT_NAMES:
+        size = dates.UNIT_NAMES[unit]
+    else:
+        raise ValueError(f"{unit} have no fixed length in {units!r}")
+    if re.match(r"\d\d?-", epoch) and not re.match(r"0?[01]-0?1-0?1(?!\d)", epoch):
+        raise ValueError(f"the order of year, month and day is ambiguous in {units!r}")
+    return size, dates.parse_date(epoch, calendar)
+
+
+def _canonical_time_units(variable: FileVariable) -> tuple[str | None, str | None]:
+    try:
+        calendar = dates.calendar_name(variable.attrs.get("calendar"))
+        size, epoch = parse_time_units(variable.text("units"), calendar)
+    except ValueError:
+        return None, None
+    unit = next((name for name, length in dates.UNITS.items() if length == size), "months")
+    return f"{unit} since {dates.to_cftime(epoch, calendar).isoformat(' ')}", calendar
+
+
+def stored_dtype(variable: FileVariable) -> np.dtype[Any]:
+    """The variable's dtype with `_Unsigned` applied: the same bytes, read as they are meant."""
+    assert variable.dtype is not None
+    kind = {("i", "true"): "u", ("u", "false"): "i"}.get(
+        (variable.dtype.kind, variable.text("_Unsigned").lower())
+    )
+    return np.dtype(f"{variable.dtype.str[0]}{kind}{variable.itemsize}") if kind else variable.dtype
+
+
+def _as_stored(number: float, variable: FileVariable) -> Any:
+    """The stored value that an attribute's number names, or None if there is none."""
+    dtype = stored_dtype(variable)
+    if dtype.kind == "f":
+        representable = math.isinf(number) or abs(number) <= float(np.finfo(dtype).max)
+        return dtype.type(number).item() if representable else None
+    if not math.isfinite(number) or number != int(number):
+        return None
+    for declared in (dtype, variable.dtype):
+        limits = np.iinfo(np.dtype(declared).str)
+        if limits.min <= int(number) <= limits.max:
+            return np.array(int(number), declared).view(dtype).item()
+    return None
+
+
+def _numbers(value: Any) -> list[Any]:
+    array = np.ravel(value)
+    return list(array.tolist()) if array.dtype.kind in "iuf" else []
+
+
+def unwritten_value(variable: FileVariable) -> Any:
+    """What NetCDF reads, in the declared dtype, where nothing was written."""
+    assert variable.dtype is not None
+    for number in _numbers(variable.attrs.get("_FillValue")):
+        with np.errstate(all="ignore"):
+            return np.array(number).astype(variable.dtype)[()]
+    return _DEFAULT_FILLS.get(variable.dtype.str[1:], 0)
+
+
+def default_fill(variable: FileVariable) -> Any:
+    """NetCDF's default fill as a stored value, for a variable that declares no `_FillValue`."""
+    assert variable.dtype is not None
+    default = _DEFAULT_FILLS.get(variable.dtype.str[1:])
+    if default is None or "_FillValue" in variable.attrs:
+        return None
+    return _as_stored(default, variable)
+
+
+def _factor(variable: FileVariable, name: str) -> Any:
+    if name not in variable.attrs:
+        return None
+    value = np.ravel(variable.attrs[name])
+    if value.size != 1 or value.dtype.kind not in "iuf" or not np.isfinite(value[0]):
+        found = f"{name} is {variable.attrs[name]!r}, not one finite number"
+        raise UnfitFileError("Packing attributes are unusable", found, variable=variable.path)
+    return value[0]
+
+
+def declared_coding(variable: FileVariable) -> Coding:
+    """The coding that the attributes state; whether the default fill occurs is not known here."""
+    if not variable.is_number:
+        return Coding()
+    named = (n for key in CODING_ATTRIBUTES[:2] for n in _numbers(variable.attrs.get(key)))
+    stored = dict.fromkeys(_as_stored(number, variable) for number in named)
+    finite = [fill for fill in stored if fill is not None and math.isfinite(fill)]
+    # Only `_FillValue`, the first, can be infinite in Zarr's attributes.
+    fills = (*(str(fill) for fill in stored if fill is not None and math.isinf(fill)), *finite)
+    scale, offset = _factor(variable, "scale_factor"), _factor(variable, "add_offset")
+    time_units, calendar = _canonical_time_units(variable)
+    if scale is None and offset is None:
+        return Coding(fills, time_units=time_units, calendar=calendar)
+    # xarray's choice: float32 only if the attributes are, and it can hold the stored integers.
+    single = isinstance(scale, np.float32) and (offset is None or isinstance(offset, np.float32))
+    wide = offset is not None and variable.itemsize == 4 and stored_dtype(variable).kind in "iu"
+    return Coding(
+        fills,
+        None if scale is None else float(scale),
+        None if offset is None else float(offset),
+        "float32" if single and not wide else "float64",
+        time_units,
+        calendar,
+    )
+
+
+def descriptive_attributes(variable: FileVariable, coding: Coding) -> Attrs:
+    """The attributes that a `Coding` does not stand for."""
+    dropped = {*CODING_ATTRIBUTES, *coding.time_attributes(), "_ChunkSizes"}
+    attrs = {name: value for name, value in variable.attrs.items() if name not in dropped}
+    if has_time_units(variable) and not coding.time_units:
+        # xarray would refuse the whole dataset for these.
+        attrs["units_in_file"] = attrs.pop("units")
+    return attrs
+
+
+def geographic_axis(variable: FileVariable) -> bool:
+    return (
+        unit_meaning(variable.text("units")) in ("degrees_north1", "degrees_east1")
+        or variable.text("standard_name") in ("latitude", "longitude")
+        or variable.name.lower() in ("lat", "lon", "latitude", "longitude")
+    )
+
+
+def _find(variables: dict[str, FileVariable], group: str, names: Iterable[str]) -> list[str]:
+    """The paths of names as CF resolves them: absolute, or in the nearest group that has them."""
+    found = []
+    for name in names:
+        places = [""] if name.startswith("/") else lineage(group)
+        paths = (join_path(place, name.strip("/:")) for place in places)
+        found += [path for path in paths if path in variables][:1]
+    return found
+
+
+def named_by(variables: dict[str, FileVariable], variable: FileVariable, *keys: str) -> list[str]:
+    words = (word for key in keys for word in variable.text(key).split())
+    return _find(variables, variable.group, words)
+
+
+def companions(variables: dict[str, FileVariable], variable: FileVariable) -> list[str]:
+    """The variables that `variable` needs to be understood."""
+    keys = ("coordinates", "bounds", "climatology", "grid_mapping")
+    located = [
+        other.path
+        for other in variables.values()
+        if other.dims and set(other.dims) <= set(variable.dims) and geographic_axis(other)
+        if other.group in lineage(variable.group)
+    ]
+    return [
+        *_find(variables, variable.group, variable.dims),
+        *named_by(variables, variable, *keys),
+        *located,
+    ]
+
+
+def roles(variables: dict[str, FileVariable], groups: dict[str, Attrs]) -> dict[str, Role]:
+    coordinates, mappings = set(), set()
+    for path, attrs in groups.items():
+        coordinates.update(_find(variables, path, str(attrs.get("coordinates", "")).split()))
+    for path, variable in variables.items():
+        coordinates.update(named_by(variables, variable, "coordinates", "bounds", "climatology"))
+        if variable.name in variable.dims or geographic_axis(variable):
+            coordinates.add(path)
+        if "grid_mapping_name" in variable.attrs:
+            mappings.add(path)
+        # The long form is "crs: x y", where only the words with a colon name mappings.
+        words = variable.text("grid_mapping").split()
+        named = [word for word in words if word.endswith(":")] or words
+        mappings.update(_find(variables, variable.group, named))
+    mappings = {path for path in mappings if len(variables[path].dims) < 2}
+    return {
+        path: "mapping" if path in mappings else "coordinate" if path in coordinates else "data"
+        for path in variables
+    }

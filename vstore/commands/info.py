@@ -1,0 +1,151 @@
+"""`vstore info`: what a store holds, its history, and how to open it without vstore."""
+
+import math
+from itertools import islice
+
+import numpy as np
+from msgspec import Struct
+
+from vstore.builder.report import Summary, format_bytes, summarize
+from vstore.errors import UsageError, unknown_name
+from vstore.sample.sliding import Extent
+from vstore.schema.catalog import SEGMENTS_GROUP, ArrayEntry
+from vstore.schema.values import join_path
+from vstore.storage import repository
+from vstore.storage.location import Location
+from vstore.storage.snapshot import Snapshot
+
+_LISTED_COMMITS = 10
+_MOST_COMMITS = 1000
+
+
+class Commit(Struct, frozen=True):
+    snapshot_id: str
+    written_at: str
+    message: str
+    tags: list[str]
+
+
+class Overhead(Struct, frozen=True):
+    """The mean over all positions of a read, without a cache."""
+
+    variable: str
+    wanted_bytes: int
+    decoded_bytes: int
+    factor: float
+
+
+class Info(Summary, frozen=True, kw_only=True):
+    history: list[Commit]
+    overheads: list[Overhead]
+    open_without_vstore: str
+
+    def lines(self) -> list[str]:
+        lines = super().lines()
+        for cost in self.overheads:
+            lines.append(
+                f"Overhead   {cost.variable}: {cost.factor:.1f}x; such a read decodes "
+                f"{format_bytes(cost.decoded_bytes)} to give {format_bytes(cost.wanted_bytes)}"
+            )
+        lines += ["History"] * bool(self.history)
+        for commit in self.history[:_LISTED_COMMITS]:
+            tags = f" [{', '.join(commit.tags)}]" if commit.tags else ""
+            lines.append(f"  {commit.snapshot_id}  {commit.written_at}  {commit.message}{tags}")
+        lines += ["  ... --json lists more"] * (len(self.history) > _LISTED_COMMITS)
+        return [*lines, "", "Open it without vstore:", "", self.open_without_vstore]
+
+
+def _history(store: Location, snapshot_id: str) -> list[Commit]:
+    with repository.translate_errors(store):
+        repo = repository.open_repository(store)
+        tagged = [(repo.lookup_tag(tag), tag) for tag in sorted(repo.list_tags())]
+        return [
+            Commit(
+                snapshot.id,
+                f"{snapshot.written_at:%Y-%m-%dT%H:%M:%SZ}",
+                snapshot.message,
+                [tag for target, tag in tagged if target == snapshot.id],
+            )
+            for snapshot in islice(repo.ancestry(snapshot_id=snapshot_id), _MOST_COMMITS)
+            if snapshot.parent_id and repository.UNFINISHED not in snapshot.metadata
+        ]
+
+
+def _call(function: str, keywords: dict[str, object]) -> str:
+    return f"icechunk.{function}({', '.join(f'{k}={v!r}' for k, v in keywords.items())})"
+
+
+def _plain_lines(snapshot: Snapshot, ref: str) -> str:
+    store, source, catalog = snapshot.address.store, snapshot.address.source, snapshot.catalog
+    timed = next(path for path, group in catalog.groups.items() if group.axis)
+    group = f", group={timed!r}" if timed else ""
+    if source is None:
+        return f"import xarray as xr\nds = xr.open_zarr({store.path!r}{group}, consolidated=False)"
+    function, keywords = repository.storage_call(store)
+    access = "icechunk.credentials.LocalFileSystemAccess"
+    if not source.is_local:
+        kind = {"s3": "s3", "gs": "gcs", "az": "azure"}[source.scheme]
+        access = _call(f"{kind}_credentials", repository.credential_keywords(source))
+    grants = (f"{prefix!r}: {access}" for prefix in repository.container_prefixes(source))
+    access = f"{{{', '.join(grants)}}}"
+    at = "'main'" if ref == "main" else f"snapshot_id={snapshot.address.snapshot_id!r}"
+    lines = [
+        "import icechunk, xarray as xr",
+        f"storage = {_call(function, keywords | repository.credential_keywords(store))}",
+        f"access = {access if source.is_local else f'icechunk.containers_credentials({access})'}",
+        "repo = icechunk.Repository.open(storage, authorize_virtual_chunk_access=access)",
+        f"session = repo.readonly_session({at})",
+        f"ds = xr.open_zarr(session.store{group})",
+    ]
+    segments = (s.path for _, v in catalog.variables() for s in v.segments)
+    if first := next((path for path in segments if SEGMENTS_GROUP in path.split("/")), None):
+        lines.append(f"# Variables in segments are in groups such as {first.rpartition('/')[0]!r}.")
+    return "\n".join(lines)
+
+
+def _mean_decoded(size: int, chunk: int, wanted: int) -> float:
+    starts = np.arange(size - wanted + 1)
+    return float(((starts + wanted - 1) // chunk - starts // chunk + 1).mean()) * chunk
+
+
+def _overhead(name: str, entry: ArrayEntry, steps: int, crop: dict[str, int]) -> Overhead:
+    layout, itemsize = entry.layout, np.dtype(entry.layout.dtype).itemsize
+    sizes = (max(entry.steps, steps), *entry.shape)
+    wanted = (steps, *(crop.get(dim, n) for dim, n in zip(layout.dims, entry.shape, strict=True)))
+    if any(asked > size for asked, size in zip(wanted, sizes, strict=True)):
+        grid = ", ".join(f"{dim}={n}" for dim, n in zip(layout.dims, entry.shape, strict=True))
+        raise UsageError(f"The crop is larger than the grid of {name}, which has {grid}.")
+    decoded = math.prod(map(_mean_decoded, sizes, (layout.time_chunk, *layout.chunks), wanted))
+    given = math.prod(wanted)
+    return Overhead(name, given * itemsize, round(decoded * itemsize), decoded / given)
+
+
+def _overheads(snapshot: Snapshot, window: int | str, crop: dict[str, int]) -> list[Overhead]:
+    catalog = snapshot.catalog
+    dims = {dim for _, variable in catalog.variables() for dim in variable.dims}
+    if unknown := crop.keys() - dims:
+        raise UsageError(unknown_name("dimension", min(unknown), dims))
+    costs = []
+    for path, group in catalog.groups.items():
+        for name, variable in group.variables.items():
+            if not variable.is_side:
+                axis = snapshot.axis(path)
+                length = Extent.parse(window, "--window", axis)
+                steps = (
+                    length.amount if length.in_steps else -(-length.amount // max(axis.cadence, 1))
+                )
+                entry = catalog.entries(variable)[0]
+                costs.append(_overhead(join_path(path, name), entry, min(steps, len(axis)), crop))
+    return costs
+
+
+def info(store: str, ref: str, window: int | str | None, crop: dict[str, int]) -> Info:
+    snapshot = Snapshot.open(store, ref)
+    address = snapshot.address
+    asked = window is not None or crop
+    return Info(
+        **summarize(snapshot.catalog, address.store, address.source, address.snapshot_id),
+        history=_history(address.store, address.snapshot_id) if address.source else [],
+        overheads=_overheads(snapshot, 1 if window is None else window, crop) if asked else [],
+        open_without_vstore=_plain_lines(snapshot, ref),
+    )

@@ -1,1 +1,0 @@
-"""The store format as plain values: no I/O, and no import of Icechunk or zarr."""

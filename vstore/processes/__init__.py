@@ -1,0 +1,1 @@
+"""Running work elsewhere: in helper processes, after forks, on threads and on Dask."""

@@ -1,0 +1,212 @@
+"""The variables of one group of a snapshot, read by step index and region."""
+
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from vstore.errors import UsageError, unknown_name
+from vstore.read.arrays import PerProcess, Request
+from vstore.read.blocks import Span
+from vstore.schema import dates
+from vstore.schema.catalog import Catalog, Variable
+from vstore.schema.timeaxis import TimeAxis
+from vstore.schema.values import Array, lineage
+from vstore.storage.location import PathLike
+from vstore.storage.snapshot import Snapshot
+
+type Region = Mapping[str, slice]
+type Scaling = tuple[Array, Array]
+"""Mean and spread, shaped like one step."""
+
+
+def whole_number(value: Any, name: str, least: int) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = least - 1
+    if number < least or isinstance(value, bool):
+        raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return number
+
+
+def names_of(given: str | Iterable[str]) -> list[str]:
+    return [given] if isinstance(given, str) else list(dict.fromkeys(given))
+
+
+def _timed_group(catalog: Catalog, group: str | None) -> str:
+    """The group to read from; without a name, the topmost one that has a time axis."""
+    timed = [path for path, candidate in catalog.groups.items() if candidate.axis]
+    path = catalog.group_path(group)
+    if group is None and all(timed[0] in lineage(other) for other in timed):
+        path = timed[0]
+    if path not in timed:
+        raise UsageError(
+            f"The group /{path} has no time axis. Pass group= one of: {', '.join(timed)}."
+        )
+    return path
+
+
+class GroupReader:
+    """Pickles as an address and a few settings."""
+
+    def __init__(
+        self, snapshot: Snapshot, group: str, threads: int | None, cache_bytes: int
+    ) -> None:
+        self.snapshot, self.group, self.cache_bytes = snapshot, group, cache_bytes
+        self.arrays = PerProcess(snapshot, threads, cache_bytes)
+        self.scalings: dict[str, Scaling] = {}
+
+    @classmethod
+    def open(
+        cls,
+        store: PathLike,
+        ref: str = "main",
+        group: str | None = None,
+        source_root: PathLike | None = None,
+        threads: int | None = None,
+        cache_bytes: int = 0,
+    ) -> Self:
+        snapshot = Snapshot.open(store, ref, source_root)
+        return cls(snapshot, _timed_group(snapshot.catalog, group), threads, cache_bytes)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if k not in ("variables", "_dtypes", "axis")}
+
+    @cached_property
+    def axis(self) -> TimeAxis:
+        return self.snapshot.axis(self.group)
+
+    @cached_property
+    def variables(self) -> dict[str, Variable]:
+        """The group's own, and the static ones that it inherits."""
+        groups = self.snapshot.catalog.groups
+        inherited = {
+            name: variable
+            for path in reversed(lineage(self.group)[1:])
+            for name, variable in groups[path].variables.items()
+            if variable.time_axis is None
+        }
+        return inherited | groups[self.group].variables
+
+    @cached_property
+    def _dtypes(self) -> dict[str, np.dtype[Any]]:
+        return {}
+
+    def dtype(self, name: str) -> np.dtype[Any]:
+        if name not in self._dtypes:
+            steps = self.snapshot.catalog.groups[self.group].steps
+            self._dtypes[name] = self.snapshot.catalog.decoded_dtype(self.variables[name], steps)
+        return self._dtypes[name]
+
+    def choose(self, names: str | Iterable[str] | None, *, static: bool = False) -> list[str]:
+        """Checked names; without any, all numeric fields along time."""
+        available = [n for n, v in self.variables.items() if (v.time_axis is None) == static]
+        if names is None:
+            names = [n for n in available if self.snapshot.catalog.is_field(self.variables[n])]
+        chosen = names_of(names)
+        for name in chosen:
+            if name not in available:
+                kind = "static variable" if static else "variable along time"
+                raise UsageError(unknown_name(kind, name, available))
+        if not chosen and not static:
+            raise UsageError(f"Name the variables to read. Available: {', '.join(available)}.")
+        return chosen
+
+    def spans(self, names: Iterable[str], region: Region | None) -> dict[str, Span]:
+        """A checked region, with every dimension of the variables."""
+        sizes: dict[str, int] = {}
+        for variable in map(self.variables.__getitem__, names):
+            sizes |= dict(zip(variable.dims, variable.shape, strict=True))
+        spans = {dim: (0, size) for dim, size in sizes.items()}
+        if region is not None and not isinstance(region, Mapping):
+            raise UsageError(f"A region maps dimensions ({', '.join(sizes)}) to slices.")
+        for dim, part in (region or {}).items():
+            if dim not in sizes:
+                raise UsageError(unknown_name("dimension", dim, sizes))
+            spans[dim] = _span(dim, part, sizes[dim])
+        return spans
+
+    def period(self, start: dates.Instant | None, end: dates.Instant | None) -> tuple[int, int]:
+        """The ticks of a [start, end) that meets the data; None stands for its ends."""
+        first = int(self.axis.ticks[0]) if start is None else self.axis.tick_of(start)
+        stop = self.axis.span[1] if end is None else self.axis.tick_of(end)
+        if start is not None and end is not None and stop <= first:
+            raise UsageError(f"The period from {start} to {end} is empty: it excludes its end.")
+        if first > self.axis.ticks[-1] or stop <= self.axis.ticks[0]:
+            raise UsageError(
+                f"The period from {start or 'the start'} to {end or 'the end'} lies outside the "
+                f"data, which covers {self.axis.describe_range()}."
+            )
+        return first, stop
+
+    def step_range(self, start: dates.Instant | None, end: dates.Instant | None) -> range:
+        return range(*np.searchsorted(self.axis.ticks, self.period(start, end)).tolist())
+
+    def shape(self, name: str, spans: Mapping[str, Span]) -> tuple[int, ...]:
+        return tuple(spans[dim][1] - spans[dim][0] for dim in self.variables[name].dims)
+
+    def empty(self, name: str, steps: int, spans: Mapping[str, Span], dtype: Any = None) -> Array:
+        shape = (steps, *self.shape(name, spans))
+        return self.arrays.get().buffers.empty(shape, np.dtype(dtype or self.dtype(name)))
+
+    def fill(
+        self,
+        outs: Iterable[tuple[str, Sequence[int] | Array, Array]],
+        spans: Mapping[str, Span],
+    ) -> None:
+        """Read steps of variables into arrays: physical values, normalised where that is set."""
+        reader, requests, scaled = self.arrays.get(), [], []
+        for name, steps, out in outs:
+            variable, values = self.variables[name], out
+            if name in self.scalings:
+                # Narrowing to float32 must wait until the mean is taken off.
+                if not np.can_cast(self.dtype(name), out.dtype):
+                    values = reader.buffers.empty(out.shape, np.dtype("f8"))
+                scaled.append((values, out, *self.scaling(name, spans)))
+            requests.append(
+                Request(variable, steps, tuple(spans[d] for d in variable.dims), values)
+            )
+        reader.read(requests)
+        for values, out, mean, spread in scaled:
+            values -= mean.astype(values.dtype)
+            np.divide(values, spread.astype(values.dtype), out=out)
+
+    def read(
+        self, name: str, steps: Sequence[int] | Array, spans: Mapping[str, Span] | None = None
+    ) -> Array:
+        spans = self.spans([name], None) if spans is None else spans
+        out = self.empty(name, len(steps), spans)
+        self.fill([(name, steps, out)], spans)
+        return out
+
+    def scaling(self, name: str, spans: Mapping[str, Span]) -> Scaling:
+        """The variable's mean and spread, cut to the levels of a region."""
+        mean, spread = self.scalings[name]
+        dims = self.variables[name].dims
+        cut = tuple(
+            slice(*spans[d]) if n > 1 else slice(None)
+            for d, n in zip(dims, mean.shape, strict=True)
+        )
+        return mean[cut], spread[cut]
+
+
+def _span(dim: str, part: slice, size: int) -> Span:
+    ends = (part.start, part.stop) if isinstance(part, slice) else (None,)
+    if (
+        len(ends) < 2
+        or part.step not in (None, 1)
+        or not all(e is None or isinstance(e, int | np.integer) for e in ends)
+    ):
+        raise UsageError(
+            f"The region of {dim} must be a slice of indices without a step, not {part!r}."
+        )
+    start, stop, _ = part.indices(size)
+    if start >= stop or any(abs(end or 0) > size for end in ends):
+        raise UsageError(
+            f"The region {dim}={part.start}:{part.stop} is empty or reaches outside the grid, "
+            f"where {dim} runs from 0 to {size}."
+        )
+    return start, stop

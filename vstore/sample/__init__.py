@@ -1,0 +1,1 @@
+"""From arrays to what a training job takes: windows, samples, epochs and batches."""

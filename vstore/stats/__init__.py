@@ -1,0 +1,1 @@
+"""Moments of a store's fields: computing them, and asking for them."""
