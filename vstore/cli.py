@@ -131,6 +131,20 @@ def build(
             metavar="auto|copy|segment", help="What to do with chunks that do not fit their array."
         ),
     ] = None,
+    static: Annotated[
+        list[str] | None, Option(help="Variables to take as fixed, though they have one time step.")
+    ] = None,
+    stack: Annotated[
+        list[str] | None, Option(help="Coordinates to join files along besides time: a,b.")
+    ] = None,
+    forecasts: Annotated[
+        bool | None,
+        Option("--forecasts/--no-forecasts", help="Lay forecast runs out by start and lead."),
+    ] = None,
+    checksum: Annotated[
+        bool | None,
+        Option("--checksum/--no-checksum", help="Download and hash the files of a bucket."),
+    ] = None,
     prune: Annotated[
         bool | None, Option("--prune/--no-prune", help="Drop the steps of files that are gone.")
     ] = None,

@@ -15,7 +15,7 @@ from vstore.schema.values import Attrs, decode_text
 from vstore.storage.location import PathLike
 
 _TIME_SOURCES = ("time", "time_from_name", "time_from_attr")
-_SCANNING = ("variables", "group", "time_units", *_TIME_SOURCES)
+_SCANNING = ("variables", "group", "static", "stack", "forecasts", "time_units", *_TIME_SOURCES)
 # Remembered, these would drop steps or contact a cluster without anyone asking.
 _THIS_RUN_ONLY = {"prune", "jobs", "scheduler"}
 _PLACES = ("source", "store")
@@ -34,16 +34,20 @@ class Options(BaseModel):
     time_from_attr: str = ""
     on_overlap: Literal["error", "first", "last"] = "error"
     misfits: Literal["auto", "copy", "segment"] = "auto"
+    static: tuple[str, ...] = ()
+    stack: tuple[str, ...] = ()
+    forecasts: bool = False
+    checksum: bool = False
     prune: bool = False
     jobs: PositiveInt | None = None
     scheduler: str = ""
 
-    @field_validator("include", "exclude", "variables", mode="before")
+    @field_validator("include", "exclude", "variables", "static", "stack", mode="before")
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
         return [os.fspath(value)] if isinstance(value, str | os.PathLike) else value
 
-    @field_validator("variables")
+    @field_validator("variables", "static", "stack")
     @classmethod
     def _split_at_commas(cls, names: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(filter(None, (part.strip(" /") for n in names for part in n.split(","))))
