@@ -20,7 +20,7 @@ type Attrs = dict[str, Any]
 class Ints(Struct, frozen=True, array_like=True):
     """An int64 array, held as compressed differences along its first axis.
 
-    Time fingerprints and chunk offsets grow steadily, so millions of them take little memory.
+    Time stamps and chunk offsets grow steadily, so millions of them take little memory.
     """
 
     shape: tuple[int, ...]
@@ -68,6 +68,15 @@ class Fingerprint(Struct, frozen=True, array_like=True):
         """Whether the storage reports no change. If it does, only the digest can tell."""
         mine = (self.size, self.mtime_ns, self.ctime_ns, self.etag)
         return mine == (other.size, other.mtime_ns, other.ctime_ns, other.etag)
+
+
+class Member(Struct, frozen=True, array_like=True):
+    """A file inside a plain tar: a byte range of it. `digest` is '' where the tar has none."""
+
+    name: str
+    offset: int
+    size: int
+    digest: str = ""
 
 
 def signature(*parts: object) -> int:
