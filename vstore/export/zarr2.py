@@ -28,7 +28,7 @@ def _is_padded_text(dtype: str) -> bool:
 def _array_documents(entry: ArrayEntry, dims: Sequence[str], attrs: Attrs) -> tuple[Attrs, Attrs]:
     layout, coding = entry.layout, entry.coding
     dtype = np.dtype(layout.dtype)
-    codecs = [numcodecs_config(name, dtype.itemsize) for name in layout.codecs]
+    codecs = [numcodecs_config(name, dtype.itemsize) for name in layout.byte_codecs]
     compressor = codecs.pop() if codecs else None
     if layout.dtype == STRING:
         codecs.insert(0, {"id": "vlen-utf8"})

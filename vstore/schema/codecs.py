@@ -1,16 +1,47 @@
-"""The byte codecs that a layout may name, and the Zarr 3 metadata that describes an array."""
+"""The codecs of a layout, and the Zarr 3 metadata that describes an array."""
 
 import json
-from collections.abc import Buffer, Sequence
+from collections.abc import Buffer, Iterable, Sequence
 from functools import cache
 from typing import Any
 
 import numpy as np
 
-from vstore.schema.layout import STRING, Coding, Layout, xarray_fill_attribute
+from vstore.schema.layout import CODECS as CODECS
+from vstore.schema.layout import (
+    FIELD_CODECS,
+    STRING,
+    Codecs,
+    Coding,
+    FieldCodec,
+    Layout,
+    xarray_fill_attribute,
+)
 from vstore.schema.values import Array, Attrs, plain_attribute
 
-CODECS = ("shuffle", "zlib", "gzip", "zstd", "blosc", "bz2", "fletcher32")
+
+def field_codec_names(layouts: Iterable[Layout]) -> list[str]:
+    """The codecs of these layouts that a reader gets only by installing vstore."""
+    return sorted({layout.field_codec.name for layout in layouts if layout.field_codec})
+
+
+def format_version(layouts: Iterable[Layout]) -> int:
+    """The oldest store format that can describe these layouts."""
+    return 2 if field_codec_names(layouts) else 1
+
+
+def from_zarr(documents: Iterable[Attrs]) -> Codecs:
+    """A layout's codecs from those in a `zarr.json`. Byte order is the dtype's matter."""
+    found: list[str | FieldCodec] = []
+    for document in documents:
+        name = document["name"].removeprefix("numcodecs.")
+        if name in FIELD_CODECS:
+            found.append(FieldCodec.of(name, **document.get("configuration", {})))
+        elif name in CODECS:
+            found.append(name)
+        elif name != "bytes":
+            raise ValueError(f"the codec {name!r} is none of vstore's")
+    return tuple(found)
 
 
 def numcodecs_config(name: str, itemsize: int) -> Attrs:
@@ -41,9 +72,11 @@ def _text_codec() -> Any:
 
 def encode_chunk(layout: Layout, chunk: Array) -> bytes:
     """The bytes of one whole chunk, given in storage order."""
+    if layout.field_codec:
+        raise ValueError(f"{layout.field_codec.name} cannot encode")
     flat = np.array(chunk, layout.dtype, order="C").reshape(-1)
     data = _text_codec().encode(flat) if layout.dtype == STRING else flat.view("u1")
-    for name in layout.codecs:
+    for name in layout.byte_codecs:
         data = codec(name, flat.itemsize).encode(data)
     return bytes(data)
 
@@ -55,8 +88,8 @@ def decode_bytes(codecs: Sequence[str], itemsize: int, data: Buffer) -> Buffer:
 
 
 def decode_chunk(layout: Layout, data: Buffer) -> Array:
-    """One whole chunk in storage order, by the general path."""
-    data = decode_bytes(layout.codecs, np.dtype(layout.dtype).itemsize, data)
+    """One whole chunk in storage order, for a layout without a field codec."""
+    data = decode_bytes(layout.byte_codecs, np.dtype(layout.dtype).itemsize, data)
     flat = (
         _text_codec().decode(data) if layout.dtype == STRING else np.frombuffer(data, layout.dtype)
     )
@@ -85,6 +118,8 @@ def array_document(
     fill = plain_attribute(coding.blank(layout.dtype))
     if layout.dtype == STRING:
         data_type, serializer = "string", {"name": "vlen-utf8", "configuration": {}}
+    elif field := layout.field_codec:
+        serializer = {"name": field.name, "configuration": dict(field.settings)}
     elif dtype.kind == "S":
         length = {"length_bytes": dtype.itemsize}
         data_type = {"name": "null_terminated_bytes", "configuration": length}
@@ -93,6 +128,7 @@ def array_document(
     coded = coding.packing_attributes(layout.dtype) | coding.time_attributes()
     if "_FillValue" in coded:
         coded["_FillValue"] = xarray_fill_attribute(coded["_FillValue"])
+    byte_codecs = [_zarr_codec(name, dtype.itemsize) for name in layout.byte_codecs]
     document = {
         "zarr_format": 3,
         "node_type": "array",
@@ -101,7 +137,7 @@ def array_document(
         "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": layout.chunk_shape}},
         "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
         "fill_value": fill,
-        "codecs": [serializer, *(_zarr_codec(name, dtype.itemsize) for name in layout.codecs)],
+        "codecs": [serializer, *byte_codecs],
         "attributes": attrs | plain_attribute(coded),
         "dimension_names": list(dims),
     }

@@ -4,7 +4,7 @@ import base64
 import math
 import struct
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self, cast
 
 import numpy as np
 from msgspec import Struct
@@ -14,8 +14,28 @@ from vstore.schema.values import Array, Attrs
 STRING = "O"
 """The dtype of variable-length text."""
 
+CODECS = ("shuffle", "zlib", "gzip", "zstd", "blosc", "bz2", "fletcher32")
+"""From bytes to bytes. Any reader of Zarr knows these."""
+FIELD_CODECS = ("vstore.grib", "vstore.radolan")
+"""From one field in a format of its own to numbers. These need vstore, and store format 2."""
+
 _NATIVE_CHUNK_BYTES = (1 << 18, 1 << 24)
 _NATIVE_STEPS = 1 << 13
+
+
+class FieldCodec(Struct, frozen=True):
+    """One of `FIELD_CODECS` with its settings, which are pairs so that a layout can be hashed."""
+
+    name: str
+    settings: tuple[tuple[str, bool | int | float | str], ...] = ()
+
+    @classmethod
+    def of(cls, name: str, /, **settings: bool | int | float | str) -> Self:
+        return cls(name, tuple(sorted(settings.items())))
+
+
+type Codecs = tuple[str | FieldCodec, ...]
+"""In the order of encoding, as Zarr lists them. Only the first may be a `FieldCodec`."""
 
 
 class Layout(Struct, frozen=True):
@@ -30,7 +50,25 @@ class Layout(Struct, frozen=True):
     chunks: tuple[int, ...]
     time_axis: int | None
     time_chunk: int
-    codecs: tuple[str, ...]
+    codecs: Codecs
+
+    def __post_init__(self) -> None:
+        # A store is data: it must not be able to name a codec such as pickle, which runs code.
+        unknown = [name for name in self.byte_codecs if name not in CODECS]
+        if self.field_codec and self.field_codec.name not in FIELD_CODECS:
+            unknown.append(self.field_codec.name)
+        if unknown:
+            raise ValueError(f"the codec {unknown[0]!r} is none of vstore's")
+
+    @property
+    def field_codec(self) -> FieldCodec | None:
+        """With one, chunks can be read but not written, and cannot be cut."""
+        first = self.codecs[0] if self.codecs else None
+        return first if isinstance(first, FieldCodec) else None
+
+    @property
+    def byte_codecs(self) -> tuple[str, ...]:
+        return cast("tuple[str, ...]", self.codecs[1:] if self.field_codec else self.codecs)
 
     def with_time[T](self, time: T, others: Sequence[T]) -> tuple[T, ...]:
         """Per-dimension values in storage order."""

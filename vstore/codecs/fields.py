@@ -1,0 +1,26 @@
+"""Decoding by a field codec's name.
+
+The codec `vstore.NAME` is the module `vstore.codecs.NAME`, with one function
+`decode_into(data, out, **settings)`. That fills all of the C-contiguous `out`, which has the
+chunk's shape and dtype, or raises ValueError.
+"""
+
+import zlib
+from collections.abc import Buffer
+from importlib import import_module
+
+from vstore.schema.codecs import decode_bytes
+from vstore.schema.layout import Codecs, FieldCodec
+from vstore.schema.values import Array
+
+
+def decode_field(codecs: Codecs, data: Buffer, out: Array) -> None:
+    """Decode one chunk whose first codec is a `FieldCodec`. Damaged bytes raise ValueError."""
+    field, *others = codecs
+    assert isinstance(field, FieldCodec)
+    try:
+        data = decode_bytes([str(name) for name in others], 1, data)
+    except (OSError, EOFError, RuntimeError, zlib.error) as error:
+        raise ValueError(str(error)) from None
+    module = import_module(f"vstore.codecs.{field.name.removeprefix('vstore.')}")
+    module.decode_into(data, out, **dict(field.settings))
