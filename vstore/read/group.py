@@ -2,10 +2,12 @@
 
 import operator
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from vstore.errors import UsageError, unknown_name
 from vstore.read.arrays import PerProcess, Request
@@ -36,6 +38,17 @@ def names_of(given: str | Iterable[str]) -> list[str]:
     return [given] if isinstance(given, str) else list(dict.fromkeys(given))
 
 
+def _float_dtype(given: DTypeLike) -> np.dtype[Any]:
+    """Only floats can hold NaN for what is missing."""
+    try:
+        dtype = np.dtype(given)
+    except (TypeError, ValueError):
+        dtype = np.dtype(object)
+    if dtype not in (np.float16, np.float32, np.float64):
+        raise UsageError(f"dtype must be 'float16', 'float32' or 'float64', not {given!r}.")
+    return dtype
+
+
 def _timed_group(catalog: Catalog, group: str | None) -> str:
     """The group to read from; without a name, the topmost one that has a time axis."""
     timed = [path for path, candidate in catalog.groups.items() if candidate.axis]
@@ -53,8 +66,14 @@ class GroupReader:
     """Pickles as an address and a few settings."""
 
     def __init__(
-        self, snapshot: Snapshot, group: str, threads: int | None, cache_bytes: int
+        self,
+        snapshot: Snapshot,
+        group: str,
+        threads: int | None,
+        cache_bytes: int,
+        dtype: DTypeLike | None = None,
     ) -> None:
+        self._wanted_dtype = None if dtype is None else _float_dtype(dtype)
         self.snapshot, self.group, self.cache_bytes = snapshot, group, cache_bytes
         self.arrays = PerProcess(snapshot, threads, cache_bytes)
         self.scalings: dict[str, Scaling] = {}
@@ -68,9 +87,10 @@ class GroupReader:
         source_root: PathLike | None = None,
         threads: int | None = None,
         cache_bytes: int = 0,
+        dtype: DTypeLike | None = None,
     ) -> Self:
         snapshot = Snapshot.open(store, ref, source_root)
-        return cls(snapshot, _timed_group(snapshot.catalog, group), threads, cache_bytes)
+        return cls(snapshot, _timed_group(snapshot.catalog, group), threads, cache_bytes, dtype)
 
     def __getstate__(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if k not in ("variables", "_dtypes", "axis")}
@@ -100,6 +120,14 @@ class GroupReader:
             steps = self.snapshot.catalog.groups[self.group].steps
             self._dtypes[name] = self.snapshot.catalog.decoded_dtype(self.variables[name], steps)
         return self._dtypes[name]
+
+    def served_dtype(self, name: str) -> np.dtype[Any]:
+        """The dtype that the caller asked for, unless the variable holds dates or text."""
+        own = self.dtype(name)
+        is_dates = self.snapshot.catalog.entries(self.variables[name])[0].coding.time_units
+        if self._wanted_dtype is None or own.kind not in "iufb" or is_dates:
+            return own
+        return self._wanted_dtype
 
     def choose(self, names: str | Iterable[str] | None, *, static: bool = False) -> list[str]:
         """Checked names; without any, all numeric fields along time."""
@@ -191,6 +219,24 @@ class GroupReader:
             for d, n in zip(dims, mean.shape, strict=True)
         )
         return mean[cut], spread[cut]
+
+
+@dataclass(frozen=True, eq=False)
+class Read:
+    """Steps of one variable within `spans`; -1 is a lacking step, and a static field has [0]."""
+
+    fields: GroupReader
+    name: str
+    steps: Sequence[int] | Array
+    spans: Mapping[str, Span]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.steps), *self.fields.shape(self.name, self.spans))
+
+    def into(self, out: Array) -> Request:
+        variable = self.fields.variables[self.name]
+        return Request(variable, self.steps, tuple(self.spans[d] for d in variable.dims), out)
 
 
 def _span(dim: str, part: slice, size: int) -> Span:

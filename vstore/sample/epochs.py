@@ -2,15 +2,17 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from vstore.errors import UsageError, unknown_name
 from vstore.read.blocks import Span
-from vstore.read.group import GroupReader, whole_number
+from vstore.read.group import GroupReader, Read, whole_number
+from vstore.read.memory import Buffers
 from vstore.schema.values import Array
 
 type Mixing = Literal["cache", "full"]
@@ -18,6 +20,53 @@ type Mixing = Literal["cache", "full"]
 _RUNS_AT_ONCE = 4
 _LONGEST_RUN_IN_WINDOWS = 8
 CACHE_HEADROOM = 0.95
+
+
+_BUFFERS = Buffers()
+
+
+class Workspace:
+    """Gives an item its arrays, and reads into them. The Loader's own hands out rows of a batch."""
+
+    def output(self, key: str, shape: Sequence[int], dtype: DTypeLike) -> Array:
+        """The C-contiguous array that the item will hold under `key`."""
+        return self.scratch(shape, dtype)
+
+    def scratch(self, shape: Sequence[int], dtype: DTypeLike) -> Array:
+        """An array that is no part of a batch."""
+        return _BUFFERS.empty(shape, np.dtype(dtype))
+
+    def fill(self, outs: Iterable[tuple[Read, Array]]) -> None:
+        """Put physical values into arrays of `read.shape`, which may be strided views."""
+        outs = list(outs)
+        for fields in dict.fromkeys(read.fields for read, _ in outs):
+            fields.arrays.get().read(read.into(out) for read, out in outs if read.fields is fields)
+
+    def detached(self) -> "Workspace":
+        """For an item that is changed before it is served: its outputs are no part of a batch."""
+        return self
+
+
+@dataclass(frozen=True)
+class Plan[T]:
+    """What an item reads, so that it can be fetched early, and how it is then put together."""
+
+    reads: Sequence[Read]
+    assemble: Callable[[Workspace], T]
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """How items move through some variables, in steps of their store."""
+
+    fields: GroupReader
+    names: Sequence[str]
+    spans: Mapping[str, Span]
+    """The whole region, within which crops may lie."""
+    advance: float
+    """From one index to the next."""
+    length: float
+    """From the first step that an item reads to its last, both included."""
 
 
 @dataclass(frozen=True)
@@ -78,11 +127,24 @@ class Items[T](ABC):
     @abstractmethod
     def __len__(self) -> int: ...
 
-    @abstractmethod
-    def _item(self, index: int, epoch: int) -> T: ...
+    def _plan(self, index: int, epoch: int) -> Plan[T]:
+        """Reads no field data, and may be called from any thread."""
+        return Plan((), lambda _: self._item(index, epoch))
 
-    @abstractmethod
-    def _locality(self) -> Locality: ...
+    def _footprints(self) -> Sequence[Footprint]:
+        """One for each stream along time."""
+        return ()
+
+    def _identity(self) -> object:
+        """What decides which item an index means, snapshots included. Its repr is hashed."""
+        return repr(self)
+
+    def _item(self, index: int, epoch: int) -> T:
+        return self._plan(index, epoch).assemble(Workspace())
+
+    def _locality(self) -> Locality:
+        first = self._footprints()[0]
+        return Locality.of(first.fields, first.names, first.spans, first.advance, first.length)
 
     def get(self, index: int, epoch: int = 0) -> T:
         """An item as it is in `epoch`, which decides random crops and draws."""
