@@ -1,6 +1,8 @@
 """One NetCDF file: netCDF-C reads its header, as it does for the file's other readers."""
 
 import os
+import shutil
+import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -15,10 +17,27 @@ import xxhash
 
 from vstore.builder.sources import cf, references
 from vstore.builder.sources.source import MAGIC, Chunks, FileVariable
+from vstore.builder.sources.view import View
 from vstore.schema.records import unreadable
 from vstore.schema.values import Array, Attrs, Fingerprint, decode_text, join_path
 
 _HASHED_AT_ONCE = 1 << 16
+
+
+def open_hdf5(view: View) -> Any:
+    try:
+        return h5py.File(view.file())
+    except OSError as error:
+        raise unreadable(f"truncated, damaged or being written ({error})") from None
+
+
+@contextmanager
+def open_view(view: View) -> Iterator["NetCDFSource"]:
+    with tempfile.NamedTemporaryFile(suffix=".nc") as copy:
+        shutil.copyfileobj(view.file(), copy)
+        copy.flush()
+        with open_netcdf(copy.name) as source:
+            yield source
 
 
 @contextmanager

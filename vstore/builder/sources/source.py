@@ -1,19 +1,23 @@
 """The view of one source that scanning, copying and comparing share."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
+import xxhash
 
+from vstore.builder.sources.view import View
 from vstore.schema.catalog import MISSING
-from vstore.schema.records import unreadable
+from vstore.schema.records import UnfitFileError, unreadable
 from vstore.schema.values import Array, Attrs, Fingerprint, boxes, join_path
 
 MAGIC = (b"CDF\x01", b"CDF\x02", b"CDF\x05", b"\x89HDF\r\n\x1a\n")
 SLAB_BYTES = 1 << 25
 MAX_CHUNKS = 20_000_000
+
+_HASHED_AT_ONCE = 1 << 18
 
 
 @dataclass
@@ -26,6 +30,8 @@ class FileVariable:
     shape: tuple[int, ...]
     dtype: np.dtype[Any] | None
     attrs: Attrs
+    refusal: str = ""
+    """Why its values cannot be read exactly. Only choosing it is an error."""
 
     @property
     def path(self) -> str:
@@ -82,6 +88,35 @@ def empty_table(variable: FileVariable, chunks: Sequence[int]) -> Array:
     table = np.zeros((*grid, 3), np.int64)
     table[..., 0] = MISSING
     return table
+
+
+def require_readable(variables: Iterable[FileVariable]) -> None:
+    """Refuse, by name, the chosen variables that their format cannot give exactly."""
+    if refused := [variable for variable in variables if variable.refusal]:
+        first, others = refused[0], ", ".join(variable.path for variable in refused[1:])
+        raise UnfitFileError(
+            "Variables cannot be read exactly",
+            f"{first.refusal}; also refused: {others}" if others else first.refusal,
+            "Choose other variables with --variables, or leave the files out with --exclude.",
+            first.path,
+        )
+
+
+def require_within(view: View, variable: FileVariable, table: Array) -> None:
+    end = int((table[..., 1] + table[..., 2]).max(initial=0))
+    if end > view.size:
+        found = f"truncated: its data ends at byte {end:,} of {view.size:,}"
+        raise unreadable(found, variable.path)
+
+
+def digest_of_chunks(view: View, table: Array) -> str | None:
+    if (table[..., 0] < 0).any():
+        return None
+    digest = xxhash.xxh3_128()
+    for _, offset, length in table.reshape(-1, 3).tolist():
+        for at in range(offset, offset + length, _HASHED_AT_ONCE):
+            digest.update(view.read(at, min(_HASHED_AT_ONCE, offset + length - at)))
+    return digest.hexdigest()
 
 
 def slabs(source: Source, variable: FileVariable) -> Iterator[Array]:

@@ -1,0 +1,74 @@
+"""The adapter from a VirtualiZarr parser, and the views that it reads."""
+
+import zlib
+
+import numpy as np
+import pytest
+from virtualizarr.manifests import ChunkManifest, ManifestArray, ManifestGroup
+from virtualizarr.manifests.utils import create_v3_array_metadata
+
+from vstore.builder.sources.manifests import ParsedStore, parse, view_at
+from vstore.builder.sources.source import read_whole
+from vstore.builder.sources.view import View
+from vstore.errors import SourceError
+from vstore.schema.records import UnfitFileError
+
+RAIN = np.arange(6, dtype=">i2").reshape(2, 3)
+X = np.array([0.5, 1.5, 2.5])
+FILE = b"head" + zlib.compress(RAIN.tobytes())
+
+
+def toy_parser(url, registry):
+    size = view_at(url, registry).size
+    rain = ManifestArray(
+        create_v3_array_metadata(
+            RAIN.shape,
+            RAIN.dtype,
+            RAIN.shape,
+            codecs=[{"name": "numcodecs.zlib", "configuration": {"level": 1}}],
+            dimension_names=["y", "x"],
+        ),
+        ChunkManifest({"0.0": {"path": url, "offset": 4, "length": size - 4}}),
+    )
+    x = ManifestArray(
+        create_v3_array_metadata(X.shape, X.dtype, X.shape, dimension_names=["x"]),
+        ChunkManifest({"0": {"path": "", "offset": 0, "length": 24, "data": X.tobytes()}}),
+    )
+    root = ManifestGroup({"rain": rain, "x": x})
+    return ParsedStore(root, registry=registry, refused={"vo": "a spectral field"})
+
+
+def test_a_parser_gives_values_and_addresses_within_its_view():
+    source = parse(toy_parser, View.of_bytes(b"before" + FILE + b"after").part(6, len(FILE)))
+    rain = source.variables["rain"]
+    assert rain.dtype == RAIN.dtype
+    np.testing.assert_array_equal(read_whole(source, rain), RAIN)
+    np.testing.assert_array_equal(read_whole(source, source.variables["x"]), X)
+    chunks = source.chunks([rain])["rain"]
+    assert (chunks.codecs, chunks.table.ravel().tolist()) == (("zlib",), [0, 4, len(FILE) - 4])
+    with pytest.raises(UnfitFileError, match="a spectral field"):
+        source.chunks([source.variables["vo"]])
+
+
+def test_a_remote_view_gives_the_same_bytes_with_few_requests():
+    data, requests = np.random.default_rng(0).bytes(100_000), []
+
+    def fetch(offset, length):
+        requests.append(length)
+        return data[offset : offset + length]
+
+    view = View.of_remote(len(data), fetch)
+    for offset, length in [(0, 8), (20, 50), (40_000, 9), (10, 60_000), (99_990, 50), (10**6, 1)]:
+        assert view.read(offset, length) == data[offset : offset + length]
+    assert len(requests) == 4
+
+
+def test_an_outage_is_raised_although_a_library_swallowed_it():
+    def fetch(offset, length):
+        raise SourceError("the bucket is down")
+
+    view = View.of_remote(10, fetch)
+    with pytest.raises(SourceError, match="down"), view.failures_first():  # noqa: PT012
+        with pytest.raises(SourceError):
+            view.read(0, 4)
+        raise ValueError("damaged")

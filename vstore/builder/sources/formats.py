@@ -1,0 +1,109 @@
+"""The table of formats. A format's module is imported only when one of its files is met."""
+
+import pkgutil
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from vstore.builder.sources.source import Source
+from vstore.builder.sources.view import View
+from vstore.schema.records import unreadable
+
+_HEAD_BYTES = 1 << 12
+_HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_SMALLEST_USER_BLOCK = 512
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    parser: str
+    """Its VirtualiZarr parser, as "module:class" below this package; NetCDF has its own opener."""
+    start: bytes | None = None
+    """A pattern that the first bytes match."""
+    in_hdf5: Callable[[Any], bool] | None = None
+    """For a kind of HDF5: whether an open `h5py.File` is of this kind."""
+    suffixes: tuple[str, ...] = ()
+    """A file with such a name that is of no format is a problem, and not passed over."""
+    may_be_gzipped: bool = False
+    """Its codec takes a whole file, so a gzipped file of one field can be one chunk."""
+
+
+def _is_odim(file: Any) -> bool:
+    return "what" in file and "dataset1" in file and "object" in file["what"].attrs
+
+
+def _is_knmi(file: Any) -> bool:
+    return "overview" in file and "product_datetime_end" in file["overview"].attrs
+
+
+NETCDF3 = Format("NetCDF3", "", rb"CDF[\x01\x02\x05]", suffixes=(".nc", ".nc3", ".netcdf"))
+NETCDF4 = Format("NetCDF4", "", in_hdf5=lambda _: True, suffixes=(".nc4",))
+FORMATS = (
+    NETCDF3,
+    Format(
+        "RADOLAN", "radar.radolan:RadolanParser", rb"[A-Z%][A-Z0-9]\d{15}BY", may_be_gzipped=True
+    ),
+    Format("ODIM", "radar.odim:OdimParser", in_hdf5=_is_odim),
+    Format("KNMI", "radar.knmi:KnmiParser", in_hdf5=_is_knmi),
+    NETCDF4,
+    # A bulletin's header may come before the first message.
+    Format(
+        "GRIB",
+        "grib:GribParser",
+        rb".{0,1024}?GRIB...[\x01\x02]",
+        suffixes=(".grib", ".grib1", ".grib2", ".grb", ".grb1", ".grb2"),
+        may_be_gzipped=True,
+    ),
+)
+"""The first that fits a file is its format."""
+
+SUFFIXES = tuple(suffix for row in FORMATS for suffix in row.suffixes)
+
+
+def recognise(view: View) -> Format | None:
+    """The format by the first bytes alone, so that nothing can crash: all HDF5 is `NETCDF4`."""
+    head = view.read(0, _HEAD_BYTES)
+    if head.startswith(_HDF5_SIGNATURE):
+        return NETCDF4
+    for row in FORMATS:
+        if row.start and re.match(row.start, head, re.DOTALL):
+            return row
+    offset = _SMALLEST_USER_BLOCK
+    while offset < view.size:
+        if view.read(offset, len(_HDF5_SIGNATURE)) == _HDF5_SIGNATURE:
+            return NETCDF4
+        offset *= 2
+    return None
+
+
+@contextmanager
+def open_source(view: View) -> Iterator[Source]:
+    """The variables that the bytes hold. Chunk offsets count from the view's start."""
+    with view.failures_first(), _open(view) as source:
+        yield source
+
+
+@contextmanager
+def _open(view: View) -> Iterator[Source]:
+    found = recognise(view)
+    if found is None:
+        if not view.size:
+            raise unreadable("the file is empty")
+        raise unreadable(f"not a NetCDF file: it starts with {view.read(0, 8)!r}")
+    if found is NETCDF4:
+        from vstore.builder.sources.netcdf import open_hdf5
+
+        with open_hdf5(view) as file:
+            found = next(row for row in FORMATS if row.in_hdf5 and row.in_hdf5(file))
+    if not found.parser:
+        from vstore.builder.sources.netcdf import open_view
+
+        with open_view(view) as source:
+            yield source
+        return
+    from vstore.builder.sources.manifests import parse
+
+    yield parse(pkgutil.resolve_name(f"{__package__}.{found.parser}")(), view)
