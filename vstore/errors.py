@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from importlib import import_module
-from typing import Any
+from typing import Any, Self
 
 from msgspec import Struct
 
@@ -21,6 +21,30 @@ class UsageError(VstoreError, ValueError):
 
 class SourceError(VstoreError):
     """A source file is missing, changed or unreadable: restore it, or build again."""
+
+
+class MissingFileError(SourceError):
+    """A source file does not exist."""
+
+    @classmethod
+    def of(cls, file: str) -> Self:
+        return cls(
+            f"The source file {file} is missing. Restore it; if the archive has moved, "
+            "run `vstore relocate` or pass source_root=."
+        )
+
+
+class OutageError(VstoreError):
+    """A bucket cannot be used now, through no fault of a file or a store: try again later."""
+
+
+class AccessError(OutageError):
+    """A bucket turns requests down, so that waiting would not help."""
+
+    WAY_OUT = (
+        "Check the bucket's name, the region and the credentials; "
+        "for a public bucket, add ?anonymous=true to its URL."
+    )
 
 
 class StoreError(VstoreError):
@@ -92,7 +116,7 @@ def require_extra(module: str, extra: str) -> Any:
     """Import an optional dependency, or say which extra brings it."""
     try:
         return import_module(module)
-    except ImportError as error:
+    except (ImportError, RuntimeError) as error:  # ecCodes without its C library raises the latter.
         raise MissingExtraError(
             f"This needs {module}, which cannot be imported ({error}). Install vstore with its "
             f"{extra!r} extra: pip install '.[{extra}]' in its checkout."

@@ -10,6 +10,7 @@ from vstore.builder import discover
 from vstore.builder.options import Options
 from vstore.builder.state import StoreState, load_built
 from vstore.commands.audit import find_mismatches
+from vstore.errors import MissingFileError
 from vstore.processes.parallel import core_count
 from vstore.processes.progress import tracked
 from vstore.schema.values import Fingerprint
@@ -57,7 +58,7 @@ def current_fingerprints(
     def look(fingerprint: Fingerprint) -> Fingerprint | None:
         try:
             now = files.fingerprint_of(root, fingerprint.path)
-        except files.MissingFileError:
+        except MissingFileError:
             return None
         if now.looks_like(fingerprint) and not (rehash and fingerprint.digest):
             return fingerprint

@@ -4,18 +4,16 @@ import os
 import stat
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from datetime import timedelta
-from functools import cache, lru_cache
-from itertools import groupby
-from typing import Any
+from functools import lru_cache
+from itertools import batched, groupby
 
 import xxhash
 from msgspec.structs import replace
 
-from vstore.errors import SourceError
+from vstore.errors import AccessError, MissingFileError, SourceError
 from vstore.schema.values import Fingerprint
+from vstore.storage import bucket
 from vstore.storage.location import Location
 
 type Range = tuple[int, int]
@@ -24,28 +22,7 @@ type Range = tuple[int, int]
 _BLOCK = 1 << 18
 _MERGE_GAP = 1 << 13
 _MERGED_BYTES = 1 << 23
-_REQUESTS = 16
-_TRIES = 5
-
-
-class MissingFileError(SourceError):
-    """A source file does not exist."""
-
-
-@cache
-def _bucket(root: Location) -> Any:
-    from obstore import store
-
-    settings: dict[str, Any] = {
-        "client_options": {"allow_http": root.allows_http, "timeout": timedelta(minutes=30)},
-        "retry_config": {"max_retries": _TRIES - 1, "retry_timeout": timedelta(seconds=60)},
-        "endpoint": root.endpoint,
-        "region": root.region,
-        "account_name": root.account,
-        "skip_signature": root.anonymous or None,
-    }
-    kind = {"s3": store.S3Store, "gs": store.GCSStore, "az": store.AzureStore}[root.scheme]
-    return kind(root.bucket, **{key: value for key, value in settings.items() if value})
+_DOWNLOADS = 4
 
 
 @contextmanager
@@ -53,31 +30,21 @@ def _reading(root: Location, path: str) -> Iterator[None]:
     try:
         yield
     except (FileNotFoundError, NotADirectoryError):
-        raise MissingFileError(
-            f"The source file {root.show(path)} is missing. Restore it; if the archive has moved, "
-            "run `vstore relocate` or pass source_root=."
-        ) from None
-    except Exception as error:
-        if not isinstance(error, OSError) and "obstore" not in type(error).__module__:
-            raise
-        cause = getattr(error, "strerror", None) or str(error).partition("\n")[0]
-        raise SourceError(f"Cannot read {root.show(path)}: {cause}") from None
+        raise MissingFileError.of(root.show(path)) from None
+    except OSError as error:
+        raise SourceError(f"Cannot read {root.show(path)}: {error.strerror or error}") from None
 
 
 def _local_fingerprint(path: str, status: os.stat_result) -> Fingerprint:
     return Fingerprint(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
-def _remote_fingerprint(path: str, meta: Any) -> Fingerprint:
-    return Fingerprint(path, meta["size"], etag=meta["e_tag"] or "")
-
-
 def fingerprint_of(root: Location, path: str) -> Fingerprint:
     """The file as the storage describes it now, without a digest."""
+    if not root.is_local:
+        return bucket.head(root, path)
     with _reading(root, path):
-        if root.is_local:
-            return _local_fingerprint(path, os.stat(root.child(path)))
-        return _remote_fingerprint(path, _bucket(root).head(root.child(path)))
+        return _local_fingerprint(path, os.stat(root.child(path)))
 
 
 def is_file(location: Location) -> bool:
@@ -85,7 +52,8 @@ def is_file(location: Location) -> bool:
         return os.path.isfile(location.path)
     try:
         return bool(location.path and fingerprint_of(replace(location, path=""), location.path))
-    except SourceError:
+    except (SourceError, AccessError):
+        # A bucket may answer so for a key that is only a prefix. The listing decides.
         return False
 
 
@@ -93,13 +61,7 @@ def list_files(
     root: Location, enter: Callable[[str], bool] = lambda _: True
 ) -> Iterator[Fingerprint]:
     """Every regular file below `root`; a broken link has size -1. `enter` picks local folders."""
-    if root.is_local:
-        yield from _walk(root, "", enter, frozenset())
-        return
-    with _reading(root, ""):
-        for batch in _bucket(root).list(root.path or None):
-            for meta in batch:
-                yield _remote_fingerprint(meta["path"].removeprefix(root.child("")), meta)
+    return _walk(root, "", enter, frozenset()) if root.is_local else bucket.list_objects(root)
 
 
 def _walk(
@@ -125,13 +87,10 @@ def _walk(
 
 def first_bytes(root: Location, fingerprint: Fingerprint, count: int) -> bytes:
     count = min(count, fingerprint.size)
-    with _reading(root, fingerprint.path):
-        if root.is_local:
-            with open(root.child(fingerprint.path), "rb") as file:
-                return file.read(count)
-        if not count:
-            return b""
-        return bytes(_bucket(root).get_range(root.child(fingerprint.path), start=0, length=count))
+    if not root.is_local:
+        return bytes(read_ranges(root, fingerprint, [(0, count)])[0])
+    with _reading(root, fingerprint.path), open(root.child(fingerprint.path), "rb") as file:
+        return file.read(count)
 
 
 def digest_of(
@@ -141,21 +100,27 @@ def digest_of(
     _outwait_clock(fingerprint)
     digest = xxhash.xxh3_128()
     with _reading(root, fingerprint.path):
-        for block in _blocks(root, fingerprint.path):
+        for block in _blocks(root, fingerprint):
             digest.update(block)
             sink(block)
-    require_untouched(root, fingerprint)
     return digest.hexdigest()
 
 
-def _blocks(root: Location, path: str) -> Iterator[memoryview]:
-    if not root.is_local:
-        yield from (memoryview(part) for part in _bucket(root).get(root.child(path)).stream())
+def _blocks(root: Location, fingerprint: Fingerprint) -> Iterator[memoryview]:
+    if root.is_local:
+        buffer = memoryview(bytearray(_BLOCK))
+        with open(root.child(fingerprint.path), "rb", buffering=0) as file:
+            while count := file.readinto(buffer):
+                yield buffer[:count]
+        require_untouched(root, fingerprint)
         return
-    buffer = memoryview(bytearray(_BLOCK))
-    with open(root.child(path), "rb", buffering=0) as file:
-        while count := file.readinto(buffer):
-            yield buffer[:count]
+    # In parts, so that a broken connection costs one part and not the file.
+    path, size = fingerprint.path, fingerprint.size
+    spans = [(path, at, min(at + _MERGED_BYTES, size)) for at in range(0, size, _MERGED_BYTES)]
+    for batch in batched(spans, _DOWNLOADS):
+        for now, data in bucket.get_spans(root, batch):
+            require_untouched(root, fingerprint, now)
+            yield data
 
 
 def _outwait_clock(fingerprint: Fingerprint) -> None:
@@ -166,8 +131,10 @@ def _outwait_clock(fingerprint: Fingerprint) -> None:
         time.sleep(tick - age)
 
 
-def require_untouched(root: Location, fingerprint: Fingerprint) -> None:
-    if not fingerprint_of(root, fingerprint.path).looks_like(fingerprint):
+def require_untouched(
+    root: Location, fingerprint: Fingerprint, now: Fingerprint | None = None
+) -> None:
+    if not (now or fingerprint_of(root, fingerprint.path)).looks_like(fingerprint):
         raise SourceError(
             f"{root.show(fingerprint.path)} changed while it was being read. "
             "Try again when it is whole."
@@ -245,30 +212,33 @@ def read_local(root: Location, indexed: Fingerprint, ranges: Sequence[Range]) ->
     return parts
 
 
-def read_remote(root: Location, wanted: Sequence[tuple[Fingerprint, Range]]) -> list[bytes]:
-    """Byte ranges of objects, fetched concurrently; each answer's ETag is checked."""
-    parts = [b""] * len(wanted)
-
-    def fetch(indexed: Fingerprint, start: int, end: int, members: list[int]) -> None:
-        with _reading(root, indexed.path):
-            answer = _bucket(root).get(root.child(indexed.path), options={"range": (start, end)})
-            require_unchanged(root, indexed, _remote_fingerprint(indexed.path, answer.meta))
-            data = memoryview(answer.bytes())
+def _read_objects(root: Location, wanted: Sequence[tuple[Fingerprint, Range]]) -> list[memoryview]:
+    requests = []
+    filled = [index for index, (_, (_, length)) in enumerate(wanted) if length]
+    filled.sort(key=lambda index: wanted[index][0].path)
+    for fingerprint, group in groupby(filled, key=lambda index: wanted[index][0]):
+        indices = list(group)
+        for start, end, members in _merge([wanted[index][1] for index in indices]):
+            requests.append((fingerprint, start, end, [indices[member] for member in members]))
+    answers = bucket.get_spans(root, [(file.path, start, end) for file, start, end, _ in requests])
+    parts = [memoryview(b"")] * len(wanted)
+    for (indexed, start, end, members), (now, data) in zip(requests, answers, strict=True):
+        require_unchanged(root, indexed, now)
         if len(data) != end - start:
             raise _short_read(root, indexed)
         for index in members:
             offset, length = wanted[index][1]
-            parts[index] = bytes(data[offset - start : offset - start + length])
-
-    requests = []
-    order = sorted(range(len(wanted)), key=lambda index: wanted[index][0].path)
-    for fingerprint, group in groupby(order, key=lambda index: wanted[index][0]):
-        indices = list(group)
-        for start, end, members in _merge([wanted[index][1] for index in indices]):
-            requests.append((fingerprint, start, end, [indices[member] for member in members]))
-    if len(requests) == 1:
-        fetch(*requests[0])
-    else:
-        with ThreadPoolExecutor(_REQUESTS) as pool:
-            list(pool.map(lambda request: fetch(*request), requests))
+            parts[index] = data[offset - start : offset - start + length]
     return parts
+
+
+def read_remote(root: Location, wanted: Sequence[tuple[Fingerprint, Range]]) -> list[bytes]:
+    """Byte ranges of objects, fetched concurrently; each answer's ETag is checked."""
+    return [bytes(part) for part in _read_objects(root, wanted)]
+
+
+def read_ranges(root: Location, indexed: Fingerprint, ranges: Sequence[Range]) -> list[memoryview]:
+    """Byte ranges of one file, local or in a bucket, which must be the indexed one."""
+    if root.is_local:
+        return read_local(root, indexed, ranges)
+    return _read_objects(root, [(indexed, span) for span in ranges])

@@ -1,6 +1,7 @@
 """Where a store or a source is. A location never holds a secret, so it may be shown and pickled."""
 
 import os
+import re
 from typing import Self
 from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
@@ -26,8 +27,12 @@ class Location(Struct, frozen=True):
     anonymous: bool = False
 
     @classmethod
-    def parse(cls, given: PathLike) -> Self:
-        """A path, or a URL such as `s3://bucket/prefix?endpoint=...&region=...&anonymous=true`."""
+    def parse(cls, given: PathLike, saved: "Location | None" = None) -> Self:
+        """A path, or a URL such as `s3://bucket/prefix?endpoint=...&region=...&anonymous=true`.
+
+        A setting that the URL lacks comes from `saved`, if that is in the same bucket, or else
+        from the environment. A `?` that no `name=` follows is part of the path.
+        """
         if not isinstance(given, str | os.PathLike):
             raise UsageError(f"Expected a path or URL, got a {type(given).__name__}.")
         text = os.fspath(given)
@@ -37,12 +42,16 @@ class Location(Struct, frozen=True):
             return cls("file", os.path.abspath(path))
         if scheme not in _SCHEMES:
             raise UsageError(unknown_name("URL scheme", scheme, ["file", "s3", "gs", "az"]))
-        rest, _, query = rest.partition("?")
+        query = ""
+        if with_query := re.fullmatch(r"(.*)\?(\w+=[^?]*)", rest, re.DOTALL):
+            rest, query = with_query.groups()
         bucket, _, path = rest.partition("/")
         settings = dict(parse_qsl(query))
         if unknown := settings.keys() - _SETTINGS:
             raise UsageError(unknown_name("URL setting", min(unknown), _SETTINGS))
         scheme = _SCHEMES[scheme]
+        if saved is not None and (saved.scheme, saved.bucket) == (scheme, bucket):
+            settings = saved.settings | settings
         settings = _defaults(scheme) | settings
         if "@" in rest.partition("/")[0] or "@" in urlsplit(settings.get("endpoint", "")).netloc:
             raise UsageError("Keep credentials out of URLs: set them in the environment.")
@@ -56,8 +65,18 @@ class Location(Struct, frozen=True):
         return self.scheme == "file"
 
     @property
+    def settings(self) -> dict[str, str]:
+        """The settings in force, as a URL spells them."""
+        values = {name: getattr(self, name) for name in _SETTINGS}
+        return {name: "true" if value is True else value for name, value in values.items() if value}
+
+    @property
     def allows_http(self) -> bool:
         return (self.endpoint or "").startswith("http://")
+
+    @property
+    def bucket_url(self) -> str:
+        return f"{self.scheme}://{self.bucket}"
 
     @property
     def url_prefix(self) -> str:
@@ -83,9 +102,7 @@ class Location(Struct, frozen=True):
     def __str__(self) -> str:
         if self.is_local:
             return self.path
-        settings = {name: getattr(self, name) for name in _SETTINGS}
-        shown = {name: "true" if v is True else v for name, v in settings.items() if v}
-        query = urlencode(shown, safe=":/")
+        query = urlencode(self.settings, safe=":/")
         return f"{self.scheme}://{self.bucket}/{self.path}" + (f"?{query}" if query else "")
 
 

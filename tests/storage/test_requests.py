@@ -1,0 +1,104 @@
+"""Reading from a bucket that is slow, down or silent."""
+
+import random
+import threading
+from concurrent.futures import CancelledError
+from contextlib import suppress
+
+import pytest
+from support.bucket import serve_bucket
+
+from vstore.errors import OutageError, SourceError
+from vstore.storage import files, waiting
+from vstore.storage.location import Location
+from vstore.storage.ranged import open_ranged
+
+DATA = random.Random(0).randbytes(1 << 20)
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bucket")
+    with serve_bucket(folder) as bucket:
+        yield folder, bucket
+
+
+@pytest.fixture
+def bucket(served):
+    served[1].reset()
+    return served[1]
+
+
+@pytest.fixture
+def path(served):
+    (served[0] / "file").write_bytes(DATA)
+    return served[0] / "file"
+
+
+@pytest.fixture
+def file(bucket, path):
+    root = Location.parse(bucket.url)
+    return root, files.fingerprint_of(root, "file")
+
+
+def test_a_ranged_file_reads_like_a_local_one(bucket, file):
+    draw = random.Random(1)
+    with open_ranged(*file) as opened:
+        assert opened.read(8) + opened.read(8) == DATA[:16]
+        assert bucket.bytes_sent < len(DATA) / 50
+        for _ in range(100):
+            offset, count = draw.randrange(len(DATA) + 99), draw.randrange(1 << draw.randrange(18))
+            opened.seek(offset)
+            assert opened.read(count) == DATA[offset : offset + count]
+        opened.seek(-5, 2)
+        assert opened.read() == DATA[-5:]
+
+
+def test_a_replaced_object_is_reported_even_if_a_library_hides_it(file, path):
+    path.write_bytes(DATA[::-1])
+    with (
+        pytest.raises(SourceError, match="has changed"),
+        open_ranged(*file) as opened,
+        suppress(Exception),
+    ):
+        opened.read(8)
+
+
+@pytest.mark.parametrize("fault", ["silent", "cut", "busy"])
+def test_a_fault_costs_a_retry(fault, bucket, file, monkeypatch):
+    monkeypatch.setenv("VSTORE_TIMEOUT_SECONDS", "0.5")
+    bucket.set(**{fault: 2})
+    assert files.read_ranges(*file, [(5, 5000), (9, 0)]) == [DATA[5:5005], b""]
+
+
+def test_a_long_outage_is_logged_and_blames_no_file(bucket, file, monkeypatch, caplog):
+    monkeypatch.setenv("VSTORE_RETRY_SECONDS", "0.5")
+    monkeypatch.setattr(waiting, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(waiting, "_last_warning", {})
+    bucket.go_down(60)
+    with pytest.raises(OutageError, match="No file is at fault") as caught:
+        files.read_ranges(*file, [(at, 10) for at in range(0, 500_000, 50_000)])
+    assert not isinstance(caught.value, SourceError)
+    assert caplog.text.count("s3://bucket is not answering") == 1
+
+
+def test_a_refusal_is_not_waited_out(bucket, file):
+    bucket.set(key_ids=[])
+    for request in (lambda: files.first_bytes(*file, 8), lambda: list(files.list_files(file[0]))):
+        with pytest.raises(OutageError, match=r"403 Forbidden, AccessDenied.*credentials"):
+            request()
+
+
+def test_ranges_are_fetched_at_once(bucket, file):
+    bucket.set(latency=0.5)
+    ranges = [(at, 10) for at in range(0, 1_000_000, 50_000)]
+    assert files.read_ranges(*file, ranges) == [DATA[at : at + 10] for at, _ in ranges]
+    assert bucket.most_in_flight > 10
+
+
+def test_a_wait_can_be_given_up(bucket, file):
+    bucket.set(silent=1000)
+    event = threading.Event()
+    threading.Timer(0.2, event.set).start()
+    with pytest.raises(CancelledError), waiting.giving_up_on(event):
+        files.first_bytes(*file, 8)
