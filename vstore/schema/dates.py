@@ -40,12 +40,39 @@ GREGORIAN = ("standard", "proleptic_gregorian")
 _CALENDAR_ALIASES = {"gregorian": "standard", "365_day": "noleap", "366_day": "all_leap"}
 _CALENDARS = (*GREGORIAN, "noleap", "all_leap", "360_day", "julian")
 
-_ISO = re.compile(
-    r"(?P<year>-?\d{1,6})(?:-(?P<month>\d\d?)(?:-(?P<day>\d\d?)"
-    r"(?:(?:[T_]|\s+)(?P<hour>\d\d?)(?::(?P<minute>\d\d?)(?::(?P<second>\d\d?(?:\.\d*)?))?)?)?)?)?"
-    r"\s*(?:Z|UTC|GMT)?\s*(?:(?P<sign>[+-]|(?<=\s))(?P<zone>\d\d?)(?::?(?P<zone_minute>\d\d))?)?"
+_YEAR_FIRST = (
+    r"(?P<year>[+-]?\d{1,6})-(?P<month>\d\d?)(?:-(?P<day>\d\d?))?",
+    r"(?P<year>\d{4})(?P<mark>[/. ])(?P<month>\d\d?)(?P=mark)(?P<day>\d\d?)",
+    r"(?P<year>\d{4})(?P<month>\d\d)(?P<day>\d\d)",
 )
-_COMPACT = re.compile(r"(\d{4})(\d\d)(\d\d)(?:[T_ ]?(\d\d)(\d\d)?(\d\d(?:\.\d+)?)?)?Z?")
+_TIME_OF_DAY = (
+    r"(?P<hour>\d\d?)(?::(?P<minute>\d\d?)(?::(?P<second>\d\d?(?:[.,]\d*)?))?)?",
+    r"(?P<hour>\d\d)-?(?P<minute>\d\d)(?:-?(?P<second>\d\d(?:[.,]\d*)?))?",
+)
+_UTC = r"\s*\(?(?:Z|UTC?|GMT)\)?"
+_OFFSET = r"(?P<zone>\d\d?)(?::?(?P<zone_minute>\d\d)(?::00)?)?"
+# "UTC+1" is east of Greenwich to people, and west of it to xarray: only a zero may follow.
+_ZONE = rf"(?:{_UTC}(?:\s*[+-]0[0:]*)?|\s*(?P<sign>[+-]|(?<=\s)){_OFFSET}(?:{_UTC})?)?"
+_DATE_FORMS = [
+    re.compile(form, re.IGNORECASE)
+    for form in (
+        r"(?P<year>\d{4})(?P<month>\d\d)(?P<day>\d\d)"
+        r"(?P<hour>\d\d)(?:(?P<minute>\d\d)(?P<second>\d\d(?:\.\d+)?)?)?Z?",
+        *(
+            rf"{day}(?:[T_:+-]|,?\s+){clock}{_ZONE}"
+            for day in _YEAR_FIRST
+            for clock in _TIME_OF_DAY
+            if day is not _YEAR_FIRST[0]
+        ),
+        # A year and month take a time of day only after a space, or the day would pass for it.
+        *(
+            rf"{_YEAR_FIRST[0]}(?(day)(?:[T_:+-]|,?\s+)|\s+){clock}{_ZONE}"
+            for clock in _TIME_OF_DAY
+        ),
+        *(rf"{day}(?:{_UTC}|\s+(?P<sign>[+-]){_OFFSET})?" for day in _YEAR_FIRST),
+        r"(?P<year>\d{4})",
+    )
+]
 _CLOCK = re.compile(r"(\d+):([0-5]\d)(?::([0-5]\d))?")
 _AMOUNT = re.compile(r"(\d+(?:\.\d+)?)\s*([a-zA-Z]+)\s*")
 
@@ -78,21 +105,52 @@ def to_cftime(instant: int, calendar: str) -> Any:
 
 
 def parse_date(text: str, calendar: str) -> int:
-    """An ISO date, also in the loose forms of CF units, or YYYYMMDD[HH[MM[SS]]]."""
+    """A date as ISO 8601, UDUNITS or xarray spell it. Raises ValueError if it has two readings."""
     text = text.strip()
-    shift = 0
-    if compact := _COMPACT.fullmatch(text):
-        year, month, day, hour, minute, second = compact.groups()
-    elif (iso := _ISO.fullmatch(text)) and (iso["month"] or len(text) == 4):
-        year, month, day, hour, minute, second = iso.groups()[:6]
-        if iso["zone"] and not iso["day"]:
-            raise ValueError(f"{text!r} is not a date")
-        shift = (int(iso["zone"] or 0) * 60 + int(iso["zone_minute"] or 0)) * 60 * SECOND
-        shift = -shift if iso["sign"] == "-" else shift
-    else:
+    match = next(filter(None, (form.fullmatch(text) for form in _DATE_FORMS)), None)
+    if match is None:
+        return _parse_free_form(text, calendar)
+    found = {name: value for name, value in match.groupdict().items() if value}
+    day = (int(found.get(name, 1)) for name in ("year", "month", "day"))
+    hour, minute, zone, zone_minute = (
+        int(found.get(name, 0)) for name in ("hour", "minute", "zone", "zone_minute")
+    )
+    second = Fraction(found.get("second", "0").replace(",", "."))
+    if zone > 23 or zone_minute > 59 or second >= 61:
         raise ValueError(f"{text!r} is not a date")
-    parts = (int(year), int(month or 1), int(day or 1), int(hour or 0), int(minute or 0))
-    return from_parts(calendar, *parts) + round(Fraction(second or 0) * SECOND) - shift
+    ahead_of_utc = (zone * 60 + zone_minute) * 60 * SECOND
+    if found.get("sign") == "-":
+        ahead_of_utc = -ahead_of_utc
+    return from_parts(calendar, *day, hour, minute) + round(second * SECOND) - ahead_of_utc
+
+
+def _parse_free_form(text: str, calendar: str) -> int:
+    """Dates with the month's name or with the year last, as xarray reads them through dateutil."""
+    from dateutil import parser
+
+    def zone(name: str | None, offset: int | None) -> int:
+        if (name or "UTC") not in ("UTC", "GMT", "Z", "UT") or re.search(r"(UTC|GMT)[+-]", text):
+            raise ValueError("its time zone is no plain offset")
+        return offset or 0
+
+    numeric = not re.search("[a-z]", text, re.IGNORECASE)
+    if not re.search(r"(?<!\d)\d{4}(?!\d)", text) or (numeric and re.match(r"\d{4}", text)):
+        raise ValueError(f"{text!r} is not a date")
+    orders = [False] if re.match(r"\d{4}", text) else [False, True]
+    try:
+        # What the text leaves out comes from the default: a year must not.
+        readings = {
+            parser.parse(text, default=dt.datetime(year, 1, 1), dayfirst=dayfirst, tzinfos=zone)
+            for dayfirst in orders
+            for year in (2000, 2004)
+        }
+    except (ValueError, OverflowError):
+        raise ValueError(f"{text!r} is not a date") from None
+    if len(readings) > 1:
+        raise ValueError(f"the order of year, month and day is ambiguous in {text!r}")
+    date = readings.pop()
+    instant = from_parts(calendar, *date.timetuple()[:6], date.microsecond)
+    return instant - parse_duration(date.utcoffset() or dt.timedelta())
 
 
 def parse_instant(value: Instant, calendar: str) -> int:

@@ -2,10 +2,14 @@
 
 import numpy as np
 import pytest
+import xarray as xr
+from hypothesis import given
+from hypothesis import strategies as st
 from support.files import CUBE, HOURS, Var, cube, noise, write
 from support.oracle import assert_exact, open_plain, same
 
 import vstore
+from vstore.schema.time_units import decode_numbers, parse_units
 
 START = np.datetime64("2010-01-01T00:00", "ns")
 HOUR = np.timedelta64(1, "h")
@@ -110,3 +114,111 @@ def test_trailing_records_without_a_time_are_left_out_and_noted(source, store):
     )
     assert "trailing records" in vstore.build(source, store).notes[0]
     same(vstore.Reader(store).times, START + HOUR * np.arange(2))
+
+
+def microseconds(dates):
+    return np.asarray(dates, "M8[us]").astype("i8")
+
+
+@pytest.mark.parametrize(
+    "epoch",
+    [
+        *("2010-03-02 0600", "2010-03-02T063015", "20100302 06:00", "20100302T0600+0100"),
+        *("2010-03-02 0600 UTC", "2010-3-2 6:0:0 -6:00", "2010-03-02 +06:00", "2010-03-02-06:00"),
+        *("02-MAR-2010 06:00:00", "2 March 2010", "Mar 2, 2010 6:00 PM", "2010-Mar-02", "Mar 2010"),
+        *("2010/3/2", "2010.03.02 06:00", "13/3/2010", "3/13/2010", "2010-03-02 06:00:00,5"),
+    ],
+)
+def test_reference_dates_are_read_as_xarray_reads_them(epoch):
+    units = f"hours since {epoch}"
+    expected = xr.coders.CFDatetimeCoder().decode(xr.Variable("t", [0], {"units": units}))
+    assert parse_units(units, "standard")[1] == 1000 * microseconds(expected.values[0])
+
+
+@pytest.mark.parametrize(
+    ("units", "expected"),
+    [
+        ("hours after 2010-03-02 6", "2010-03-02T07"),
+        ("weeks @ 2010-03-02", "2010-03-09"),
+        ("3 hours since 2010-03-02 06:00:00 1:00", "2010-03-02T08"),
+        ("days from 48-1-1", "0048-01-02"),
+    ],
+)
+def test_units_that_only_udunits_reads(units, expected):
+    ticks, _ = decode_numbers(np.array([1]), units, "proleptic_gregorian")
+    assert ticks[0] == microseconds(expected)
+
+
+@pytest.mark.parametrize(
+    "epoch", ["1/2/2010", "2010-01-01 06:00 CET", "2010-01-01 06:00 UTC+1", "1-JAN-10", "201001"]
+)
+def test_reference_dates_with_two_readings_are_refused(epoch):
+    with pytest.raises(ValueError, match=r"ambiguous|not a date"):
+        parse_units(f"hours since {epoch}", "standard")
+
+
+@given(st.integers(0, 20_000), st.sampled_from([5, 10, 15, 60, 180]), st.integers(1, 200))
+def test_float32_times_are_rounded_to_what_they_mean(day, cadence, count):
+    minutes = 1440 * day + cadence * np.arange(count)
+    ticks, _ = decode_numbers((minutes / 1440).astype("f4"), "days since 1970-01-01", "standard")
+    same(ticks, minutes * 60 * 10**6)
+
+
+@pytest.mark.parametrize("seconds", [[0.25, 0.5], [8_388_601], [1, 62, 3599]])
+def test_float32_times_that_are_exact_stay(seconds):
+    ticks, _ = decode_numbers(np.array(seconds, "f4"), "seconds since 1970-01-01", "standard")
+    same(ticks, np.array(seconds) * 10**6)
+
+
+@pytest.mark.parametrize(
+    ("values", "attrs", "option", "expected"),
+    [
+        (
+            20100131 + np.array([0, 1 / 24]),
+            {"units": "day as %Y%m%d.%f"},
+            None,
+            ["2010-01-31T00", "2010-01-31T01"],
+        ),
+        ([201001.0, 201002], {"units": "month as %Y%m.%f"}, None, ["2010-01", "2010-02"]),
+        ([201012, 201101], {"units": "YYYYMM"}, None, ["2010-12", "2011-01"]),
+        ([2010013123, 2010020100], {}, "time", ["2010-01-31T23", "2010-02-01T00"]),
+        ([0.0, 1], {"units": "weeks since 2010-01-01"}, None, ["2010-01-01", "2010-01-08"]),
+    ],
+)
+def test_dates_that_xarray_does_not_read(values, attrs, option, expected, source, store):
+    bounds = np.c_[values, values]
+    extra = {
+        "time": Var(("time",), values, attrs | {"bounds": "ends"}),
+        "ends": Var(("time", "nv"), bounds),
+    }
+    cube(source / "a.nc", [0, 1], extra=extra)
+    vstore.build(source, store, time=option)
+    dataset = open_plain(store)
+    same(dataset.time, np.array(expected, "M8[ns]"))
+    same(dataset.ends, bounds)
+
+
+@pytest.mark.parametrize("values", [[200101, 200102], [1501011200, 1501011201], [20100132, 1]])
+def test_numbers_that_only_look_like_dates_are_refused(values, source, store):
+    cube(source / "a.nc", [0, 1], extra={"time": Var(("time",), values)})
+    with pytest.raises(vstore.VstoreError, match="No usable time"):
+        vstore.build(source, store, time="time")
+
+
+@pytest.mark.parametrize("named", [True, False])
+@pytest.mark.parametrize("rival", ["looks", "y"])
+def test_an_image_is_dated_by_its_own_time(rival, named, source, store):
+    marks = {"units": HOURS, "standard_name": "time", "axis": "T"}
+    for hour in range(2):
+        variables = {
+            "y": Var(("y",), np.arange(4.0), {"axis": "Y"}),
+            "image": Var(("y", "x"), noise(hour, (4, 5)), {"coordinates": "t"} if named else {}),
+            "t": Var((), float(hour), marks),
+            "seen": Var((rival,), np.arange(4) / 8, marks),
+            "quality": Var((rival,), np.arange(4), {"coordinates": "seen"}),
+        }
+        write(source / f"{hour}.nc", variables)
+    vstore.build(source, store)
+    window = vstore.Reader(store, "image").read()
+    same(window.times, START + HOUR * np.arange(2))
+    same(window["image"], np.stack([noise(hour, (4, 5)) for hour in range(2)]))

@@ -1,7 +1,7 @@
-"""Finding a file's time in whatever form its producer wrote it, and decoding it exactly."""
+"""A file's time stamps, from a variable, the file's name or an attribute."""
 
 import calendar as month_names
-import warnings
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,16 +9,16 @@ import numpy as np
 
 from vstore.builder.name_patterns import name_pattern
 from vstore.builder.options import Options
+from vstore.builder.scan.time_choice import time_candidates, value_dims
 from vstore.builder.sources import cf
 from vstore.builder.sources.source import FileVariable, Source, read_whole
-from vstore.schema import dates
+from vstore.schema import dates, time_units
 from vstore.schema.catalog import Role
 from vstore.schema.records import UnfitFileError
-from vstore.schema.timeaxis import fits_datetime64
+from vstore.schema.time_units import MICROSECOND, decode_numbers
 from vstore.schema.values import Array, decode_text, lineage
 
 MAX_STEPS = 20_000_000
-MICROSECOND = 1000
 
 _NO_TIME = "No usable time was found"
 _TIME_OPTIONS = (
@@ -55,62 +55,12 @@ def _no_cube(found: str, variable: FileVariable) -> UnfitFileError:
     )
 
 
-def decode_numbers(numbers: Array, units: str, calendar: str) -> tuple[Array, int]:
-    """Ticks and their length: microseconds, or nanoseconds where the values need them."""
-    size, epoch = cf.parse_time_units(units, calendar)
-    values = numbers.astype("f8")
-    if not (np.abs(values * size + float(epoch)) < 8e21).all():
-        raise ValueError(f"its values lie over 250,000 years from 1970 in {units!r}")
-    if numbers.dtype.kind in "iu" and size >= MICROSECOND and not epoch % MICROSECOND:
-        return numbers.astype("i8") * (size // MICROSECOND) + epoch // MICROSECOND, MICROSECOND
-    # 1/24 of a day has no exact float: a whole second within the float's own error is meant.
-    seconds = np.rint(values * (size / dates.SECOND))
-    error = np.abs(values * (size / dates.SECOND) - seconds)
-    whole = (error <= 2 * np.spacing(np.abs(seconds))) & (numbers.dtype.kind == "f")
-    ticks = np.where(whole, seconds, 0).astype("i8") * 10**6
-    integral = np.floor(values[~whole])
-    if size >= MICROSECOND:
-        fraction = np.rint((values[~whole] - integral) * (size // MICROSECOND)).astype("i8")
-        ticks[~whole] = integral.astype("i8") * (size // MICROSECOND) + fraction
-    else:
-        ticks[~whole] = (numbers[~whole].astype("i8") + 500) // MICROSECOND
-    ticks += epoch // MICROSECOND
-    if whole.all() or not fits_datetime64(ticks, MICROSECOND, calendar):
-        return ticks, MICROSECOND
-    fine = ticks * MICROSECOND
-    fine[~whole] = _nanoseconds(numbers[~whole], size, epoch, calendar, fine[~whole])
-    return (fine, 1) if (fine % MICROSECOND).any() else (fine // MICROSECOND, MICROSECOND)
-
-
-def _nanoseconds(numbers: Array, size: int, epoch: int, calendar: str, coarse: Array) -> Array:
-    """Fractions of a second as xarray reads them, so that both agree to the last digit."""
-    import xarray as xr
-
-    unit = next(name for name, length in dates.UNITS.items() if length == size)
-    units = f"{unit} since {dates.to_cftime(epoch, calendar).isoformat(' ')}"
-    native = numbers.astype(numbers.dtype.newbyteorder("="))
-    variable = xr.Variable("time", native, {"units": units, "calendar": calendar})
-    with warnings.catch_warnings(action="ignore"):
-        decoded = xr.coders.CFDatetimeCoder().decode(variable).to_numpy()
-    return decoded.astype("M8[ns]").view("i8") if decoded.dtype.kind == "M" else coarse
-
-
-def _is_date_text(variable: FileVariable) -> bool:
-    if variable.dtype is None or variable.is_number:
-        return False
-    return len(_dims(variable)) <= 1
-
-
-def _dims(variable: FileVariable) -> tuple[str, ...]:
-    """Its dimensions, without the one that spells out text."""
-    return variable.dims[:-1] if variable.dtype == "S1" else variable.dims
-
-
-def _decode_variable(source: Source, variable: FileVariable) -> FoundTime:
+def decode_variable(source: Source, variable: FileVariable, *, is_named: bool = False) -> FoundTime:
+    """The stamps that a variable holds. Only one that the user named may be plain integer dates."""
     if variable.nbytes // variable.itemsize > MAX_STEPS:
         raise _no_time(f"its header claims more than {MAX_STEPS:,} steps", variable)
     raw = read_whole(source, variable)
-    dim = next(iter(_dims(variable)), None)
+    dim = next(iter(value_dims(variable)), None)
     try:
         calendar = dates.calendar_name(variable.attrs.get("calendar"))
         if not variable.is_number:
@@ -120,8 +70,6 @@ def _decode_variable(source: Source, variable: FileVariable) -> FoundTime:
             written = _written(np.array([not text for text in texts], bool))
             instants = [dates.parse_date(text, calendar) // MICROSECOND for text in texts[:written]]
             return FoundTime(np.array(instants, "i8"), MICROSECOND, calendar, dim, variable)
-        if not variable.text("units"):
-            raise ValueError("it has no units")
         coding = cf.declared_coding(variable)
         stored = raw.ravel().view(cf.stored_dtype(variable))
         missing = coding.missing(stored) | np.isnan(stored)
@@ -129,10 +77,47 @@ def _decode_variable(source: Source, variable: FileVariable) -> FoundTime:
             missing |= stored == default
         stored = stored[: _written(missing)]
         numbers = coding.decode(stored) if coding.unpacked else stored
-        ticks, tick_ns = decode_numbers(numbers, variable.text("units"), calendar)
+        units = _date_digits(variable, numbers, is_named) or variable.text("units")
+        if not units:
+            raise ValueError("it has no units")
+        ticks, tick_ns = decode_numbers(numbers, units, calendar)
+        _keep_units_with_bounds(source, variable, units, calendar)
     except ValueError as error:
         raise _no_time(str(error), variable) from None
     return FoundTime(ticks, tick_ns, calendar, dim, variable)
+
+
+def _date_digits(variable: FileVariable, numbers: Array, is_named: bool) -> str:
+    """The units of whole numbers that spell dates, such as 20200101; else ''."""
+    units = variable.text("units")
+    described = f"{units} {variable.text('long_name')}" if is_named else units
+    if time_units.is_relative(units) or time_units.is_absolute(units) or (numbers % 1).any():
+        return ""
+    if spelled := re.search(r"\byyyy(mm(dd(hh(mm(ss)?)?)?)?)?\b", described, re.IGNORECASE):
+        digits = len(spelled[0])
+    elif not is_named or not len(numbers) or units.lower() not in ("", "1", "none", "date", "year"):
+        return ""
+    else:
+        digits = len(str(int(numbers[0])))
+        # Six digits may be YYYYMM or YYMMDD, and a count of seconds may look like a far date.
+        years = numbers.astype("f8") // 10 ** max(digits - 4, 0)
+        is_year = digits == 4 and "year" in (units.lower(), variable.name.lower())
+        if not (is_year or digits in (8, 10, 12, 14)) or years.min() < 1800 or years.max() > 2300:
+            return ""
+    return f"date as {'%Y%m%d%H%M%S'[: digits - 2]}"
+
+
+def _keep_units_with_bounds(
+    source: Source, variable: FileVariable, units: str, calendar: str
+) -> None:
+    """Bounds in units that xarray does not read must not pass for those of the store's time."""
+    try:
+        time_units.units_for_xarray(units, calendar)
+    except ValueError:
+        for path in cf.named_by(source.variables, variable, "bounds", "climatology"):
+            source.variables[path].attrs.setdefault("units", units)
+        if not time_units.is_absolute(units):
+            variable.attrs.pop("bounds", None)
 
 
 def _written(missing: Array) -> int:
@@ -141,55 +126,6 @@ def _written(missing: Array) -> int:
     if missing[:count].any():
         raise ValueError(f"the time of step {int(missing.argmax())} is missing")
     return count
-
-
-def _rank(variable: FileVariable, used_dims: set[str], role: Role) -> tuple[bool, ...]:
-    standard_name, dims = variable.text("standard_name"), _dims(variable)
-    spans_data = bool(dims) and dims[0] in used_dims
-    return (
-        spans_data,
-        spans_data and (dims == (variable.name,) or not variable.is_number),
-        standard_name != "forecast_reference_time",
-        standard_name == "time" or variable.text("axis") == "T",
-        variable.name.lower() == "time",
-        role == "coordinate",
-        variable.name in ("valid_time", "time_centered"),
-    )
-
-
-def _candidates(
-    source: Source, group: str, roles: dict[str, Role], options: Options
-) -> list[FileVariable]:
-    """The variables of a group that are likeliest to be its time; several if they tie."""
-    members = [v for v in source.variables.values() if v.group == group and v.dtype is not None]
-    if options.time:
-        return [v for v in members if options.time.strip("/") in (v.name, v.path)]
-    bounds = {p for v in members for p in cf.named_by(source.variables, v, "bounds", "climatology")}
-    members = [v for v in members if v.path not in bounds]
-    dated = [v for v in members if cf.has_time_units(v) or (v.name == "Times" and _is_date_text(v))]
-    found = [v for v in dated if len(_dims(v)) <= 1]
-    # A dimension that is called time is the time even if it lacks units: refuse, never guess.
-    spanned = {_dims(v) for v in found}
-    found += [
-        v
-        for v in members
-        if (v.name.lower() == "time" or v.text("axis") == "T" or v.text("standard_name") == "time")
-        and len(_dims(v)) <= 1
-        and _dims(v) not in spanned
-        and (_dims(v) == (v.name,) or not dated)
-    ]
-    if not found:
-        return dated[:1]
-    used_dims = {
-        dim
-        for path, v in source.variables.items()
-        if roles[path] == "data" and group in lineage(v.group) and not cf.has_time_units(v)
-        for dim in v.dims
-    }
-    ranks = {v.path: _rank(v, used_dims, roles[v.path]) for v in found}
-    best = [v for v in found if ranks[v.path] == max(ranks.values())]
-    by_pixel = [v for v in dated if v.name.lower() == "time" and len(v.dims) > 1]
-    return by_pixel if by_pixel and not max(ranks.values())[0] else best
 
 
 def _require_cube(source: Source, time: FoundTime, variable: FileVariable) -> None:
@@ -225,12 +161,14 @@ def _from_variables(
     source: Source, candidates: Sequence[FileVariable], options: Options
 ) -> FoundTime:
     first = candidates[0]
-    if len(_dims(first)) > 1:
+    if len(value_dims(first)) > 1:
         raise _no_cube(f"a swath: its time varies along {' and '.join(first.dims)}", first)
     for variable in candidates:
         if options.time_units and variable.is_number:
             _set_units(source, variable, options.time_units)
-    time, *rivals = (_decode_variable(source, variable) for variable in candidates)
+    time, *rivals = (
+        decode_variable(source, variable, is_named=bool(options.time)) for variable in candidates
+    )
     if any(r.dim != time.dim or not np.array_equal(r.ticks, time.ticks) for r in rivals):
         raise _no_time(f"it could be any of {', '.join(v.name for v in candidates)}")
     _require_cube(source, time, first)
@@ -274,7 +212,10 @@ def _from_outside(
     named = [dim for dim in sizes if dim.lower() == "time"]
     single = sorted(dim for dim in source.record_dims if sizes.get(dim) == 1)
     dim = next(
-        iter([*(d for v in own for d in _dims(v) if len(_dims(v)) == 1), *named, *single]), None
+        iter(
+            [*(d for v in own for d in value_dims(v) if len(value_dims(v)) == 1), *named, *single]
+        ),
+        None,
     )
     try:
         if dim and sizes[dim] != 1:
@@ -294,12 +235,12 @@ def find_times(
 ) -> dict[str, FoundTime]:
     """The time of each of `groups` that has its own, parents first."""
     if options.time_from_name or options.time_from_attr:
-        own = [v for group in groups for v in _candidates(source, group, roles, options)]
+        own = [v for group in groups for v in time_candidates(source, group, roles, options)]
         return {"": _from_outside(source, path, own, options)}
     found: dict[str, FoundTime] = {}
     for group in sorted(groups):
         inherited = next((found[above].dim for above in lineage(group) if above in found), None)
-        candidates = _candidates(source, group, roles, options)
+        candidates = time_candidates(source, group, roles, options)
         # A child's variable along its parent's time is data, not a time of its own.
         if inherited and not any(v.dims == (v.name,) for v in candidates):
             spanning = (v for v in source.variables.values() if v.group == group)
