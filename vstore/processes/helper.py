@@ -14,14 +14,18 @@ import threading
 import time
 import traceback
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NoReturn, Protocol
 
 from vstore.errors import VstoreError
 
+type Call = tuple[tuple[Any, ...], int | None]
+"""A function's arguments, and the seconds that it may take."""
+
 _START_SECONDS = 120
+_HEARTBEAT_SECONDS = 10
 _BOOTSTRAP = (
     "import sys; sys.path[:] = sys.argv[4:]; from vstore.processes.helper import serve; "
     "serve(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3].split())"
@@ -34,59 +38,90 @@ class HelperDiedError(VstoreError):
     timed_out = False
 
 
-class Helper:
-    """Runs one call at a time. `preload` names modules to import before any call's time counts."""
+class Process(Protocol):
+    pipe: Connection
 
-    def __init__(self, preload: Sequence[str] = ()) -> None:
-        self._preload = " ".join(preload)
+    def end(self, grace: float = 0) -> int:
+        """Kill it unless it ends within `grace` seconds. Returns its status, as `Popen` does."""
+
+
+def socket_pair() -> tuple[Connection, socket.socket]:
+    """The owner's end of a pipe, and the helper's."""
+    ours, theirs = socket.socketpair()
+    ours.setblocking(True)
+    theirs.setblocking(True)
+    return Connection(ours.detach()), theirs
+
+
+class Interpreter:
+    """A new Python process. It imports `preload` before any time counts, and keeps `inherited`."""
+
+    def __init__(self, preload: Sequence[str] = (), inherited: Sequence[int] = ()) -> None:
+        self.pipe, theirs = socket_pair()
+        with theirs:
+            arguments = [str(theirs.fileno()), str(os.getpid()), " ".join(preload), *sys.path]
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _BOOTSTRAP, *arguments],
+                pass_fds=[theirs.fileno(), *inherited],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                # Ctrl-C is the owner's to handle.
+                process_group=0,
+                env={"OPENBLAS_NUM_THREADS": "1", **os.environ},
+            )
+
+    def end(self, grace: float = 0) -> int:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(grace)
+        self._process.kill()
+        return self._process.wait()
+
+
+class Helper:
+    """Runs one call at a time, in a process that `launch` makes when there is none."""
+
+    def __init__(self, launch: Callable[[], Process] = Interpreter) -> None:
+        self._launch = launch
         self._lock = threading.Lock()
         self._retired = False
-        self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
+        self._running: Process | None = None
         self._stop: Callable[[], object] = lambda: None
 
-    def _start(self) -> "tuple[subprocess.Popen[bytes], Connection]":
-        if self._retired:
+    def start(self) -> Process:
+        if self._running is None and not self._retired:
+            self._running = self._launch()
+            self._stop = weakref.finalize(self, _end, self._running, os.getpid())
+        running = self._running
+        if running is None or self._retired:
+            self._close()
             raise HelperDiedError("the helper process was stopped")
-        if self._running is None:
-            ours, theirs = socket.socketpair()
-            ours.setblocking(True)
-            theirs.setblocking(True)
-            with theirs:
-                arguments = [str(theirs.fileno()), str(os.getpid()), self._preload, *sys.path]
-                process = subprocess.Popen(
-                    [sys.executable, "-c", _BOOTSTRAP, *arguments],
-                    pass_fds=[theirs.fileno()],
-                    stdin=subprocess.DEVNULL,
-                    stdout=subprocess.DEVNULL,
-                    # Ctrl-C is the owner's to handle.
-                    process_group=0,
-                    env={"OPENBLAS_NUM_THREADS": "1", **os.environ},
-                )
-            self._running = process, Connection(ours.detach())
-            self._stop = weakref.finalize(self, _end, process, os.getpid())
-        return self._running
+        return running
 
     def call[T](self, function: Callable[..., T], *args: Any, seconds: int | None = None) -> T:
+        (result,) = self.call_each(function, [(args, seconds)])
+        return result
+
+    def call_each[T](self, function: Callable[..., T], calls: Sequence[Call]) -> Generator[T]:
+        """The results in order, for one round trip. The first error ends the calls."""
         with self._lock:
-            process, pipe = self._start()
+            process, seconds, succeeded = self.start(), None, True
             try:
-                pipe.send((function, args, seconds))
-                if not pipe.poll(seconds and seconds + _START_SECONDS):
-                    raise EOFError
-                succeeded, value = pipe.recv()
+                process.pipe.send((function, calls))
+                for _, seconds in calls:
+                    succeeded, value = _answer(process.pipe, seconds)
+                    if not succeeded:
+                        break
+                    yield value
             except (EOFError, OSError):
-                with suppress(subprocess.TimeoutExpired):
-                    process.wait(1)
+                status = process.end(grace=1)
                 self._close()
-                raise _death(process.returncode, seconds) from None
+                raise _death(status, seconds) from None
             except BaseException:
                 # The answer is still on its way and would be taken for that of the next call.
                 self._close()
                 raise
         if not succeeded:
             raise value
-        result: T = value
-        return result
 
     def _close(self) -> None:
         self._running = None
@@ -98,10 +133,18 @@ class Helper:
         self._close()
 
 
-def _end(process: "subprocess.Popen[bytes]", owner: int) -> None:
+def _answer(pipe: Connection, seconds: int | None) -> tuple[bool, Any]:
+    """The helper enforces `seconds` itself; this limit is for one that was suspended."""
+    while pipe.poll(seconds and seconds + _START_SECONDS):
+        answer: tuple[bool, Any] | None = pipe.recv()
+        if answer is not None:
+            return answer
+    raise EOFError
+
+
+def _end(process: Process, owner: int) -> None:
     if os.getpid() == owner:
-        process.kill()
-        process.wait()
+        process.end()
 
 
 def _death(status: int, seconds: int | None) -> HelperDiedError:
@@ -113,30 +156,100 @@ def _death(status: int, seconds: int | None) -> HelperDiedError:
     return HelperDiedError(f"the helper process died ({ending})")
 
 
-def _exit_with(owner: int) -> None:
-    # The pipe does not close while a fork of the owner holds a copy of it.
-    while os.getppid() == owner:
-        time.sleep(0.1)
-    os._exit(0)
+class _Server:
+    """The helper's side of the pipe, and the clock of the call that it is running."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.pipe = Connection(descriptor)
+        self._lock = threading.Lock()
+        self._waits = 0
+        self._seconds_left = 0.0
+        self._has_waited = False
+
+    def run(self, function: Callable[..., Any], args: tuple[Any, ...], seconds: int | None) -> bool:
+        self._set_clock(seconds or 0)
+        try:
+            answer = True, function(*args)
+        except VstoreError as error:
+            answer = False, error
+        except Exception:
+            answer = False, RuntimeError(f"In a helper process:\n{traceback.format_exc()}")
+        self._set_clock(0)
+        with self._lock:
+            self.pipe.send(answer)
+            self._has_waited = False
+        return answer[0]
+
+    def _set_clock(self, seconds: int) -> None:
+        with self._lock:
+            self._seconds_left = seconds
+            if not self._waits:
+                # Unlike a thread, the alarm also ends a C loop that holds the interpreter's lock.
+                signal.setitimer(signal.ITIMER_REAL, seconds)
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        with self._lock:
+            if not self._waits:
+                self._seconds_left = signal.setitimer(signal.ITIMER_REAL, 0)[0]
+            self._waits += 1
+            self._has_waited = True
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._waits -= 1
+                if not self._waits:
+                    signal.setitimer(signal.ITIMER_REAL, self._seconds_left)
+
+    def watch(self, parent: int) -> None:
+        """Exit with the parent: the pipe does not close while a fork holds a copy of it."""
+        last_beat = time.monotonic()
+        while os.getppid() == parent:
+            time.sleep(0.1)
+            if time.monotonic() - last_beat > _HEARTBEAT_SECONDS and self._beat():
+                last_beat = time.monotonic()
+        os._exit(0)
+
+    def _beat(self) -> bool:
+        """Tell the owner that a call which takes long has spent its time waiting."""
+        if not (self._has_waited and self._lock.acquire(blocking=False)):
+            return False
+        with suppress(OSError):
+            self.pipe.send(None)
+        self._lock.release()
+        return True
 
 
-def serve(descriptor: int, owner: int, preload: list[str]) -> None:
+_server: _Server | None = None
+
+
+@contextmanager
+def off_the_clock() -> Iterator[None]:
+    """In a helper, stop the call's time limit during a wait that has a limit of its own."""
+    if _server is None:
+        yield
+    else:
+        with _server.waiting():
+            yield
+
+
+def serve(descriptor: int, parent: int, preload: Sequence[str] = ()) -> NoReturn:
     """The helper's main loop."""
-    threading.Thread(target=_exit_with, args=[owner], daemon=True).start()
-    pipe = Connection(descriptor)
+    global _server
+    if _server is not None:
+        _server.pipe.close()  # That of the helper which this one is a fork of.
+    _server = server = _Server(descriptor)
+    # An owner that ignores or blocks the alarm would pass that on.
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+    threading.Thread(target=server.watch, args=[parent], daemon=True).start()
     for module in preload:
         __import__(module)
     with suppress(EOFError, OSError):
         while True:
-            function, args, seconds = pipe.recv()
-            # Unlike a thread, the alarm also ends a C loop that holds the interpreter's lock.
-            signal.alarm(seconds or 0)
-            try:
-                answer = True, function(*args)
-            except VstoreError as error:
-                answer = False, error
-            except Exception:
-                answer = False, RuntimeError(f"In a helper process:\n{traceback.format_exc()}")
-            signal.alarm(0)
-            pipe.send(answer)
+            function, calls = server.pipe.recv()
+            for args, seconds in calls:
+                if not server.run(function, args, seconds):
+                    break
     os._exit(0)
