@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import msgspec
 import numpy as np
+from imagecodecs import zstd_decode, zstd_encode
 from msgspec import Struct
 
 from vstore.errors import StoreError, UsageError, unknown_name
@@ -14,12 +15,15 @@ from vstore.schema.layout import STRING, Coding, Layout, insert_at, nullable
 from vstore.schema.timeaxis import TimeAxis
 from vstore.schema.values import Array, Attrs, Fingerprint, Ints, join_path
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The newest format that is known. A store has the oldest that can describe it."""
 RECORDS_GROUP = "_vstore"
 SEGMENTS_GROUP = "_segments"
 INDEX = f"{RECORDS_GROUP}/index"
 STATS = f"{RECORDS_GROUP}/stats"
 ROOT_SLOT = 0
+LEAD_DIM, MEMBER_DIM, VALID_TIME = "step", "number", "valid_time"
+"""A store of forecasts has cfgrib's names."""
 
 CHUNKS_PER_PAGE = 8192
 STEPS_PER_ORIGIN = 512
@@ -111,7 +115,25 @@ class Segment(Struct, frozen=True, array_like=True):
     start: int
 
 
-class Variable(Struct, frozen=True):
+class Presence(Struct, frozen=True):
+    """Which leads, members and levels the files hold, step by step, as compressed bits."""
+
+    dims: tuple[str, ...]
+    """The dimensions besides time along which files were joined."""
+    shape: tuple[int, ...]
+    """The steps of the whole time axis, then the lengths of `dims`."""
+    bits: bytes
+
+    @classmethod
+    def pack(cls, dims: tuple[str, ...], held: Array) -> Self:
+        return cls(dims, held.shape, bytes(zstd_encode(np.packbits(held).tobytes(), level=3)))
+
+    def unpack(self) -> Array:
+        bits = np.frombuffer(zstd_decode(self.bits), np.uint8)
+        return np.unpackbits(bits, count=math.prod(self.shape)).view(bool).reshape(self.shape)
+
+
+class Variable(Struct, frozen=True, omit_defaults=True):
     """A list of segments along time; steps that none of them holds are missing."""
 
     role: Role
@@ -126,6 +148,8 @@ class Variable(Struct, frozen=True):
     """Static, or a small coordinate: its bytes count as neither referenced nor copied data."""
     misfit: str = ""
     """Why some of it is copied or kept in segments."""
+    presence: Presence | None = None
+    """For a variable along time whose files were joined along other dimensions too."""
 
     def with_time[T](self, time: T, others: Sequence[T]) -> tuple[T, ...]:
         return insert_at(self.time_axis, time, others)
@@ -141,10 +165,12 @@ class Axis(Struct, frozen=True):
         return TimeAxis(self.ticks.unpack(), self.tick_ns, self.calendar)
 
 
-class Group(Struct, frozen=True):
+class Group(Struct, frozen=True, omit_defaults=True):
     attrs: Attrs
     axis: Axis | None
     variables: dict[str, Variable]
+    leads: tuple[int, ...] = ()
+    """In a store of forecasts, the values of `LEAD_DIM` in nanoseconds, rising."""
 
     @property
     def steps(self) -> int:

@@ -6,7 +6,7 @@ from msgspec import Struct, field
 from vstore.errors import Problem, VstoreError
 from vstore.schema.catalog import Role
 from vstore.schema.layout import Coding, Layout
-from vstore.schema.values import Fingerprint, Ints, signature
+from vstore.schema.values import Fingerprint, Ints, Member, signature
 
 DISPLACED = "_in_file"
 """Ends the name of a variable that gives way to the time coordinate."""
@@ -79,10 +79,19 @@ class FileRecord(Struct, frozen=True, omit_defaults=True):
     notes: tuple[str, ...] = ()
     unchosen: tuple[str, ...] = ()
     """The variables of a file that holds none of those asked for."""
+    member: Member | None = None
+    """Where the file is inside the tar that `fingerprint` identifies."""
+    scan_version: int = 0
+    """Of the scanner that made the record; the first one left it out."""
+    revision: int = 0
+    """Set when a newer scanner reads the same bytes differently."""
+    forecasts: bool = False
+    """It was opened by run and lead, and must be opened so again."""
 
     @property
     def path(self) -> str:
-        return self.fingerprint.path
+        path = self.fingerprint.path
+        return f"{path}/{self.member.name}" if self.member else path
 
     @property
     def files(self) -> tuple[Fingerprint, ...]:
@@ -92,7 +101,11 @@ class FileRecord(Struct, frozen=True, omit_defaults=True):
     @property
     def content(self) -> int:
         """Changes when the values may have changed, but not when a file is touched or moved."""
-        return signature(self.fingerprint.digest, self.targets)
+        file = self.fingerprint
+        digest = self.member.digest if self.member else file.digest
+        # Without a digest the ETag identifies a file, but only among the versions of one key.
+        content = signature(digest or (self.path, file.size, file.etag), self.targets)
+        return signature(content, self.revision) if self.revision else content
 
 
 class UnfitFileError(VstoreError):

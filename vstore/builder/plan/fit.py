@@ -226,6 +226,8 @@ def as_one_array(pieces: Sequence[Piece], steps: int, collides: Collides | None)
     for fit in sorted(fits, key=lambda fit: fit.copied_bytes):
         if has_holes and not _marks_missing(fit.entry):
             continue
+        if fit.misfits and fit.entry.layout.field_codec:
+            continue
         if all(_can_copy(piece.variable, fit.entry) for piece in fit.misfits):
             risky = [piece for piece in fit.misfits if _may_collide(piece.variable, fit.entry)]
             if not (risky and collides and collides(risky, fit.entry)):

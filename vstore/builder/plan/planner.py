@@ -83,7 +83,7 @@ def make_plan(records: Sequence[FileRecord], options: Options, comparer: Compare
                 cause="Nothing varies in time", file=files[0].path, found=found, way_out=way_out
             )
         )
-    source_bytes = sum(fingerprint.size for record in records for fingerprint in record.files)
+    source_bytes = sum(file.size for file in {file for record in records for file in record.files})
     fits = _fit_variables(groups, options.misfits, source_bytes, comparer)
     for path, group in groups.items():
         _lay_out(path, group, fits, plan)

@@ -13,7 +13,7 @@ from vstore.builder.options import Options
 from vstore.builder.scan.rows import as_rows
 from vstore.builder.scan.times import FoundTime, find_times
 from vstore.builder.sources import cf
-from vstore.builder.sources.source import Chunks, FileVariable, Source, slabs
+from vstore.builder.sources.source import Chunks, FileVariable, Source, require_readable, slabs
 from vstore.errors import counted, unknown_name
 from vstore.schema.catalog import MISSING, NATIVE, RECORDS_GROUP, SEGMENTS_GROUP, Role
 from vstore.schema.layout import Coding
@@ -74,6 +74,7 @@ def describe(source: Source, fingerprint: Fingerprint, options: Options) -> File
     chosen = _chosen(source, options)
     if not chosen and options.variables:
         return FileRecord(fingerprint, {}, {}, unchosen=tuple(source.variables))
+    require_readable(chosen)
     roles = cf.roles(source.variables, source.groups)
     groups = {above for variable in chosen for above in lineage(variable.group)} | {""}
     times = find_times(source, fingerprint.path, sorted(groups), roles, options)
@@ -99,7 +100,14 @@ def describe(source: Source, fingerprint: Fingerprint, options: Options) -> File
         records[_below(variable.group, top)].variables[name] = record
     # Sorted, so that a group's own time wins over that of a parent outside `top`.
     time_records = {stored_owner[o]: _time_record(times[o]) for o in sorted(stored_owner)}
-    return FileRecord(fingerprint, time_records, records, source.targets, _notes(times))
+    return FileRecord(
+        fingerprint,
+        time_records,
+        records,
+        source.targets,
+        _notes(times),
+        forecasts=options.forecasts,
+    )
 
 
 def _notes(times: dict[str, FoundTime]) -> tuple[str, ...]:
@@ -296,8 +304,16 @@ class _Scanner:
                     break
         if default is not None and occurs:
             coding, default = replace(coding, fills=(*coding.fills, default)), None
-        digest.update(repr((cf.stored_dtype(variable).str[1:], variable.dims, coding)).encode())
+        digest.update(_form(variable, coding))
         return coding, default, digest.hexdigest() if is_static else ""
+
+
+def _form(variable: FileVariable, coding: Coding) -> bytes:
+    """What gives stored values their meaning. Fields are named, so a new one changes no digest."""
+    packing = coding.fills, coding.scale, coding.offset, coding.unpacked
+    dates = coding.time_units, coding.calendar
+    dtype = cf.stored_dtype(variable).str[1:]
+    return json.dumps([dtype, variable.dims, variable.shape, packing, dates]).encode()
 
 
 def _comparable(values: Array) -> Any:

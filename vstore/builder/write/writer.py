@@ -15,7 +15,6 @@ from vstore.builder.write.pages import PagePlan, pages_of, pieces_within, refere
 from vstore.builder.write.values import CopyJob, Held
 from vstore.processes.progress import tracked
 from vstore.schema.catalog import (
-    FORMAT_VERSION,
     INDEX,
     MISSING,
     NATIVE,
@@ -25,7 +24,7 @@ from vstore.schema.catalog import (
     PageEntry,
     decode_record,
 )
-from vstore.schema.codecs import encode_chunk, group_document
+from vstore.schema.codecs import encode_chunk, format_version, group_document
 from vstore.schema.records import FileRecord
 from vstore.schema.values import Array, Fingerprint, Ints, boxes, join_path, signature
 from vstore.storage.commits import Draft, RecordArray
@@ -121,7 +120,8 @@ class Writer:
             if self._groups.get(path) != signature(document):
                 documents[join_path(path, "zarr.json")] = document
                 self._groups[path] = signature(document)
-        documents[VERSION_KEY] = group_document({"format_version": FORMAT_VERSION})
+        version = format_version(array.fit.entry.layout for array in plan.arrays.values())
+        documents[VERSION_KEY] = group_document({"format_version": version})
         for path, array in plan.arrays.items():
             entry = array.fit.entry
             document = entry.zarr_document(array.time_dim, array.attrs)
