@@ -7,27 +7,34 @@ VENV := $(CURDIR)/.venv
 BIN := $(VENV)/bin
 INSTALL := $(UV) pip install --quiet --compile-bytecode
 PINNED := -c constraints/main.txt
+TESTED := -e ".[cluster,grib,parquet,plot]"
 PYTEST := pytest --quiet --numprocesses auto --maxprocesses 4
+# Their examples need PyTorch, Ray or a checkout of WeatherGenerator.
+ADAPTERS := vstore/torch.py vstore/ray.py
+CORE := $(addprefix --ignore ,tests/heavy $(ADAPTERS) vstore/weathergen.py)
 INPUTS := pyproject.toml $(wildcard constraints/*.txt)
 
 export MINIO := $(TOOLS)/programs/bin/minio
 export NCDUMP := $(TOOLS)/programs/bin/ncdump
 export ZARR2_PYTHON := $(TOOLS)/zarr2/bin/python
 
-.PHONY: demo test test-heavy test-weathergen-pins test-install lint bench scale clean
+.PHONY: demo test test-heavy test-weathergen-pins test-lowest test-install lint bench scale clean
 
 demo: $(VENV)/base
 	$(BIN)/vstore demo
 	@echo "To run these, first: source .venv/bin/activate"
 
 test: $(VENV)/test
-	$(BIN)/$(PYTEST) --ignore tests/heavy
+	$(BIN)/$(PYTEST) $(CORE)
 
 test-heavy: $(VENV)/heavy $(MINIO) $(TOOLS)/zarr2/ready
-	$(BIN)/pytest --quiet tests/heavy
+	$(BIN)/pytest --quiet tests/heavy $(ADAPTERS)
 
 test-weathergen-pins: $(TOOLS)/weathergen-pins/ready
-	$(TOOLS)/weathergen-pins/bin/$(PYTEST) --ignore tests/heavy
+	$(TOOLS)/weathergen-pins/bin/$(PYTEST) $(CORE)
+
+test-lowest: $(TOOLS)/lowest/ready
+	$(TOOLS)/lowest/bin/$(PYTEST) $(CORE)
 
 test-install: $(UV)
 	scripts/check_install.sh $(UV)
@@ -58,16 +65,25 @@ $(VENV)/base: $(INPUTS) | $(UV)
 	touch $@
 
 $(VENV)/test: $(VENV)/base
-	$(INSTALL) --python $(VENV) $(PINNED) -e ".[cluster,parquet,plot]" --group test
+	$(INSTALL) --python $(VENV) $(PINNED) $(TESTED) --group test
 	touch $@
 
 $(VENV)/heavy: $(VENV)/test
-	$(INSTALL) --python $(VENV) $(PINNED) -e ".[ray,torch]" --group lint --group bench
+	$(INSTALL) --python $(VENV) $(PINNED) -e ".[ray,torch]" --group heavy --group lint --group bench
 	touch $@
 
 $(TOOLS)/weathergen-pins/ready: $(INPUTS) | $(UV)
 	$(UV) venv --quiet --allow-existing $(@D)
-	$(INSTALL) --python $(@D) -c constraints/weathergen.txt -e ".[cluster,parquet,plot]" --group test
+	$(INSTALL) --python $(@D) --dry-run -r constraints/weathergen.txt -e ".[grib,torch]"
+	$(INSTALL) --python $(@D) -c constraints/weathergen.txt $(TESTED) --group test
+	touch $@
+
+# The test tools come second, at their newest, and may not move what is there.
+$(TOOLS)/lowest/ready: $(INPUTS) | $(UV)
+	$(UV) venv --quiet --clear $(@D)
+	$(INSTALL) --python $(@D) --resolution lowest-direct $(TESTED)
+	$(UV) pip freeze --quiet --python $(@D) --exclude-editable > $(@D)/versions.txt
+	$(INSTALL) --python $(@D) -c $(@D)/versions.txt --group test
 	touch $@
 
 $(TOOLS)/zarr2/ready: constraints/zarr2.txt | $(UV)

@@ -1,4 +1,4 @@
-"""Train on NetCDF archives in place.
+"""Train on NetCDF, GRIB and radar archives in place.
 
 The public interface is what this module exports, and `vstore.torch`, `vstore.ray` and
 `vstore.weathergen`. Names load on first use, so that importing vstore starts no runtime.
@@ -7,18 +7,50 @@ The public interface is what this module exports, and `vstore.torch`, `vstore.ra
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from vstore.errors import VstoreError
+from vstore.errors import (
+    BuildError,
+    MissingExtraError,
+    Problem,
+    SourceError,
+    StoreError,
+    UsageError,
+    VstoreError,
+)
 
 if TYPE_CHECKING:
     from vstore.api import build, open_dataset
+    from vstore.builder.report import BuildReport
     from vstore.read.store import open_store
     from vstore.sample.reader import Reader
+    from vstore.sample.samples import Samples
+    from vstore.sample.sliding import Windows
+    from vstore.sample.window import Window
 
-__all__ = ["Reader", "VstoreError", "build", "open_dataset", "open_store"]
-__version__ = "0.1.0"
+__all__ = [
+    "BuildError",
+    "BuildReport",
+    "MissingExtraError",
+    "Problem",
+    "Reader",
+    "Samples",
+    "SourceError",
+    "StoreError",
+    "UsageError",
+    "VstoreError",
+    "Window",
+    "Windows",
+    "build",
+    "open_dataset",
+    "open_store",
+]
+__version__ = "0.2.0"
 
 _HOMES = {
+    "BuildReport": "vstore.builder.report",
     "Reader": "vstore.sample.reader",
+    "Samples": "vstore.sample.samples",
+    "Window": "vstore.sample.window",
+    "Windows": "vstore.sample.sliding",
     "build": "vstore.api",
     "open_dataset": "vstore.api",
     "open_store": "vstore.read.store",

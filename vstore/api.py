@@ -39,16 +39,83 @@ def build(
     dry_run: bool = False,
     **unknown: object,
 ) -> "BuildReport":
-    """Create the store for the NetCDF files in `source`, or bring it up to date.
+    """Create the store for the files in `source`, or bring it up to date.
 
     An option that is None comes from the `config` file, else from the store's last build, else
-    from its default. docs/reference.md describes them.
+    from its default. The store remembers all but `prune`, `jobs` and `scheduler`.
+
+    Parameters
+    ----------
+    source
+        A folder, glob or file, local or such as "s3://bucket/radar"; or Kerchunk references.
+    store
+        The folder or URL of the store, such as "radar.icechunk".
+    config
+        A YAML file with any of these options, and `source` and `store`.
+    include, exclude
+        Globs relative to `source`, such as "2021/**". One without a slash matches at any depth.
+    variables
+        The variables to take, with the coordinates that they need; by default all.
+    group
+        The group of each file that becomes the store's root.
+    time
+        The variable that holds time, where vstore cannot tell. It may hold dates like 20200101.
+    time_units
+        Its CF units, such as "hours since 2000-01-01", where they are missing or wrong.
+    time_from_name
+        A `strptime` pattern, such as "%Y%m%d%H", for the time in the name of a one-step file.
+    time_from_attr
+        The global attribute that holds the time of a one-step file.
+    on_overlap
+        Where two files hold one step: refuse ("error", the default), or take the "first" or
+        "last" in the order of their paths.
+    misfits
+        For chunks that do not fit their array: "copy" them into the store, keep them in place as
+        a "segment", or decide by their size ("auto", the default).
+    static
+        Variables to take as fixed fields, although their file gives them one time step.
+    stack
+        Coordinates along which files are joined besides time, such as "member".
+    forecasts
+        Lay runs out by their start (`time`), lead (`step`) and member (`number`).
+    checksum
+        Download and hash the files of a bucket. Without it, their ETag identifies them.
+    prune
+        Drop the steps of files that are gone. Without it, such files stop the build.
+    jobs
+        The number of processes that scan files; by default the cores, at most 8.
+    scheduler
+        The address of a Dask scheduler to scan on instead.
+    tag
+        A name for the resulting snapshot, which `ref=` then opens.
+    dry_run
+        Only report what would happen.
+
+    Returns
+    -------
+    BuildReport
+        What the store now holds, and what changed. It prints as `vstore build` does.
 
     Raises
     ------
-    VstoreError
-        If the files do not make a store; its `problems` then hold every reason. A dry run
-        returns them in its report instead.
+    BuildError
+        If the files do not make a store; its `problems` hold every reason. A dry run returns
+        them in its report instead.
+
+    See Also
+    --------
+    open_dataset, Reader
+
+    Examples
+    --------
+    >>> report = vstore.build("archive", "first-days.icechunk", include="*2010010[12].nc")
+    >>> report.files, report.times[0].steps, report.copied_bytes
+    (2, 48, 0)
+
+    Building again scans only what is new or changed.
+
+    >>> vstore.build("archive", "first-days.icechunk", include="*2010010[123].nc").scanned
+    1
     """
     options = {
         "include": include,
@@ -91,7 +158,34 @@ def open_dataset(
 ) -> "xr.Dataset":
     """One group of a store as a lazy dataset, with any segments joined along time.
 
-    Further keywords, such as `chunks` or `decode_times`, go to `xarray.open_dataset`.
+    Parameters
+    ----------
+    store
+        The path or URL of the store.
+    ref
+        A branch, tag or snapshot id. It is resolved now, once.
+    source_root
+        Where the source files are, if not where the store says.
+    group
+        The group to open; by default the root.
+    **keywords
+        For `xarray.open_dataset`, such as `chunks` or `decode_times`.
+
+    Returns
+    -------
+    xarray.Dataset
+        It reads from the source files when its values are asked for.
+
+    See Also
+    --------
+    open_store : The store as plain Zarr sees it.
+    Reader : Windows and samples for training.
+
+    Examples
+    --------
+    >>> dataset = vstore.open_dataset("radklim.icechunk")
+    >>> dataset.RR.sel(time="2010-01-02").shape
+    (24, 220, 180)
     """
     import xarray as xr
 

@@ -78,6 +78,12 @@ def test_imports_stay_light(built):
     assert python(code, built).stdout == "[]\n['icechunk'] False\n"
 
 
+def test_every_public_name_loads():
+    assert all(getattr(vstore, name).__doc__ for name in vstore.__all__)
+    # The test above looks for this name, and would pass without a word if it changed.
+    assert vstore.BuildReport.__module__.startswith("vstore.builder.")
+
+
 def test_the_store_is_read_only_and_pickles(source, built):
     store = pickle.loads(pickle.dumps(vstore.open_store(built)))
     assert store == vstore.open_store(built)

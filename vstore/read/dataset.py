@@ -24,10 +24,15 @@ class LazyVariable(BackendArray):
     """Physical values if `decoded`; else stored ones, for xarray to decode."""
 
     def __init__(
-        self, fields: GroupReader, name: str, steps: int, dtype: np.dtype[Any], decoded: bool
+        self, group_reader: GroupReader, name: str, steps: int, dtype: np.dtype[Any], decoded: bool
     ) -> None:
-        self._fields, self._name, self._steps, self._decoded = fields, name, steps, decoded
-        variable = fields.variables[name]
+        self._group_reader, self._name, self._steps, self._decoded = (
+            group_reader,
+            name,
+            steps,
+            decoded,
+        )
+        variable = group_reader.variables[name]
         self.shape, self.dtype = variable.with_time(steps, variable.shape), dtype
 
     def __getitem__(self, key: indexing.ExplicitIndexer) -> Array:
@@ -35,7 +40,7 @@ class LazyVariable(BackendArray):
         return np.asarray(indexing.explicit_indexing_adapter(key, self.shape, support, self._read))
 
     def _read(self, key: tuple[int | slice | Array, ...]) -> Array:
-        variable = self._fields.variables[self._name]
+        variable = self._group_reader.variables[self._name]
         wanted = [_indices(part, size) for part, size in zip(key, self.shape, strict=True)]
         steps = np.zeros(1, int) if variable.time_axis is None else wanted.pop(variable.time_axis)
         out = np.empty((len(steps), *map(len, wanted)), self.dtype)
@@ -47,7 +52,7 @@ class LazyVariable(BackendArray):
         ]
 
     def _gather(self, variable: Variable, steps: Array, wanted: list[Array], out: Array) -> None:
-        reader = self._fields.arrays.get()
+        reader = self._group_reader.arrays.get()
         region = tuple((int(indices.min()), int(indices.max()) + 1) for indices in wanted)
         if all((np.diff(indices) == 1).all() for indices in wanted):
             reader.read([Request(variable, steps, region, out, self._decoded)])
@@ -68,9 +73,11 @@ def _indices(part: int | slice | Array, size: int) -> Array:
     return np.arange(*part.indices(size)) if isinstance(part, slice) else np.atleast_1d(part) % size
 
 
-def _time_chunks(fields: GroupReader, variable: Variable, steps: int) -> int | tuple[int, ...]:
+def _time_chunks(
+    group_reader: GroupReader, variable: Variable, steps: int
+) -> int | tuple[int, ...]:
     """Dask's chunks follow the stored ones, across segments and the holes between them."""
-    entries = fields.snapshot.catalog.entries(variable)
+    entries = group_reader.snapshot.catalog.entries(variable)
     if entries[0].steps == steps:
         return entries[0].layout.time_chunk
     edges = {0, steps}
@@ -80,10 +87,10 @@ def _time_chunks(fields: GroupReader, variable: Variable, steps: int) -> int | t
     return tuple(np.diff(sorted(edges)).tolist())
 
 
-def _lazy(fields: GroupReader, name: str, dim: str, steps: int, unmask: bool) -> Any:
-    variable, catalog = fields.variables[name], fields.snapshot.catalog
+def _lazy(group_reader: GroupReader, name: str, dim: str, steps: int, unmask: bool) -> Any:
+    variable, catalog = group_reader.variables[name], group_reader.snapshot.catalog
     layout, uniform = catalog.entries(variable)[0].layout, catalog.stored_form(variable, steps)
-    stored, coding = uniform or (fields.dtype(name), Coding())
+    stored, coding = uniform or (group_reader.dtype(name), Coding())
     # Dates and durations are masked by xarray, which keeps their integers exact.
     is_plain = stored.kind in "iuf" and not coding.time_units and "dtype" not in variable.attrs
     decoded = not uniform or (unmask and is_plain)
@@ -95,12 +102,16 @@ def _lazy(fields: GroupReader, name: str, dim: str, steps: int, unmask: bool) ->
     packing = coding.packing_attributes(layout.dtype)
     attrs: Attrs = variable.attrs | coding.time_attributes() | ({} if decoded else packing)
     chunks = dict(zip(layout.dims, layout.chunks, strict=True))
-    time_chunks = {} if variable.time_axis is None else {dim: _time_chunks(fields, variable, steps)}
+    time_chunks = (
+        {} if variable.time_axis is None else {dim: _time_chunks(group_reader, variable, steps)}
+    )
     encoding: Attrs = {"preferred_chunks": chunks | time_chunks}
     if decoded and uniform:
         encoding |= packing | {"dtype": stored}
         encoding.pop("missing_value", None)  # xarray writes no variable with two fill values.
-    array = LazyVariable(fields, name, steps, fields.dtype(name) if decoded else stored, decoded)
+    array = LazyVariable(
+        group_reader, name, steps, group_reader.dtype(name) if decoded else stored, decoded
+    )
     dims = variable.with_time(dim, variable.dims)
     return xr.Variable(dims, indexing.LazilyIndexedArray(array), attrs, encoding)
 
@@ -110,12 +121,12 @@ def open_group(
 ) -> xr.Dataset:
     group = snapshot.catalog.groups[path]
     # Dask's chunks and xarray's own cache do the keeping here.
-    fields = GroupReader(snapshot, path, threads=None, cache_bytes=0)
+    group_reader = GroupReader(snapshot, path, threads=None, cache_bytes=0)
     dim, steps = group.axis.dim if group.axis else "", group.steps
     dropped = decoding.pop("drop_variables", None)
     dropped = {dropped} if isinstance(dropped, str) else set(dropped or ())
     variables = {
-        name: _lazy(fields, name, dim, steps, _choice(mask_and_scale, name))
+        name: _lazy(group_reader, name, dim, steps, _choice(mask_and_scale, name))
         for name in group.variables
         if name not in dropped
     }

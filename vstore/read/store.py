@@ -23,6 +23,21 @@ def open_store(store: PathLike, ref: str = "main", source_root: PathLike | None 
         A branch, tag or snapshot id. It is resolved now, once.
     source_root
         Where the source files are, if not where the store says.
+
+    Returns
+    -------
+    zarr.abc.store.Store
+        It can be pickled, and works in forked processes, where Icechunk's own store hangs.
+
+    See Also
+    --------
+    open_dataset : Faster, and joins segments.
+
+    Examples
+    --------
+    >>> import xarray as xr
+    >>> xr.open_zarr(vstore.open_store("radklim.icechunk")).RR.shape
+    (240, 220, 180)
     """
     # zarr 3.1 warns at every array with HDF5's deflate, which no core codec can express.
     warnings.filterwarnings("ignore", "Numcodecs codecs are not in the Zarr version 3")
