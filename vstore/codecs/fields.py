@@ -9,9 +9,22 @@ import zlib
 from collections.abc import Buffer
 from importlib import import_module
 
+from imagecodecs import deflate_decode, gzip_decode
+
 from vstore.schema.codecs import decode_bytes
 from vstore.schema.layout import Codecs, FieldCodec
 from vstore.schema.values import Array
+
+_WIDEST_CELL = 8
+
+
+def _expanded(names: list[str], data: Buffer, out: Array) -> Buffer:
+    """libdeflate is twice as fast as zlib, but must be told how much room may be needed."""
+    if names == ["gzip"]:
+        return gzip_decode(data)
+    if names == ["zlib"]:
+        return deflate_decode(data, out=out.size * _WIDEST_CELL)
+    return decode_bytes(names, out.itemsize, data)
 
 
 def decode_field(codecs: Codecs, data: Buffer, out: Array) -> None:
@@ -19,7 +32,7 @@ def decode_field(codecs: Codecs, data: Buffer, out: Array) -> None:
     field, *others = codecs
     assert isinstance(field, FieldCodec)
     try:
-        data = decode_bytes([str(name) for name in others], 1, data)
+        data = _expanded([str(name) for name in others], data, out.itemsize)
     except (OSError, EOFError, RuntimeError, zlib.error) as error:
         raise ValueError(str(error)) from None
     module = import_module(f"vstore.codecs.{field.name.removeprefix('vstore.')}")

@@ -56,3 +56,9 @@ class RadolanCodec(_Plugin):
     """One RADOLAN composite."""
 
     name = "vstore.radolan"
+
+
+class OdimCodec(_Plugin):
+    """One HDF5 chunk of an ODIM composite in which "undetect" means no rain."""
+
+    name = "vstore.odim"

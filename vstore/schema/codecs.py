@@ -58,10 +58,7 @@ def numcodecs_config(name: str, itemsize: int) -> Attrs:
 def codec(name: str, itemsize: int) -> Any:
     import numcodecs
 
-    config = numcodecs_config(name, itemsize)
-    if name == "blosc":
-        config["typesize"] = itemsize
-    return numcodecs.get_codec(config)
+    return numcodecs.get_codec(numcodecs_config(name, itemsize))
 
 
 def _text_codec() -> Any:
@@ -75,7 +72,8 @@ def encode_chunk(layout: Layout, chunk: Array) -> bytes:
     if layout.field_codec:
         raise ValueError(f"{layout.field_codec.name} cannot encode")
     flat = np.array(chunk, layout.dtype, order="C").reshape(-1)
-    data = _text_codec().encode(flat) if layout.dtype == STRING else flat.view("u1")
+    # Blosc shuffles by the item size of the array that it is given.
+    data = _text_codec().encode(flat) if layout.dtype == STRING else flat
     for name in layout.byte_codecs:
         data = codec(name, flat.itemsize).encode(data)
     return bytes(data)

@@ -1,0 +1,42 @@
+"""The codec `vstore.grib`.
+
+A chunk runs from the start of a message to the end of one of its fields, and means that field.
+So one array can hold fields from any place in their messages.
+"""
+
+from collections.abc import Buffer
+from typing import Any
+
+import numpy as np
+
+from vstore.codecs.grib import framing, library
+from vstore.schema.values import Array
+
+# For other packings, ecCodes' float32 path is absent or rounds more than once.
+_EXACT_IN_FLOAT32 = ("grid_simple", "grid_ccsds")
+
+
+def decode_into(data: Buffer, out: Array) -> None:
+    """Fill `out` with the field's rows in the file's order. Missing cells are NaN."""
+    with library.opened(framing.last_field(memoryview(data).cast("B"))) as message:
+        if (cells := message.size("values")) != out.size:
+            raise ValueError(f"its GRIB field has {cells:,} cells, not {out.size:,}")
+        # The default, 9999, is also a real height.
+        message.set("missingValue", np.nan)
+        is_direct = out.dtype == "f4" and message.text("packingType") in _EXACT_IN_FLOAT32
+        values = _in_rows(message, message.array("values", np.float32 if is_direct else float))
+    with np.errstate(over="ignore"):
+        np.copyto(out.reshape(values.shape), values, casting="same_kind")
+
+
+def _in_rows(message: library.Message, values: Any) -> Any:
+    """ecCodes gives cells as they were scanned: maybe by column, and every second line mirrored."""
+    by_column = message.integer("jPointsAreConsecutive")
+    is_alternating = message.integer("alternativeRowScanning")
+    shape = message.rectangle() if by_column or is_alternating else None
+    if shape is None:
+        return values
+    lines = values.reshape(shape[::-1] if by_column else shape)
+    if is_alternating:
+        lines[1::2] = lines[1::2, ::-1]
+    return lines.T if by_column else lines

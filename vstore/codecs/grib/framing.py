@@ -1,0 +1,172 @@
+"""Where the messages, fields and sections of GRIB lie. Damage raises ValueError.
+
+ecCodes can split a message of several fields only through a switch for the whole process, and
+needs every byte to find a message.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+type Read = Callable[[int, int], bytes | memoryview]
+"""From an offset and a length to those bytes, or to fewer where the data ends."""
+
+END = b"7777"
+
+_START = re.compile(rb"GRIB...[\x01\x02]", re.DOTALL)
+_INDICATOR_BYTES = {1: 8, 2: 16}
+_SEARCHED_AT_ONCE = 1 << 12
+_MAY_FOLLOW = {0: (1,), 1: (2, 3), 2: (3,), 3: (4,), 4: (5,), 5: (6,), 6: (7,), 7: (2, 3, 4)}
+_BITMAP, _DATA = 6, 7
+_OWN_BITMAP, _EARLIER_BITMAP = 0, 254
+_LARGE, _LARGE_UNIT = 1 << 23, 120
+_NOT_SIMPLE = 0xD0
+_BULK_HEADER_BYTES = 32
+
+
+@dataclass(frozen=True)
+class Section:
+    offset: int
+    length: int
+    is_bulk: bool = False
+    """A bitmap or packed values, of which only the first bytes say what the field is."""
+
+
+@dataclass(frozen=True)
+class Frame:
+    """One field. `start` is its message's; `stop` takes in the end mark after the last field."""
+
+    edition: int
+    start: int
+    stop: int
+    sections: tuple[Section, ...]
+
+    def message(self, read: Read, *, headers_only: bool = False) -> bytearray:
+        """A message of this field alone. With `headers_only`, zeros stand for the bulk."""
+        at = _INDICATOR_BYTES[self.edition]
+        message = bytearray(at + sum(section.length for section in self.sections) + len(END))
+        message[:at] = read(self.start, at)
+        if self.edition == 2:
+            message[8:16] = len(message).to_bytes(8)
+        for section in self.sections:
+            length = section.length
+            if headers_only and section.is_bulk:
+                length = min(length, _BULK_HEADER_BYTES)
+            message[at : at + length] = _exactly(read, section.offset, length)
+            at += section.length
+        message[at:] = END
+        return message
+
+
+def _exactly(read: Read, offset: int, length: int) -> bytes | memoryview:
+    if len(data := read(offset, length)) < length:
+        raise ValueError("truncated: a GRIB message ends after the file does")
+    return data
+
+
+def _number(read: Read, offset: int, length: int) -> int:
+    return int.from_bytes(_exactly(read, offset, length))
+
+
+def _damaged(start: int, what: str) -> ValueError:
+    return ValueError(f"damaged: the GRIB message at byte {start:,} {what}")
+
+
+def _require_end(read: Read, start: int, stop: int) -> None:
+    if _exactly(read, stop - len(END), len(END)) != END:
+        raise _damaged(start, "does not end where it says")
+
+
+def _edition_1(read: Read, start: int) -> Frame:
+    total, at = _number(read, start + 4, 3), start + _INDICATOR_BYTES[1]
+    flags = _number(read, at + 7, 1)
+    sections = []
+    for is_present, is_bulk in ((True, False), (flags & 0x80, False), (flags & 0x40, True)):
+        if is_present:
+            sections.append(Section(at, _number(read, at, 3), is_bulk))
+            at += sections[-1].length
+    length = _number(read, at, 3)
+    if total & _LARGE and length < _LARGE_UNIT:
+        # ECMWF's way past 8 MiB: the total counts units, and the data's length is their excess.
+        total = (total - _LARGE) * _LARGE_UNIT - length + len(END)
+        length = start + total - len(END) - at
+    if not at + 11 <= at + length <= start + total - len(END):
+        raise _damaged(start, "has sections that do not fit it")
+    _require_end(read, start, start + total)
+    is_simple = not _number(read, at + 3, 1) & _NOT_SIMPLE
+    sections.append(Section(at, start + total - len(END) - at, is_simple))
+    return Frame(1, start, start + total, tuple(sections))
+
+
+def _edition_2(read: Read, start: int) -> Iterator[Frame]:
+    """A later field repeats only the sections that differ from the field before it."""
+    end = start + _number(read, start + 8, 8) - len(END)
+    at, number, bitmap = start + _INDICATOR_BYTES[2], 0, None
+    sections: dict[int, Section] = {}
+    while at != end or number != _DATA:
+        previous, head = number, _exactly(read, at, 5)
+        length, number = int.from_bytes(head[:4]), head[4]
+        if number not in _MAY_FOLLOW[previous] or not len(head) <= length <= end - at:
+            raise _damaged(start, "has sections that do not fit it")
+        sections[number] = Section(at, length, number >= _BITMAP)
+        if number == _BITMAP:
+            indicator = _number(read, at + 5, 1)
+            if indicator == _OWN_BITMAP:
+                bitmap = sections[number]
+            elif indicator == _EARLIER_BITMAP:
+                if bitmap is None:
+                    raise _damaged(start, "refers to a bitmap that it lacks")
+                sections[number] = bitmap
+        at += length
+        if number == _DATA:
+            stop = at + len(END) if at == end else at
+            if at == end:
+                _require_end(read, start, stop)
+            yield Frame(2, start, stop, tuple(sections[key] for key in sorted(sections)))
+
+
+def _next_message(read: Read, at: int) -> int | None:
+    """Skips bulletin headers and padding, but not the remains of a message."""
+    start = at
+    while True:
+        block = bytes(read(at, _SEARCHED_AT_ONCE))
+        found = _START.search(block)
+        skipped = block[: found.start()] if found else block
+        if END in skipped and not skipped.isascii():
+            raise _damaged(start, "lacks its start")
+        if found:
+            return at + found.start()
+        if len(block) < _SEARCHED_AT_ONCE:
+            if b"GRIB" in block[-7:]:
+                raise ValueError("truncated: a GRIB message ends after the file does")
+            return None
+        at += len(block) - _INDICATOR_BYTES[1]
+
+
+def frames(read: Read) -> Iterator[Frame]:
+    """Every field, in the file's order."""
+    at = 0
+    while (start := _next_message(read, at)) is not None:
+        is_old = _number(read, start + 7, 1) == 1
+        for frame in [_edition_1(read, start)] if is_old else _edition_2(read, start):
+            at = frame.stop
+            yield frame
+
+
+def last_field(chunk: memoryview) -> memoryview | bytearray:
+    """The field that a chunk means, as a message of its own."""
+
+    def read(offset: int, length: int) -> memoryview:
+        return chunk[offset : offset + length]
+
+    found = []
+    for frame in frames(read):
+        found.append(frame)
+        if frame.stop == len(chunk):
+            break
+    if not found or found[0].start != found[-1].start:
+        raise ValueError("it is not one GRIB message")
+    last = found[-1]
+    if len(found) == 1 and last.stop != last.sections[-1].offset + last.sections[-1].length:
+        return chunk[last.start : last.stop]
+    return last.message(read)
