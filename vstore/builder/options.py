@@ -9,8 +9,8 @@ import yaml
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError, field_validator
 
 from vstore.builder.name_patterns import name_pattern
-from vstore.builder.sources import cf
 from vstore.errors import UsageError, unknown_name
+from vstore.schema.time_units import require_time_units
 from vstore.schema.values import Attrs, decode_text
 from vstore.storage.location import PathLike
 
@@ -71,7 +71,7 @@ class Options(BaseModel):
     @classmethod
     def _cf_units(cls, units: str) -> str:
         if units:
-            cf.split_time_units(units)
+            require_time_units(units)
         return units
 
     @field_validator("time_from_name")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from vstore.builder.sources.source import FileVariable
-from vstore.schema import dates
+from vstore.schema import dates, time_units
 from vstore.schema.catalog import Role
 from vstore.schema.layout import Coding
 from vstore.schema.records import UnfitFileError
@@ -67,39 +67,23 @@ def unit_meaning(units: str) -> str:
 
 
 def has_time_units(variable: FileVariable) -> bool:
-    return variable.is_number and bool(re.search(r"\ssince\s", variable.text("units"), re.I))
+    return variable.is_number and time_units.is_relative(variable.text("units"))
 
 
-def split_time_units(units: str) -> tuple[str, str]:
-    match = re.fullmatch(r"\s*(\w+)\s+since\s+(\S.*?)\s*", units, re.I)
-    if not match:
-        raise ValueError(f"{units!r} is not of the form 'hours since 2000-01-01 00:00'")
-    return match[1].lower(), match[2]
-
-
-@lru_cache(maxsize=1024)
-def parse_time_units(units: str, calendar: str) -> tuple[int, int]:
-    """The unit and the epoch, in nanoseconds."""
-    unit, epoch = split_time_units(units)
-    if unit in ("month", "months") and calendar == "360_day":
-        size = 30 * dates.DAY
-    elif unit in dates.UNIT_NAMES:
-        size = dates.UNIT_NAMES[unit]
-    else:
-        raise ValueError(f"{unit} have no fixed length in {units!r}")
-    if re.match(r"\d\d?-", epoch) and not re.match(r"0?[01]-0?1-0?1(?!\d)", epoch):
-        raise ValueError(f"the order of year, month and day is ambiguous in {units!r}")
-    return size, dates.parse_date(epoch, calendar)
+def duration_unit(units: str) -> int | None:
+    """The nanoseconds in a unit of time. Here "m" is a metre, and "S" a siemens."""
+    word = units.lower() if len(units) > 2 else units
+    return None if word == "m" else dates.UNIT_NAMES.get(word)
 
 
 def _canonical_time_units(variable: FileVariable) -> tuple[str | None, str | None]:
+    if not has_time_units(variable):
+        return None, None
     try:
         calendar = dates.calendar_name(variable.attrs.get("calendar"))
-        size, epoch = parse_time_units(variable.text("units"), calendar)
+        return time_units.units_for_xarray(variable.text("units"), calendar), calendar
     except ValueError:
         return None, None
-    unit = next((name for name, length in dates.UNITS.items() if length == size), "months")
-    return f"{unit} since {dates.to_cftime(epoch, calendar).isoformat(' ')}", calendar
 
 
 def stored_dtype(variable: FileVariable) -> np.dtype[Any]:
@@ -169,9 +153,9 @@ def declared_coding(variable: FileVariable) -> Coding:
     # Only `_FillValue`, the first, can be infinite in Zarr's attributes.
     fills = (*(str(fill) for fill in stored if fill is not None and math.isinf(fill)), *finite)
     scale, offset = _factor(variable, "scale_factor"), _factor(variable, "add_offset")
-    time_units, calendar = _canonical_time_units(variable)
+    units, calendar = _canonical_time_units(variable)
     if scale is None and offset is None:
-        return Coding(fills, time_units=time_units, calendar=calendar)
+        return Coding(fills, time_units=units, calendar=calendar)
     # xarray's choice: float32 only if the attributes are, and it can hold the stored integers.
     single = isinstance(scale, np.float32) and (offset is None or isinstance(offset, np.float32))
     wide = offset is not None and variable.itemsize == 4 and stored_dtype(variable).kind in "iu"
@@ -180,7 +164,7 @@ def declared_coding(variable: FileVariable) -> Coding:
         None if scale is None else float(scale),
         None if offset is None else float(offset),
         "float32" if single and not wide else "float64",
-        time_units,
+        units,
         calendar,
     )
 

@@ -9,12 +9,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from vstore.builder.plan.fit import NO_TIME, Piece, keeps_stored_values
-from vstore.builder.scan.times import MICROSECOND, decode_numbers
 from vstore.builder.sources.opening import open_scanned
 from vstore.builder.sources.source import SLAB_BYTES, Source
 from vstore.schema.catalog import ArrayEntry
 from vstore.schema.layout import Coding, axis_order
 from vstore.schema.records import FileRecord, VariableRecord
+from vstore.schema.time_units import MICROSECOND, decode_numbers
 from vstore.schema.values import Array, boxes
 from vstore.storage.location import Location
 
