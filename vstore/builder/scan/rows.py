@@ -31,17 +31,22 @@ def _cut(table: Array, chunks: list[int], axis: int, length: int, itemsize: int)
     return table
 
 
-def as_rows(record: VariableRecord, found: Chunks, shape: Sequence[int]) -> VariableRecord:
-    """The record with its layout and table. `shape` is the variable's, time included."""
+def as_rows(record: VariableRecord, found: Chunks, shape: Sequence[int], stacked: Sequence[int] = ()) -> VariableRecord:
+    """The record with its layout and table. `shape` is the variable's, time included.
+
+    `stacked` are the axes besides time along which files are joined.
+    """
     assert found.table is not None
     table, chunks, axis = found.table, list(found.shape), record.time_axis
     itemsize = np.dtype(record.dtype).itemsize
     is_contiguous = axis == 0 and not found.codecs and table.size == 3 and bool(table.flat[0] == 0)
     if not found.codecs:
         last = -1
-        if axis is not None:
-            layer = math.prod(chunks[axis + 1 :]) * itemsize
-            last = axis if math.prod(chunks[:axis]) == 1 or layer >= _WORTH_A_REFERENCE else -1
+        for at in stacked if axis is None else (*stacked, axis):
+            layer = math.prod(chunks[at + 1 :]) * itemsize
+            is_leading = math.prod(chunks[:at]) == 1 or (stacked and at <= len(stacked))
+            if is_leading or layer >= _WORTH_A_REFERENCE:
+                last = max(last, at)
         for at in range(len(chunks)):
             if at <= last or math.prod(chunks) * itemsize > _LARGEST_CUT:
                 table = _cut(table, chunks, at, shape[at], itemsize)
@@ -55,7 +60,7 @@ def as_rows(record: VariableRecord, found: Chunks, shape: Sequence[int]) -> Vari
         table=Ints.pack(lines),
         obstructed_share=float((lines[:, 0] == NATIVE).mean()),
         has_unwritten=bool((lines[:, 0] == MISSING).any()),
-        is_contiguous=is_contiguous and len(lines) == shape[0],
+        is_contiguous=is_contiguous and not stacked and len(lines) == shape[0],
     )
 
 

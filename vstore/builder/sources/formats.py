@@ -3,7 +3,7 @@
 import pkgutil
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +29,8 @@ class Format:
     """A file with such a name that is of no format is a problem, and not passed over."""
     may_be_gzipped: bool = False
     """Its codec takes a whole file, so a gzipped file of one field can be one chunk."""
+    has_runs: bool = False
+    """Its parser takes `forecasts`, which lays fields out by run and lead."""
 
 
 def _is_odim(file: Any) -> bool:
@@ -56,6 +58,7 @@ FORMATS = (
         rb".{0,1024}?GRIB...[\x01\x02]",
         suffixes=(".grib", ".grib1", ".grib2", ".grb", ".grb1", ".grb2"),
         may_be_gzipped=True,
+        has_runs=True,
     ),
 )
 """The first that fits a file is its format."""
@@ -63,47 +66,54 @@ FORMATS = (
 SUFFIXES = tuple(suffix for row in FORMATS for suffix in row.suffixes)
 
 
-def recognise(view: View) -> Format | None:
-    """The format by the first bytes alone, so that nothing can crash: all HDF5 is `NETCDF4`."""
-    head = view.read(0, _HEAD_BYTES)
-    if head.startswith(_HDF5_SIGNATURE):
-        return NETCDF4
-    for row in FORMATS:
-        if row.start and re.match(row.start, head, re.DOTALL):
-            return row
-    offset = _SMALLEST_USER_BLOCK
+def _hdf5_start(view: View) -> int | None:
+    """Where the signature is: a user block, whose size is a power of two, may come first."""
+    offset = 0
     while offset < view.size:
         if view.read(offset, len(_HDF5_SIGNATURE)) == _HDF5_SIGNATURE:
-            return NETCDF4
-        offset *= 2
+            return offset
+        offset = 2 * offset or _SMALLEST_USER_BLOCK
     return None
 
 
+def recognise(view: View) -> Format | None:
+    """The format by the first bytes alone, so that nothing can crash: all HDF5 is `NETCDF4`."""
+    head = view.read(0, _HEAD_BYTES)
+    if not head.startswith(_HDF5_SIGNATURE):
+        for row in FORMATS:
+            if row.start and re.match(row.start, head, re.DOTALL):
+                return row
+    return None if _hdf5_start(view) is None else NETCDF4
+
+
 @contextmanager
-def open_source(view: View) -> Iterator[Source]:
+def open_source(view: View, *, forecasts: bool = False) -> Iterator[Source]:
     """The variables that the bytes hold. Chunk offsets count from the view's start."""
-    with view.failures_first(), _open(view) as source:
-        yield source
+    with view.failures_first(), ExitStack() as stack:
+        yield _open(view, stack, forecasts)
 
 
-@contextmanager
-def _open(view: View) -> Iterator[Source]:
+def _open(view: View, stack: ExitStack, forecasts: bool) -> Source:
     found = recognise(view)
     if found is None:
         if not view.size:
             raise unreadable("the file is empty")
         raise unreadable(f"not a NetCDF file: it starts with {view.read(0, 8)!r}")
+    if found is NETCDF3:
+        from vstore.builder.sources.netcdf.classic import ClassicSource
+
+        return ClassicSource(view)
     if found is NETCDF4:
-        from vstore.builder.sources.netcdf import open_hdf5
+        from vstore.builder.sources.netcdf.hdf5 import HDF5Source, open_hdf5
 
-        with open_hdf5(view) as file:
-            found = next(row for row in FORMATS if row.in_hdf5 and row.in_hdf5(file))
-    if not found.parser:
-        from vstore.builder.sources.netcdf import open_view
-
-        with open_view(view) as source:
-            yield source
-        return
+        # HDF5's versions disagree on whether addresses count the user block, so it is cut off.
+        start = _hdf5_start(view) or 0
+        content = view.part(start, view.size) if start else view
+        file = stack.enter_context(open_hdf5(content))
+        found = next(row for row in FORMATS if row.in_hdf5 and row.in_hdf5(file))
+        if found is NETCDF4:
+            return HDF5Source(file, content, start)
     from vstore.builder.sources.manifests import parse
 
-    yield parse(pkgutil.resolve_name(f"{__package__}.{found.parser}")(), view)
+    parser = pkgutil.resolve_name(f"{__package__}.{found.parser}")
+    return parse(parser(forecasts=forecasts) if found.has_runs else parser(), view)

@@ -3,24 +3,20 @@
 import base64
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
+import xxhash
 import zarr
 from obspec_utils.registry import ObjectStoreRegistry
 from virtualizarr.manifests import ManifestArray, ManifestGroup, ManifestStore
 
-from vstore.builder.sources.source import (
-    Chunks,
-    FileVariable,
-    digest_of_chunks,
-    empty_table,
-    require_readable,
-    require_within,
-)
+from vstore.builder.sources.source import Chunks, FileVariable, empty_table, require_readable, within_view
 from vstore.builder.sources.view import View, ViewStore
 from vstore.schema.catalog import NATIVE
-from vstore.schema.codecs import CODECS
+from vstore.schema.codecs import from_zarr
 from vstore.schema.values import Array, Attrs, Fingerprint, join_path
 
 URL = "view://source/file"
@@ -32,14 +28,15 @@ _INLINED = "__inlined__"
 class ParsedStore(ManifestStore):
     """What our parsers return: a `ManifestStore` that also names what it leaves out.
 
-    `refused` gives, for each variable that cannot be read exactly, the reason.
+    `refused` gives, for each variable that cannot be read exactly, the reason. `aliases` gives
+    other names by which a variable can be chosen.
     """
 
     def __init__(
-        self, root: ManifestGroup, *, registry: Any, refused: Mapping[str, str] | None = None
+        self, root: ManifestGroup, *, registry: Any, refused: Mapping[str, str] | None = None, aliases: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
         super().__init__(root, registry=registry)
-        self.root, self.refused = root, dict(refused or {})
+        self.root, self.refused, self.aliases = root, dict(refused or {}), dict(aliases or {})
 
 
 def view_at(url: str, registry: Any) -> View:
@@ -58,6 +55,18 @@ def registry_of(view: View) -> Any:
 
 def parse(parser: Any, view: View) -> "ManifestSource":
     return ManifestSource(parser(URL, registry_of(view)), view)
+
+
+def arrays_of(parser: Any, view: View) -> dict[str, ManifestArray]:
+    """The arrays of one of VirtualiZarr's own parsers, whose store shows them only to xarray."""
+    with warnings.catch_warnings(action="ignore"):
+        store = parser(URL, registry_of(view))
+        dataset = store.to_virtual_dataset(loadable_variables=[], decode_times=False)
+    arrays = {}
+    for name, variable in dataset.variables.items():
+        metadata = replace(variable.data.metadata, dimension_names=variable.dims)
+        arrays[str(name)] = ManifestArray(metadata, variable.data.manifest)
+    return arrays
 
 
 def _declared_attributes(array: ManifestArray) -> Attrs:
@@ -84,15 +93,51 @@ def _stored_dtype(array: ManifestArray) -> np.dtype[Any] | None:
     return dtype.newbyteorder(">" if is_big else "<")
 
 
-def _codecs(array: ManifestArray) -> tuple[Any, ...] | None:
-    """The array's codecs as a layout names them, if it can."""
-    first, *others = _codec_documents(array)
-    names = tuple(document["name"].removeprefix("numcodecs.") for document in others)
-    itemsize = array.dtype.itemsize
-    sizes = {other.get("configuration", {}).get("elementsize", itemsize) for other in others}
-    if first["name"] != "bytes" or set(names) - set(CODECS) or sizes - {itemsize}:
+def variable_of(group: str, name: str, array: ManifestArray) -> FileVariable:
+    dims = tuple(map(str, array.metadata.dimension_names or ()))
+    attrs = _declared_attributes(array)
+    return FileVariable(group, name, dims, array.shape, _stored_dtype(array), attrs)
+
+
+def chunks_of(
+    variable: FileVariable, array: ManifestArray, files: Mapping[str, int] = {URL: 0}
+) -> Chunks:
+    """The array's references. `files` numbers the URLs that they may hold."""
+    documents = _codec_documents(array)
+    try:
+        codecs = from_zarr(documents)
+    except ValueError as error:
+        return Chunks(variable.nbytes, obstacle=str(error))
+    settings = [document.get("configuration", {}) for document in documents]
+    if any(one.get("elementsize", variable.itemsize) != variable.itemsize for one in settings):
+        return Chunks(variable.nbytes, obstacle="its shuffle is not by whole values")
+    shape = tuple(array.metadata.chunks)
+    table, obstacle, stored_bytes = empty_table(variable, shape), "", 0
+    for position, entry in array.manifest.iter_refs():
+        stored_bytes += entry["length"]
+        if entry["path"] == _INLINED:
+            table[position[: len(shape)]] = NATIVE, 0, 0
+            obstacle = "its values are computed or held inline"
+        else:
+            table[position[: len(shape)]] = files[entry["path"]], entry["offset"], entry["length"]
+    return Chunks(stored_bytes, shape, codecs, table, obstacle)
+
+
+def _whole_inlined(array: ManifestArray) -> bytes | None:
+    """The bytes of an array of numbers that is one uncompressed chunk in memory."""
+    metadata = array.metadata
+    if array.dtype.kind not in "iuf" or len(metadata.codecs) > 1 or metadata.chunks != array.shape:
         return None
-    return names
+    if _codec_documents(array)[0]["name"] != "bytes":
+        return None
+    key: Any = ".".join("0" * array.ndim) or "c"
+    return array.manifest[key].get("data")
+
+
+@lru_cache(maxsize=8)
+def _inlined_digest(data: bytes) -> str:
+    """Parsers give every file of a grid the same object, whose own hash Python remembers."""
+    return xxhash.xxh3_128_hexdigest(data)
 
 
 class ManifestSource:
@@ -107,13 +152,13 @@ class ManifestSource:
         for path, reason in store.refused.items():
             group, _, name = path.rpartition("/")
             self.variables[path] = FileVariable(group, name, (), (), None, {}, refusal=reason)
+        for path in store.aliases.keys() & self.variables.keys():
+            self.variables[path].aliases = tuple(store.aliases[path])
 
     def _collect(self, path: str, group: ManifestGroup) -> None:
         self.groups[path] = dict(group.metadata.attributes)
         for name, array in group.arrays.items():
-            dims = tuple(map(str, array.metadata.dimension_names or ()))
-            attrs = _declared_attributes(array)
-            variable = FileVariable(path, name, dims, array.shape, _stored_dtype(array), attrs)
+            variable = variable_of(path, name, array)
             self._arrays[variable.path], self.variables[variable.path] = array, variable
         for name, child in group.groups.items():
             self._collect(join_path(path, name), child)
@@ -121,12 +166,12 @@ class ManifestSource:
     def read(self, path: str, region: Sequence[slice]) -> Array:
         variable = self.variables[path]
         require_readable([variable])
+        if data := _whole_inlined(self._arrays[path]):
+            whole = np.frombuffer(data, variable.dtype).reshape(variable.shape)
+            return np.array(whole[tuple(region)], variable.dtype)
         with warnings.catch_warnings(action="ignore"):  # Of codecs that are not in Zarr's spec.
             array = zarr.open_array(self._store, path=path, mode="r", zarr_format=3)
             return np.asarray(array[tuple(region)]).astype(variable.dtype, copy=False)
-
-    def stored_digest(self, table: Array) -> str | None:
-        return digest_of_chunks(self._view, table)
 
     def chunks(self, variables: Sequence[FileVariable]) -> dict[str, Chunks]:
         require_readable(variables)
@@ -134,18 +179,7 @@ class ManifestSource:
 
     def _chunks(self, variable: FileVariable) -> Chunks:
         array = self._arrays[variable.path]
-        codecs = _codecs(array)
-        if codecs is None:
-            names = tuple(document["name"] for document in _codec_documents(array))
-            return Chunks(variable.nbytes, obstacle=f"vstore cannot reference the codecs {names}")
-        shape = tuple(array.metadata.chunks)
-        table, obstacle, stored_bytes = empty_table(variable, shape), "", 0
-        for position, entry in array.manifest.iter_refs():
-            stored_bytes += entry["length"]
-            if entry["path"] == _INLINED:
-                table[position[: len(shape)]] = NATIVE, 0, 0
-                obstacle = "its values are computed or held inline"
-            else:
-                table[position[: len(shape)]] = 0, entry["offset"], entry["length"]
-        require_within(self._view, variable, table)
-        return Chunks(stored_bytes, shape, codecs, table, obstacle)
+        chunks = chunks_of(variable, array)
+        if data := _whole_inlined(array):
+            return replace(chunks, stored_digest=partial(_inlined_digest, data))
+        return within_view(self._view, variable, chunks)

@@ -1,8 +1,9 @@
 """The view of one source that scanning, copying and comparing share."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,6 +11,7 @@ import xxhash
 
 from vstore.builder.sources.view import View
 from vstore.schema.catalog import MISSING
+from vstore.schema.layout import Codecs
 from vstore.schema.records import UnfitFileError, unreadable
 from vstore.schema.values import Array, Attrs, Fingerprint, boxes, join_path
 
@@ -17,7 +19,9 @@ MAGIC = (b"CDF\x01", b"CDF\x02", b"CDF\x05", b"\x89HDF\r\n\x1a\n")
 SLAB_BYTES = 1 << 25
 MAX_CHUNKS = 20_000_000
 
-_HASHED_AT_ONCE = 1 << 18
+_HASHED_AT_ONCE = 1 << 17
+_ENDING_IN_A_CHECKSUM = ("zlib", "gzip", "fletcher32")
+_END_BYTES = 1 << 10
 
 
 @dataclass
@@ -32,6 +36,8 @@ class FileVariable:
     attrs: Attrs
     refusal: str = ""
     """Why its values cannot be read exactly. Only choosing it is an error."""
+    aliases: tuple[str, ...] = ()
+    """Other names by which it can be chosen."""
 
     @property
     def path(self) -> str:
@@ -60,9 +66,11 @@ class Chunks:
 
     stored_bytes: int
     shape: tuple[int, ...] = ()
-    codecs: tuple[str, ...] = ()
+    codecs: Codecs = ()
     table: Array | None = None
     obstacle: str = ""
+    stored_digest: Callable[[], str | None] = lambda: None  # noqa: E731
+    """Gives a hash of the chunks as they are stored, if that is cheaper than decoding them."""
 
 
 class Source(Protocol):
@@ -76,9 +84,6 @@ class Source(Protocol):
 
     def chunks(self, variables: Sequence[FileVariable]) -> dict[str, Chunks]:
         """The chunk references of numeric variables, by path."""
-
-    def stored_digest(self, table: Array) -> str | None:
-        """A hash of the chunks' bytes as they are stored, if that is cheap to have."""
 
 
 def empty_table(variable: FileVariable, chunks: Sequence[int]) -> Array:
@@ -102,20 +107,29 @@ def require_readable(variables: Iterable[FileVariable]) -> None:
         )
 
 
-def require_within(view: View, variable: FileVariable, table: Array) -> None:
-    end = int((table[..., 1] + table[..., 2]).max(initial=0))
+def within_view(view: View, variable: FileVariable, chunks: Chunks) -> Chunks:
+    """The chunks of a file, refused if it ends before they do, and able to hash themselves."""
+    if chunks.table is None:
+        return chunks
+    lines = chunks.table.reshape(-1, 3)
+    end = int((lines[:, 1] + lines[:, 2]).max(initial=0))
     if end > view.size:
         found = f"truncated: its data ends at byte {end:,} of {view.size:,}"
         raise unreadable(found, variable.path)
+    return replace(chunks, stored_digest=partial(_digest, view, lines.copy(), chunks.codecs))
 
 
-def digest_of_chunks(view: View, table: Array) -> str | None:
-    if (table[..., 0] < 0).any():
+def _digest(view: View, lines: Array, codecs: Codecs) -> str | None:
+    """In a bucket, a chunk that ends in a checksum of its content is known by its size and end."""
+    if (lines[:, 0] < 0).any():
         return None
-    digest = xxhash.xxh3_128()
-    for _, offset, length in table.reshape(-1, 3).tolist():
-        for at in range(offset, offset + length, _HASHED_AT_ONCE):
-            digest.update(view.read(at, min(_HASHED_AT_ONCE, offset + length - at)))
+    by_checksum = view.is_remote and bool(codecs) and codecs[-1] in _ENDING_IN_A_CHECKSUM
+    at_once = SLAB_BYTES if view.is_remote else _HASHED_AT_ONCE
+    digest = xxhash.xxh3_128(lines[:, 2].tobytes())
+    for _, start, length in lines.tolist():
+        end = start + length
+        for at in range(max(start, end - _END_BYTES) if by_checksum else start, end, at_once):
+            digest.update(view.read(at, min(at_once, end - at)))
     return digest.hexdigest()
 
 

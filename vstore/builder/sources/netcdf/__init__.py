@@ -1,0 +1,1 @@
+"""NetCDF3 and NetCDF4, from a view of their bytes: headers, chunk addresses and values."""

@@ -1,0 +1,185 @@
+"""The chunk addresses of HDF5 datasets: VirtualiZarr's, with checks for what it overlooks.
+
+Its parser takes ten times as long as the rest of a file's scan, so a process has it parse one
+dataset of each kind. Others with the same type, layout and filters need only their chunk index.
+"""
+
+import math
+import posixpath
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import h5py
+import numpy as np
+from h5py import h5d, h5t
+
+from vstore.builder.sources.netcdf.header import Stored
+from vstore.builder.sources.source import Chunks, FileVariable, empty_table, within_view
+from vstore.builder.sources.view import View
+from vstore.schema.catalog import NATIVE
+from vstore.schema.layout import Codecs
+from vstore.schema.records import unreadable
+from vstore.schema.values import Array
+
+MAX_CHUNK_BYTES = 2**31 - 2**16
+
+_BUILT_IN_FILTERS = {1: "zlib", 2: "shuffle", 3: "fletcher32"}
+_FILTERS = _BUILT_IN_FILTERS | {307: "bz2", 32001: "blosc", 32015: "zstd"}
+_NUMBER_ATTRIBUTES = ("_FillValue", "missing_value", "scale_factor", "add_offset")
+_TEXT_ATTRIBUTES = ("units", "coordinates", "bounds", "_Unsigned")
+
+type _Filter = tuple[int, int, tuple[int, ...], bytes]
+"""Its number, flags, settings and name."""
+
+_parsed_kinds: dict[object, Codecs] = {}
+
+
+def locate(view: View, stored: Stored, in_plain_group: bool) -> Chunks:
+    variable, properties = stored.variable, stored.properties
+    filters = tuple(map(properties.get_filter, range(properties.get_nfilters())))
+    if obstacle := _obstacle(stored, filters):
+        return Chunks(stored.id.get_storage_size(), obstacle=obstacle)
+    index = _ChunkIndex(stored)
+    if filters and math.prod(index.shape) * variable.itemsize > MAX_CHUNK_BYTES:
+        raise unreadable("its compressed chunks hold over 2 GiB each", variable.path)
+    kind = variable.dtype, properties.get_layout(), filters
+    if kind in _parsed_kinds:
+        chunks = index.chunks(_parsed_kinds[kind])
+    elif not in_plain_group or _parser_fails_on(stored, filters, index):
+        chunks = index.chunks(tuple(_FILTERS[number] for number, *_ in filters))
+    else:
+        chunks = _parse(view, stored)
+        _parsed_kinds[kind] = chunks.codecs
+    return within_view(view, variable, _checked(stored, chunks, index))
+
+
+def _obstacle(stored: Stored, filters: Sequence[_Filter]) -> str:
+    """Why none of the dataset's chunks can be referenced."""
+    variable, layout = stored.variable, stored.properties.get_layout()
+    if layout == h5d.COMPACT:
+        return "HDF5's compact layout has no byte range"
+    if layout == h5d.CONTIGUOUS and stored.shape != variable.shape:
+        return "its shape is not that of its dimensions"
+    kind = stored.id.get_type()
+    if kind.get_class() != h5t.ENUM and kind != h5t.py_create(variable.dtype):
+        return "its numbers are not stored in a standard type"
+    earlier: list[str] = []
+    for number, _, settings, name in filters:
+        if number not in _FILTERS:
+            return f"Zarr has no codec for the filter {name.decode() or number}"
+        if _FILTERS[number] == "shuffle":
+            # numcodecs shuffles whole elements only; the checksum adds four bytes.
+            whole = not earlier or (earlier == ["fletcher32"] and variable.itemsize <= 4)
+            if not whole or settings[:1] != (variable.itemsize,):
+                return "Zarr cannot undo a shuffle that follows another filter"
+        earlier.append(_FILTERS[number])
+    return ""
+
+
+class _ChunkIndex:
+    """HDF5's own list of the written chunks, which alone has their filter masks."""
+
+    def __init__(self, stored: Stored) -> None:
+        self._variable = variable = stored.variable
+        is_chunked = stored.properties.get_layout() == h5d.CHUNKED
+        self.shape = stored.properties.get_chunk() if is_chunked else stored.shape
+        self._table = empty_table(variable, self.shape)
+        entries: list[Any] = []
+        if is_chunked:
+            stored.id.chunk_iter(entries.append)
+        elif size := stored.id.get_storage_size():
+            entries.append(((0,) * len(self.shape), 0, stored.id.get_offset(), size))
+        rank = len(self.shape)
+        lines = np.array([(*corner, *rest) for corner, *rest in entries], np.int64)
+        lines = lines.reshape(-1, rank + 3)
+        lines = lines[(lines[:, :rank] < variable.shape).all(axis=1)]
+        self.corners = lines[:, :rank]
+        self.masks, self.offsets, self.sizes = lines[:, rank:].T
+
+    def mark(self, table: Array, chosen: Any, line: Any) -> None:
+        positions = self.corners[chosen] // np.array(self.shape, np.int64)
+        # The leading axis lets a scalar's table be indexed like any other.
+        table[None][(np.zeros(len(positions), int), *positions.T)] = line
+
+    def chunks(self, codecs: Codecs) -> Chunks:
+        lines = np.stack([np.zeros_like(self.sizes), self.offsets, self.sizes], axis=1)
+        self.mark(self._table, ..., lines)
+        return Chunks(int(self.sizes.sum()), self.shape, codecs, self._table)
+
+
+def _has_usual_attributes(variable: FileVariable) -> bool:
+    """Whether xarray, through which the parser hands out its arrays, can decode them."""
+    attrs = variable.attrs
+    return (
+        all(isinstance(attrs.get(name, np.int8(0)), np.number) for name in _NUMBER_ATTRIBUTES)
+        and all(isinstance(attrs.get(name, ""), str) for name in _TEXT_ATTRIBUTES)
+        and ("_FillValue" not in attrs or attrs["_FillValue"].dtype.str[1:] == _type(variable))
+        and not attrs.keys() & {"dtype", "_Encoding"}
+    )
+
+
+def _type(variable: FileVariable) -> str:
+    return np.dtype(variable.dtype).str[1:]
+
+
+def _parser_fails_on(stored: Stored, filters: Sequence[_Filter], index: _ChunkIndex) -> bool:
+    """The known cases in which VirtualiZarr 2.8 raises, or gives another array than netCDF-C."""
+    variable, dataset = stored.variable, h5py.Dataset(stored.id)
+    return (
+        # It cannot decode Latin-1 text, or hold references and compound values.
+        not stored.has_plain_attributes
+        or not _has_usual_attributes(variable)
+        # It has no codec for bzip2, and takes the settings of other plugins for granted.
+        or any(number not in _BUILT_IN_FILTERS for number, *_ in filters)
+        # It leaves out a variable that was never written.
+        or not len(index.sizes)
+        # It does not know that an unlimited dimension may outgrow a variable.
+        or stored.shape != variable.shape
+        # It trims an uncompressed chunk that is larger than its array.
+        or (not filters and any(np.greater(index.shape, stored.shape)))
+        # It refuses an axis with several scales, and reads all values of a scale.
+        or any(len(axis) > 1 for axis in dataset.dims)
+        or dataset.is_scale
+        # It takes enumerations for booleans, and cannot find a name that is not UTF-8.
+        or stored.id.get_type().get_class() == h5t.ENUM
+        or not isinstance(dataset.name, str)
+    )
+
+
+def _parse(view: View, stored: Stored) -> Chunks:
+    from virtualizarr.parsers import HDFParser
+
+    from vstore.builder.sources import manifests
+
+    dataset = h5py.Dataset(stored.id)
+    group, name = posixpath.split(dataset.name)
+    others = set(dataset.parent) - {name}
+    parser = HDFParser(group, others, reader_factory=lambda *_: view.file())
+    array = manifests.arrays_of(parser, view)[name]
+    return manifests.chunks_of(stored.variable, array)
+
+
+def _checked(stored: Stored, chunks: Chunks, index: _ChunkIndex) -> Chunks:
+    """The chunks, with those marked for copying that Zarr would read otherwise than HDF5."""
+    assert chunks.table is not None
+    variable = stored.variable
+    ends = index.corners + np.array(index.shape, np.int64)
+    is_partial = ends > stored.shape
+    raw_bytes = math.prod(index.shape) * variable.itemsize
+    faults = {
+        "a chunk's filter mask skips a filter": index.masks != 0,
+        # h5py does not show this option, but such a chunk has its full size.
+        "HDF5 may have left its partial chunks unfiltered": (
+            is_partial.any(axis=1) & (index.sizes == raw_bytes) & bool(chunks.codecs)
+        ),
+        # Past the dataset's end, its last chunk may hold anything.
+        "it ends within a chunk, before its dimension does": (
+            is_partial & np.less(stored.shape, variable.shape)
+        ).any(axis=1),
+    }
+    for obstacle, affected in faults.items():
+        if affected.any():
+            index.mark(chunks.table, affected, (NATIVE, 0, 0))
+            chunks = replace(chunks, obstacle=obstacle)
+    return chunks
