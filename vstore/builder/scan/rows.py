@@ -31,7 +31,9 @@ def _cut(table: Array, chunks: list[int], axis: int, length: int, itemsize: int)
     return table
 
 
-def as_rows(record: VariableRecord, found: Chunks, shape: Sequence[int], stacked: Sequence[int] = ()) -> VariableRecord:
+def as_rows(
+    record: VariableRecord, found: Chunks, shape: Sequence[int], stacked: Sequence[int] = ()
+) -> VariableRecord:
     """The record with its layout and table. `shape` is the variable's, time included.
 
     `stacked` are the axes besides time along which files are joined.

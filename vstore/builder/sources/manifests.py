@@ -13,7 +13,13 @@ import zarr
 from obspec_utils.registry import ObjectStoreRegistry
 from virtualizarr.manifests import ManifestArray, ManifestGroup, ManifestStore
 
-from vstore.builder.sources.source import Chunks, FileVariable, empty_table, require_readable, within_view
+from vstore.builder.sources.source import (
+    Chunks,
+    FileVariable,
+    empty_table,
+    require_readable,
+    within_view,
+)
 from vstore.builder.sources.view import View, ViewStore
 from vstore.schema.catalog import NATIVE
 from vstore.schema.codecs import from_zarr
@@ -33,7 +39,12 @@ class ParsedStore(ManifestStore):
     """
 
     def __init__(
-        self, root: ManifestGroup, *, registry: Any, refused: Mapping[str, str] | None = None, aliases: Mapping[str, Sequence[str]] | None = None,
+        self,
+        root: ManifestGroup,
+        *,
+        registry: Any,
+        refused: Mapping[str, str] | None = None,
+        aliases: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
         super().__init__(root, registry=registry)
         self.root, self.refused, self.aliases = root, dict(refused or {}), dict(aliases or {})
@@ -172,6 +183,9 @@ class ManifestSource:
         with warnings.catch_warnings(action="ignore"):  # Of codecs that are not in Zarr's spec.
             array = zarr.open_array(self._store, path=path, mode="r", zarr_format=3)
             return np.asarray(array[tuple(region)]).astype(variable.dtype, copy=False)
+
+    def stored_digest(self, table: Array) -> None:
+        return None
 
     def chunks(self, variables: Sequence[FileVariable]) -> dict[str, Chunks]:
         require_readable(variables)

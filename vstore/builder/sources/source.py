@@ -69,7 +69,7 @@ class Chunks:
     codecs: Codecs = ()
     table: Array | None = None
     obstacle: str = ""
-    stored_digest: Callable[[], str | None] = lambda: None  # noqa: E731
+    stored_digest: Callable[[], str | None] = lambda: None
     """Gives a hash of the chunks as they are stored, if that is cheaper than decoding them."""
 
 

@@ -58,6 +58,9 @@ class HDF5Source:
             h5py.Dataset(stored.id).read_direct(values, present, into)
         return values
 
+    def stored_digest(self, table: Array) -> None:
+        return None
+
     def chunks(self, variables: Sequence[FileVariable]) -> dict[str, Chunks]:
         require_readable(variables)
         found = {}
