@@ -87,7 +87,10 @@ class Message:
         return int(self._eccodes.codes_get_size(self._handle, key))
 
     def array(self, key: str, kind: type = float) -> Array:
-        values: Array = self._eccodes.codes_get_array(self._handle, key, kind)
+        try:
+            values: Array = self._eccodes.codes_get_array(self._handle, key, kind)
+        except self._eccodes.CodesInternalError as error:
+            raise ValueError(f"ecCodes cannot give its {key}: {error}") from None
         return values
 
     def set(self, key: str, value: float) -> None:

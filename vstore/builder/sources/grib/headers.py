@@ -1,0 +1,195 @@
+"""What the headers of one GRIB field say: which quantity it is, and for which time and level."""
+
+import re
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from vstore.builder.sources.grib.grids import Grid, grid_of
+from vstore.builder.sources.grib.names import Identity
+from vstore.codecs.grib.framing import Frame
+from vstore.codecs.grib.library import Message
+from vstore.schema.values import Attrs
+
+_EPOCH, _SECOND = datetime(1970, 1, 1), timedelta(seconds=1)
+_UNIT_SECONDS = {
+    0: 60,
+    1: 3600,
+    2: 86400,
+    10: 10800,
+    11: 21600,
+    12: 43200,
+    13: 1,
+    14: 900,
+    15: 1800,
+}
+_SPECTRUM_KEYS = ("directionNumber", "frequencyNumber")
+_VARIANT_KEYS = {
+    "percentileValue": "percentile",
+    "quantileValue": "quantile",
+    "derivedForecast": "derived",
+    "probabilityType": "probability",
+    "lowerLimit": "lower",
+    "upperLimit": "upper",
+    "constituentType": "constituent",
+    "aerosolType": "aerosol",
+    "scaledValueOfFirstSize": "size",
+    "scaledValueOfFirstWavelength": "wavelength",
+    "scaledValueOfCentralWaveNumber": "wavenumber",
+    "scaledValueOfLowerWavePeriodLimit": "period",
+    "channel": "channel",
+    "tileIndex": "tile",
+    "spatialProcessing": "spatial",
+    "clusterIdentifier": "cluster",
+}
+_TEXT_KEYS = ("shortName", "name", "units", "cfName", "cfVarName", "gridType")
+_INTEGER_KEYS = ("uvRelativeToGrid", "discipline", "parameterCategory", "parameterNumber")
+
+
+@dataclass(frozen=True)
+class Field:
+    """Times are in seconds since 1970."""
+
+    frame: Frame
+    identity: Identity
+    run: int
+    valid: int
+    window: int
+    """The length of the period that it sums up, in seconds."""
+    bottom: float | None
+    """The other side of a layer."""
+    place: dict[str, float]
+    """By dimension: its member, its level, and its bin of a wave spectrum."""
+    grid: Grid | None
+    refusal: str
+
+    @property
+    def lead(self) -> int:
+        return self.valid - self.run
+
+
+def _word(text: str) -> str:
+    return re.sub(r"\W", "_", text, flags=re.ASCII)
+
+
+def _quantity(message: Message, edition: int) -> str:
+    if name := message.text("cfVarName") or message.text("shortName"):
+        return _word(name)
+    keys = ("table2Version", "indicatorOfParameter") if edition == 1 else _INTEGER_KEYS[1:]
+    return "p" + "_".join(str(message.integer(key)) for key in keys)
+
+
+def _level_type(message: Message, edition: int) -> str:
+    if name := message.text("typeOfLevel"):
+        return _word(name)
+    keys = ["typeOfFirstFixedSurface", "typeOfSecondFixedSurface"]
+    codes = map(message.integer, ["indicatorOfTypeOfLevel"] if edition == 1 else keys)
+    return "_".join(["level", *(str(code) for code in codes if code not in (None, 255))])
+
+
+def _variant(message: Message) -> str:
+    """What the product's template adds to its parameter."""
+    values = {word: message.number(key) for key, word in _VARIANT_KEYS.items()}
+    parts = (f"{word}{value:g}" for word, value in values.items() if value is not None)
+    return _word("_".join(parts).replace("-", "m").replace(".", "p"))
+
+
+def _seconds(date: int | None, time: int | None) -> int:
+    if date is None or time is None:
+        raise ValueError("damaged: a GRIB message has no date")
+    try:
+        instant = datetime(date // 10000, date // 100 % 100, date % 100, time // 100, time % 100)
+    except (ValueError, OverflowError):
+        raise ValueError(f"a GRIB message has the impossible date {date} {time:04}") from None
+    return (instant - _EPOCH) // _SECOND
+
+
+def _times(message: Message) -> tuple[int, int, int]:
+    """Run, valid time and window. ecCodes' dates know months, but drop seconds."""
+    run = _seconds(message.integer("dataDate"), message.integer("dataTime"))
+    run += message.integer("second") or 0
+    if not message.has("endStep"):
+        return run, run, 0
+    start, end = message.integer("startStep") or 0, message.integer("endStep") or 0
+    unit = _UNIT_SECONDS.get(message.integer("stepUnits") or 0, 0)
+    valid = _seconds(message.integer("validityDate"), message.integer("validityTime"))
+    exact = run + end * unit
+    return run, exact if abs(exact - valid) < 60 else valid, (end - start) * unit
+
+
+def _place(message: Message, level_type: str) -> dict[str, float]:
+    place: dict[str, float] = {}
+    number = message.integer("number")
+    # ECMWF gives its single forecasts the number 0 of 0.
+    in_ensemble = message.integer("totalNumber") or message.text("dataType") in ("cf", "pf")
+    if number is not None and (number or in_ensemble):
+        place["number"] = number
+    if (level := message.number("level")) is not None:
+        place[level_type] = round(level, 9)
+    return place | {key: n for key in _SPECTRUM_KEYS if (n := message.integer(key)) is not None}
+
+
+def _refusal(message: Message, edition: int) -> str:
+    packing = message.text("packingType")
+    if packing.startswith(("spectral", "bifourier")):
+        return "it holds spectral coefficients, not the cells of a grid"
+    if not packing.startswith("grid_") or message.integer("matrixOfValues"):
+        return f"ecCodes cannot unpack its packing ({packing or 'unknown'}) to one number a cell"
+    if edition == 1 and message.integer("tableReference"):
+        return "its bitmap is not in the file"
+    if edition == 2 and message.integer("bitMapIndicator") not in (0, 255):
+        return "its bitmap is not in the file"
+    return ""
+
+
+def _require_consistent(message: Message, frame: Frame) -> None:
+    """ecCodes trusts these counts while it decodes, which happens in the user's process."""
+    cells, packed = message.integer("numberOfPoints") or 0, message.integer("numberOfValues") or 0
+    if message.integer("bitmapPresent"):
+        fits = packed <= cells <= (frame.sections[-2].length - 6) * 8
+    else:
+        fits = packed == cells
+    if frame.edition == 2 and message.text("packingType") == "grid_simple":
+        bits = message.integer("bitsPerValue") or 0
+        fits = fits and bits <= 64 and packed * bits <= (frame.sections[-1].length - 5) * 8
+    if not fits:
+        raise ValueError(f"damaged: its values do not fit its grid of {cells:,} cells")
+
+
+def describe(message: Message, frame: Frame) -> Field:
+    level_type = _level_type(message, frame.edition)
+    refusal = _refusal(message, frame.edition)
+    if not refusal:
+        _require_consistent(message, frame)
+    run, valid, window = _times(message)
+    place = _place(message, level_type)
+    is_layer = message.number("bottomLevel") != message.number("topLevel")
+    grid = None if refusal else grid_of(message)
+    identity = Identity(
+        quantity=_quantity(message, frame.edition),
+        level_type=level_type,
+        step_type=_word(message.text("stepType")) or "instant",
+        variant=_word(message.text("packingType")) if refusal else _variant(message),
+        parameter=str(message.integer("paramId") or 0),
+        grid=grid.label if grid else "",
+    )
+    bottom = message.number("bottomLevel") if is_layer else None
+    return Field(frame, identity, run, valid, window, bottom, place, grid, refusal)
+
+
+def variable_attributes(message: Message) -> Attrs:
+    keys = {key: message.text(key) or None for key in _TEXT_KEYS}
+    keys |= {key: message.integer(key) for key in _INTEGER_KEYS}  # type: ignore[misc]
+    units = "%" if message.has("probabilityType") else keys["units"]
+    attrs = {"long_name": keys["name"], "standard_name": keys["cfName"], "units": units}
+    attrs |= {f"GRIB_{key}": value for key, value in keys.items()}
+    return {name: value for name, value in attrs.items() if value is not None}
+
+
+def file_attributes(message: Message) -> Attrs:
+    attrs = {
+        "Conventions": "CF-1.7",
+        "GRIB_edition": message.integer("edition"),
+        "GRIB_centre": message.text("centre"),
+        "institution": message.text("centreDescription"),
+    }
+    return {name: value for name, value in attrs.items() if value}

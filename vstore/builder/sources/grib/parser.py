@@ -1,0 +1,215 @@
+"""The VirtualiZarr parser of GRIB files."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from virtualizarr.manifests import ManifestArray, ManifestGroup
+
+from vstore.builder.sources.arrays import inlined, referenced
+from vstore.builder.sources.grib import headers, names
+from vstore.builder.sources.grib.headers import Field
+from vstore.builder.sources.grib.variables import grouped, into_variables
+from vstore.builder.sources.manifests import ParsedStore, view_at
+from vstore.builder.sources.source import MAX_CHUNKS
+from vstore.builder.sources.view import View
+from vstore.codecs import grib
+from vstore.codecs.grib import framing, library
+from vstore.schema.layout import Coding, FieldCodec, Layout
+from vstore.schema.records import UnfitFileError
+from vstore.schema.values import Attrs
+
+_SINCE_1970 = {"units": "seconds since 1970-01-01 00:00:00", "calendar": "proleptic_gregorian"}
+_PRESSURE = {"standard_name": "air_pressure", "positive": "down", "stored_direction": "decreasing"}
+_DEPTH = {"standard_name": "depth", "units": "m", "positive": "down"}
+_COORDINATES: dict[str, Attrs] = {
+    "latitude": {"standard_name": "latitude", "units": "degrees_north"},
+    "longitude": {"standard_name": "longitude", "units": "degrees_east"},
+    "number": {"standard_name": "realization", "long_name": "ensemble member", "units": "1"},
+    "directionNumber": {"long_name": "direction bin", "units": "1"},
+    "frequencyNumber": {"long_name": "frequency bin", "units": "1"},
+}
+_LEVELS: dict[str, Attrs] = {
+    "isobaricInhPa": _PRESSURE | {"units": "hPa"},
+    "isobaricInPa": _PRESSURE | {"units": "Pa"},
+    "heightAboveGround": {"standard_name": "height", "units": "m", "positive": "up"},
+    "heightAboveSea": {"standard_name": "altitude", "units": "m", "positive": "up"},
+    "hybrid": {"standard_name": "model_level_number", "units": "1", "positive": "down"},
+    "theta": {"standard_name": "air_potential_temperature", "units": "K", "positive": "up"},
+    "depthBelowSea": _DEPTH,
+}
+
+
+@dataclass(frozen=True)
+class GribParser:
+    """Gives each variable as float32 along (time, number, level, *grid), one field a chunk.
+
+    `time` is the valid time. With `forecasts` it is the run's start, and `step` follows it.
+    """
+
+    forecasts: bool = False
+
+    def __call__(self, url: str, registry: Any) -> ParsedStore:
+        view = view_at(url, registry)
+        try:
+            variables = into_variables(_fields(view), partial(_same_values, view))
+        except ValueError as error:
+            raise _unreadable(str(error)) from None
+        named = names.shortest_names(variables)
+        refused = {
+            named[identity]: reason
+            for identity, fields in variables.items()
+            if (reason := _refusal(fields))
+        }
+        readable = {named[i]: fields for i, fields in variables.items() if named[i] not in refused}
+        if not self.forecasts:
+            for name, fields in readable.items():
+                _require_no_overlap(name, fields)
+        everything = [field for fields in variables.values() for field in fields]
+        frame = _Frame([f for fields in readable.values() for f in fields], self.forecasts)
+        arrays = frame.coordinates()
+        for name, fields in readable.items():
+            with library.opened(_headers(view, fields[0].frame)) as message:
+                arrays[name] = frame.array(url, fields, headers.variable_attributes(message))
+        with library.opened(_headers(view, everything[0].frame)) as message:
+            root = ManifestGroup(arrays, attributes=headers.file_attributes(message))
+        aliases = {name: identity.longer_names() for identity, name in named.items()}
+        return ParsedStore(root, registry=registry, refused=refused, aliases=aliases)
+
+
+def _unreadable(found: str) -> UnfitFileError:
+    return UnfitFileError("Files cannot be read as GRIB", found)
+
+
+def _headers(view: View, frame: framing.Frame) -> bytearray:
+    return frame.message(view.read, headers_only=True)
+
+
+def _fields(view: View) -> list[Field]:
+    fields = []
+    for frame in framing.frames(view.read):
+        try:
+            with library.opened(_headers(view, frame)) as message:
+                fields.append(headers.describe(message, frame))
+        except ValueError as error:
+            raise ValueError(f"{error} (in the message at byte {frame.start:,})") from None
+    if not fields:
+        raise ValueError("it holds no GRIB message")
+    return fields
+
+
+def _same_values(view: View, a: Field, b: Field) -> bool:
+    assert a.grid is not None
+    values = np.empty((2, *a.grid.shape), "f4")
+    for frame, out in zip((a.frame, b.frame), values, strict=True):
+        grib.decode_into(frame.message(view.read), out)
+    return np.array_equal(values[0], values[1], equal_nan=True)
+
+
+def _refusal(fields: Sequence[Field]) -> str:
+    if len({tuple(field.place) for field in fields}) > 1:
+        return "only some of its fields name a member or level"
+    return next((field.refusal for field in fields if field.refusal), "")
+
+
+def _require_no_overlap(name: str, fields: Sequence[Field]) -> None:
+    for alike in grouped(fields, lambda field: (field.valid, *field.place.values())).values():
+        if len(alike) > 1:
+            valid, first, second = np.array([alike[0].valid, alike[0].run, alike[1].run], "M8[s]")
+            raise UnfitFileError(
+                "Forecast runs overlap",
+                f"the runs of {first} and {second} both reach {valid}",
+                "Keep every run and lead with --forecasts.",
+                name,
+            )
+
+
+class _Frame:
+    """The dimensions that the variables of one file share."""
+
+    def __init__(self, fields: Sequence[Field], forecasts: bool) -> None:
+        self._forecasts = forecasts
+        self._has_leads = any(field.lead for field in fields)
+        self._grids = {field.grid.label: field.grid for field in fields if field.grid}
+        self._suffixes = names.grid_suffixes(self._grids)
+        values = defaultdict(set)
+        for field in fields:
+            for dim, value in self._place(field).items():
+                values[dim].add(value)
+        self._positions = {
+            dim: {v: i for i, v in enumerate(sorted(found, reverse=_is_decreasing(dim)))}
+            for dim, found in values.items()
+        }
+
+    def _place(self, field: Field) -> dict[str, float]:
+        times = (
+            {"time": field.run, "step": field.lead} if self._forecasts else {"time": field.valid}
+        )
+        return {**times, **field.place}
+
+    def _is_dimension(self, name: str) -> bool:
+        return name in ("time", "step") or len(self._positions[name]) > 1
+
+    def _attributes(self, name: str) -> Attrs:
+        if name == "step":
+            return {"standard_name": "forecast_period", "units": "seconds"}
+        if name == "time" and self._forecasts:
+            return {"standard_name": "forecast_reference_time"} | _SINCE_1970
+        if name == "time":
+            remark = {"GRIB_forecast": 1} if self._has_leads else {}
+            return {"standard_name": "time", **_SINCE_1970, **remark}
+        level = {"long_name": name, "axis": "Z"} | _LEVELS.get(name, {})
+        return _COORDINATES.get(name, level) | {"_stack": 1}
+
+    def coordinates(self) -> dict[str, ManifestArray]:
+        arrays = {}
+        for name, positions in self._positions.items():
+            dims = (name,) if self._is_dimension(name) else ()
+            values = np.array(list(positions))
+            arrays[name] = inlined(values if dims else values[0], dims, self._attributes(name))
+        if "step" in arrays:
+            valid = np.add.outer(list(self._positions["time"]), list(self._positions["step"]))
+            attrs = {"standard_name": "time"} | _SINCE_1970
+            arrays["valid_time"] = inlined(valid, ("time", "step"), attrs)
+        for label, grid in self._grids.items():
+            own = partial(names.with_suffix, suffix=self._suffixes[label])
+            for name, (dims, values) in grid.coordinates.items():
+                arrays[own(name)] = inlined(values, tuple(map(own, dims)), _COORDINATES[name])
+        return arrays
+
+    def array(self, url: str, fields: Sequence[Field], attrs: Attrs) -> ManifestArray:
+        first, grid = fields[0], fields[0].grid
+        assert grid is not None
+        own = partial(names.with_suffix, suffix=self._suffixes[grid.label])
+        dims = [name for name in self._place(first) if self._is_dimension(name)]
+        sizes = [len(self._positions[dim]) for dim in dims]
+        if math.prod(sizes) > MAX_CHUNKS:
+            raise _unreadable(f"its fields are scattered over {math.prod(sizes):,} places")
+        spans = np.zeros((*sizes, *(1 for _ in grid.shape), 2), np.int64)
+        for field in fields:
+            place, frame = self._place(field), field.frame
+            position = tuple(self._positions[dim][place[dim]] for dim in dims)
+            spans[position] = frame.start, frame.stop - frame.start
+        linked = [name for name in first.place if name not in dims]
+        linked += ["valid_time"] if self._forecasts else []
+        linked += [own(name) for name in grid.coordinates if name not in grid.dims]
+        attrs = attrs | first.identity.attributes()
+        if linked:
+            attrs["coordinates"] = " ".join(linked)
+        layout = Layout(
+            dtype="<f4",
+            dims=(*dims, *map(own, grid.dims)),
+            chunks=(*(1 for _ in dims), *grid.shape),
+            time_axis=None,
+            time_chunk=1,
+            codecs=(FieldCodec(names.CODEC),),
+        )
+        return referenced(url, spans, layout, (*sizes, *grid.shape), Coding(), attrs)
+
+
+def _is_decreasing(dim: str) -> bool:
+    return _LEVELS.get(dim, {}).get("stored_direction") == "decreasing"
