@@ -1,0 +1,43 @@
+"""The codec `vstore.odim`: rain from an ODIM chunk, where `undetect` is a code for zero.
+
+CF attributes can mask a code, but cannot turn it into a number.
+"""
+
+from collections.abc import Buffer
+
+import numpy as np
+
+from vstore.schema.values import Array
+
+_STORED_TYPES = {
+    order + name
+    for order in "<>|"
+    for name in ("i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8")
+}
+
+
+def decode_into(
+    data: Buffer,
+    out: Array,
+    *,
+    stored: str,
+    undetect: float,
+    nodata: float | None = None,
+    gain: float = 1.0,
+    offset: float = 0.0,
+    shuffled: bool = False,
+) -> None:
+    """Fill the floats of `out` from inflated bytes, which are numbers of the dtype `stored`."""
+    if stored not in _STORED_TYPES:
+        raise ValueError(f"{stored!r} is no type of ODIM's")
+    raw = np.frombuffer(data, "u1")
+    if shuffled:
+        raw = raw.reshape(np.dtype(stored).itemsize, -1).T.ravel()
+    cells = raw.view(stored).reshape(out.shape)
+    out[...] = cells
+    if (gain, offset) != (1, 0):
+        out *= gain
+        out += offset
+    np.copyto(out, 0, where=cells == undetect)
+    if nodata is not None:
+        np.copyto(out, np.nan, where=cells == nodata)
