@@ -32,7 +32,7 @@ def decode_field(codecs: Codecs, data: Buffer, out: Array) -> None:
     field, *others = codecs
     assert isinstance(field, FieldCodec)
     try:
-        data = _expanded([str(name) for name in others], data, out.itemsize)
+        data = _expanded([str(name) for name in others], data, out)
     except (OSError, EOFError, RuntimeError, zlib.error) as error:
         raise ValueError(str(error)) from None
     module = import_module(f"vstore.codecs.{field.name.removeprefix('vstore.')}")
