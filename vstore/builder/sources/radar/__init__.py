@@ -1,0 +1,1 @@
+"""Radar composites: one VirtualiZarr parser a format, and what the three share."""
