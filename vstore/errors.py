@@ -41,11 +41,6 @@ class OutageError(VstoreError):
 class AccessError(OutageError):
     """A bucket turns requests down, so that waiting would not help."""
 
-    WAY_OUT = (
-        "Check the bucket's name, the region and the credentials; "
-        "for a public bucket, add ?anonymous=true to its URL."
-    )
-
 
 class StoreError(VstoreError):
     """The store cannot be opened or written."""

@@ -9,7 +9,8 @@ import pytest
 from support.bucket import serve_bucket
 
 from vstore.errors import OutageError, SourceError
-from vstore.storage import files, waiting
+from vstore.processes import waiting
+from vstore.storage import files, retries
 from vstore.storage.location import Location
 from vstore.storage.ranged import open_ranged
 
@@ -73,8 +74,8 @@ def test_a_fault_costs_a_retry(fault, bucket, file, monkeypatch):
 
 def test_a_long_outage_is_logged_and_blames_no_file(bucket, file, monkeypatch, caplog):
     monkeypatch.setenv("VSTORE_RETRY_SECONDS", "0.5")
-    monkeypatch.setattr(waiting, "_QUIET_SECONDS", 0)
-    monkeypatch.setattr(waiting, "_last_warning", {})
+    monkeypatch.setattr(retries, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(retries, "_last_warning", {})
     bucket.go_down(60)
     with pytest.raises(OutageError, match="No file is at fault") as caught:
         files.read_ranges(*file, [(at, 10) for at in range(0, 500_000, 50_000)])

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from vstore.processes.helper import Helper, HelperDiedError
+from vstore.processes.nursery import is_fresh_fork
 
 _RUNTIMES = ("icechunk", "obstore")
 _FORKED_WITHOUT_EXEC = 0x40
@@ -27,7 +28,7 @@ def _was_forked() -> bool:
 def _helper_of(pid: int) -> Helper | None:
     """Decided at a process's first use, so it also holds if vstore is imported after the fork."""
     inherited = any(name in sys.modules for name in _RUNTIMES)
-    return Helper() if inherited and _was_forked() else None
+    return Helper() if inherited and _was_forked() and not is_fresh_fork() else None
 
 
 def run_safely[T](function: Callable[..., T], *args: Any) -> T:

@@ -1,23 +1,23 @@
-"""Requests for the objects of a bucket, through obstore. They outlast a short outage."""
+"""Requests for the objects of a bucket, through obstore."""
 
-import re
-from collections.abc import Callable, Iterator, Sequence
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from dataclasses import asdict
 from datetime import timedelta
-from functools import cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 from vstore.errors import AccessError, MissingFileError, SourceError
 from vstore.schema.values import Fingerprint
-from vstore.storage import waiting
+from vstore.storage.credentials import Keys, current_keys
 from vstore.storage.location import Location
+from vstore.storage.retries import retrying, timeout_seconds, wait_for_bucket
 
-_REQUESTS = 32
-_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
-_UNSATISFIABLE_RANGE = 416
+_REQUESTS_PER_CALL = 32
 
 
-@cache
-def _client(root: Location, timeout: float) -> Any:
+@lru_cache(maxsize=16)
+def _client(root: Location, keys: Keys | None, timeout: float) -> Any:
     from obstore import store
 
     settings: dict[str, Any] = {
@@ -31,46 +31,39 @@ def _client(root: Location, timeout: float) -> Any:
         "endpoint": root.endpoint,
         "region": root.region,
         "account_name": root.account,
-        "skip_signature": root.anonymous or None,
+        "skip_signature": root.anonymous,
+        **(asdict(keys) if keys else {}),
     }
     kind = {"s3": store.S3Store, "gs": store.GCSStore, "az": store.AzureStore}[root.scheme]
     return kind(root.bucket, **{key: value for key, value in settings.items() if value})
 
 
-def _translate(error: Exception, root: Location, path: str) -> Exception:
-    """obstore has one class for most failures, so the text has to tell them apart."""
-    text = str(error)
-    answer = re.search(r"status code: ((\d{3})[\w ]*)", text)
-    if answer is None:
-        failure = re.search(r"timed ?out|connection ?(refused|reset)|dns error", text, re.I)
-        if "HTTP error" in text and "certificate" not in text.lower():
-            return waiting.TransientError(failure[0] if failure else "the connection broke")
-        cause = text.partition("\n")[0]
-    else:
-        code = re.search(r"<Code>(\w+)</Code>", text)
-        cause = f"{answer[1]}, {code[1]}" if code else answer[1]
-        if int(answer[2]) in _PASSING_STATUSES:
-            return waiting.TransientError(cause)
-        if int(answer[2]) == _UNSATISFIABLE_RANGE:
-            return SourceError(f"{root.show(path)} ends before its chunks do. Restore the file.")
-    return AccessError(f"Cannot read {root.show(path)}: {cause}. {AccessError.WAY_OUT}")
-
-
-def _request[T](root: Location, path: str, call: Callable[[Any], T]) -> Callable[[], T]:
+async def _request[T](
+    root: Location, path: str, call: Callable[[Any], Awaitable[T]], verb: str = "read"
+) -> T:
     """`call` on the bucket's client, with retries and vstore's errors."""
-    from obstore.exceptions import BaseError
+    from obstore.exceptions import BaseError, InvalidPathError
 
-    def attempt() -> T:
+    async def attempt() -> T:
+        keys = current_keys() if root.needs_keys else None
         try:
-            return call(_client(root, waiting.timeout_seconds()))
-        except FileNotFoundError:
-            raise MissingFileError.of(root.show(path)) from None
-        except (BaseError, OSError) as error:
-            raise _translate(error, root, path) from None
+            return await call(_client(root, keys, timeout_seconds()))
+        except BaseError as error:
+            if "status code: 416" in str(error):
+                raise SourceError(
+                    f"The source file {root.show(path)} has changed: it ends before its chunks "
+                    "do. Restore it, or run `vstore build` to index it anew."
+                ) from None
+            raise
 
-    return partial(
-        waiting.retrying, attempt, bucket=root.bucket_url, action=f"read {root.show(path)}"
-    )
+    try:
+        return await retrying(attempt, root, f"{verb} {root.show(path)}")
+    except FileNotFoundError:
+        raise MissingFileError.of(root.show(path)) from None
+    except (BaseError, ValueError) as error:
+        kind = SourceError if isinstance(error, InvalidPathError | ValueError) else AccessError
+        cause = str(error).partition("\n")[0]
+        raise kind(f"Cannot {verb} {root.show(path)}: {cause}") from None
 
 
 def _fingerprint(path: str, meta: Any) -> Fingerprint:
@@ -80,24 +73,36 @@ def _fingerprint(path: str, meta: Any) -> Fingerprint:
 
 
 def head(root: Location, path: str) -> Fingerprint:
-    request = _request(root, path, lambda client: client.head(root.child(path)))
-    return _fingerprint(path, *waiting.interruptibly([request]))
+    request = _request(root, path, lambda client: client.head_async(root.child(path)))
+    return _fingerprint(path, wait_for_bucket(request))
+
+
+def _listing(root: Location) -> list[Any]:
+    request = _request(root, "", lambda client: client.list(root.path or None).collect_async())
+    objects: list[Any] = wait_for_bucket(request)
+    return objects
 
 
 def list_objects(root: Location) -> Iterator[Fingerprint]:
-    request = _request(root, "", lambda client: client.list(root.path or None).collect())
-    (objects,) = waiting.interruptibly([request])
-    return (_fingerprint(meta["path"].removeprefix(root.child("")), meta) for meta in objects)
+    prefix = root.child("")
+    return (_fingerprint(meta["path"].removeprefix(prefix), meta) for meta in _listing(root))
 
 
 def get_spans(
     root: Location, spans: Sequence[tuple[str, int, int]]
 ) -> list[tuple[Fingerprint, memoryview]]:
     """For each path, start and end, all asked at once: the object that answered, and its bytes."""
+    room = asyncio.Semaphore(_REQUESTS_PER_CALL)
 
-    def get(path: str, start: int, end: int, client: Any) -> tuple[Fingerprint, memoryview]:
-        answer = client.get(root.child(path), options={"range": (start, end)})
-        return _fingerprint(path, answer.meta), memoryview(answer.bytes())
+    async def get(path: str, start: int, end: int, client: Any) -> tuple[Fingerprint, memoryview]:
+        answer = await client.get_async(root.child(path), options={"range": (start, end)})
+        return _fingerprint(path, answer.meta), memoryview(await answer.bytes_async())
 
-    requests = [_request(root, span[0], partial(get, *span)) for span in spans]
-    return waiting.interruptibly(requests, _REQUESTS)
+    async def get_in_turn(span: tuple[str, int, int]) -> tuple[Fingerprint, memoryview]:
+        async with room:
+            return await _request(root, span[0], partial(get, *span))
+
+    async def get_all() -> list[tuple[Fingerprint, memoryview]]:
+        return await asyncio.gather(*map(get_in_turn, spans))
+
+    return wait_for_bucket(get_all())

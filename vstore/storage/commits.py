@@ -22,7 +22,7 @@ from vstore.schema.catalog import (
 from vstore.schema.values import Array, Fingerprint
 from vstore.storage import repository
 from vstore.storage.folder import Folder
-from vstore.storage.repository import COMMIT_MARK, CONTAINER, MAIN, UNFINISHED
+from vstore.storage.repository import COMMIT_MARK, CONTAINER, MAIN, UNFINISHED, ask
 
 CHECKPOINT_CHUNKS = 100_000
 CHECKPOINT_SECONDS = 30.0
@@ -42,16 +42,17 @@ class Draft:
         self._branch = f"vstore-unfinished-{task}"
         self._checkpoint: str | None = None
         self._checkpoint_chunks = 0
-        if self._branch in repo.list_branches():
-            tip = repo.lookup_snapshot(repo.lookup_branch(self._branch))
+        if self._branch in ask(repo.list_branches_async):
+            tip = ask(repo.lookup_snapshot_async, ask(repo.lookup_branch_async, self._branch))
             if tip.metadata.get(UNFINISHED) == base:
                 self._checkpoint, self._checkpoint_chunks = tip.id, int(tip.metadata["chunks"])
             else:
-                repo.delete_branch(self._branch)
+                ask(repo.delete_branch_async, self._branch)
         self._open()
 
     def _open(self) -> None:
-        self._session = self._repo.writable_session(self._branch if self._checkpoint else MAIN)
+        branch = self._branch if self._checkpoint else MAIN
+        self._session = ask(self._repo.writable_session_async, branch)
         if self._session.snapshot_id != (self._checkpoint or self._base):
             raise StoreError("Another writer has changed the store meanwhile. Run this again.")
         self._chunks, self._since = 0, time.monotonic()
@@ -65,7 +66,7 @@ class Draft:
 
     def remove(self, path: str) -> None:
         """Delete an array, or a group with all that it holds."""
-        repository.wait_for(self._session.store.delete_dir(path))
+        ask(self._session.store.delete_dir, path)
 
     def refer(
         self, path: str, file: Fingerprint, corner: Sequence[int], ranges: Array, chosen: Array
@@ -97,8 +98,10 @@ class Draft:
         return self._checkpoint is not None and self._checkpoint_chunks < AMENDED_CHUNKS
 
     def _commit(self, message: str, metadata: dict[str, object]) -> str:
-        commit = self._session.amend if self._amends else self._session.commit
-        return commit(message, metadata={COMMIT_MARK: self._task, **metadata}, allow_empty=True)
+        commit = self._session.amend_async if self._amends else self._session.commit_async
+        return ask(
+            commit, message, metadata={COMMIT_MARK: self._task, **metadata}, allow_empty=True
+        )
 
     def checkpoint(self) -> None:
         chunks = self._chunks + (self._checkpoint_chunks if self._amends else 0)
@@ -107,8 +110,8 @@ class Draft:
             self._checkpoint = self._commit(message, metadata)
         else:
             marked = {COMMIT_MARK: self._task, **metadata}
-            self._checkpoint = self._session.flush(message, metadata=marked)
-            self._repo.create_branch(self._branch, self._checkpoint)
+            self._checkpoint = ask(self._session.flush_async, message, metadata=marked)
+            ask(self._repo.create_branch_async, self._branch, self._checkpoint)
         self._checkpoint_chunks = chunks
         self._open()
 
@@ -116,9 +119,9 @@ class Draft:
         snapshot_id = self._commit(message, {})
         if not self._checkpoint:
             return snapshot_id
-        self._repo.reset_branch(MAIN, snapshot_id, from_snapshot_id=self._base)
+        ask(self._repo.reset_branch_async, MAIN, snapshot_id, from_snapshot_id=self._base)
         with suppress(icechunk.RefNotFoundError):
-            self._repo.delete_branch(self._branch)
+            ask(self._repo.delete_branch_async, self._branch)
         return snapshot_id
 
 

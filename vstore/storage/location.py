@@ -8,6 +8,7 @@ from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 from msgspec import Struct
 
 from vstore.errors import UsageError, unknown_name
+from vstore.storage.credentials import profile_settings
 
 type PathLike = str | os.PathLike[str]
 
@@ -52,7 +53,9 @@ class Location(Struct, frozen=True):
         scheme = _SCHEMES[scheme]
         if saved is not None and (saved.scheme, saved.bucket) == (scheme, bucket):
             settings = saved.settings | settings
-        settings = _defaults(scheme) | settings
+        settings = _in_environment(scheme) | settings
+        if scheme == "s3" and not {"endpoint", "region"} <= settings.keys():
+            settings = profile_settings() | settings
         if "@" in rest.partition("/")[0] or "@" in urlsplit(settings.get("endpoint", "")).netloc:
             raise UsageError("Keep credentials out of URLs: set them in the environment.")
         if not bucket:
@@ -69,6 +72,10 @@ class Location(Struct, frozen=True):
         """The settings in force, as a URL spells them."""
         values = {name: getattr(self, name) for name in _SETTINGS}
         return {name: "true" if value is True else value for name, value in values.items() if value}
+
+    @property
+    def needs_keys(self) -> bool:
+        return self.scheme == "s3" and not self.anonymous
 
     @property
     def allows_http(self) -> bool:
@@ -106,7 +113,7 @@ class Location(Struct, frozen=True):
         return f"{self.scheme}://{self.bucket}/{self.path}" + (f"?{query}" if query else "")
 
 
-def _defaults(scheme: str) -> dict[str, str]:
+def _in_environment(scheme: str) -> dict[str, str]:
     variables: dict[str, dict[str, tuple[str, ...]]] = {
         "s3": {
             "endpoint": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),

@@ -1,12 +1,13 @@
 """The one place that opens Icechunk: storage, the source container, credentials."""
 
-import asyncio
+import math
 import os
 import re
-import threading
-from collections.abc import AsyncIterator, Coroutine, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import asdict
+from datetime import UTC, datetime
 from functools import cache
 from typing import Any
 from urllib.parse import quote, unquote
@@ -16,13 +17,18 @@ from msgspec.structs import replace
 from zarr.buffer import default_buffer_prototype
 
 from vstore.errors import StoreError, unknown_name
+from vstore.processes.waiting import all_of, wait_for
+from vstore.storage.credentials import current_keys, keys_in_environment
 from vstore.storage.location import Location
+from vstore.storage.retries import retrying, timeout_seconds, wait_for_bucket
 
 CONTAINER = "vstore-source"
 MAIN = "main"
 COMMIT_MARK = "vstore"
 UNFINISHED = "vstore_unfinished"
 _CACHED_REFERENCES = 200_000
+
+_store_in_use: ContextVar[Location | None] = ContextVar("store_in_use", default=None)
 
 
 @cache
@@ -34,7 +40,11 @@ def _quiet_logs() -> None:
 
 @contextmanager
 def translate_errors(store: Location) -> Iterator[None]:
-    """Turn Icechunk's errors, which end in a trace of Rust calls, into short ones."""
+    """Turn Icechunk's errors, which end in a trace of Rust calls, into short ones.
+
+    Inside, `ask` knows which store it serves.
+    """
+    token = _store_in_use.set(store)
     try:
         yield
     except icechunk.ConflictError:
@@ -48,14 +58,35 @@ def translate_errors(store: Location) -> Iterator[None]:
         raise StoreError(f"Cannot use the store {store}: {cause}") from None
     except OSError as error:
         raise StoreError(f"Cannot use the store {store}: {error.strerror or error}") from None
+    finally:
+        _store_in_use.reset(token)
 
 
-def _s3_credentials(location: Location) -> dict[str, Any]:
-    if location.anonymous:
-        return {"anonymous": True}
-    names = ("access_key_id", "secret_access_key", "session_token")
-    static = {name: os.environ.get(f"AWS_{name.upper()}") or None for name in names}
-    return static if static["access_key_id"] else {"from_env": True}
+def ask[**P, T](method: Callable[P, Awaitable[T]], *args: P.args, **keywords: P.kwargs) -> T:
+    """Make one of Icechunk's asynchronous calls, and repeat it while the store's bucket is down.
+
+    Every change of a repository is conditional, so a repeated one cannot be made twice.
+    """
+
+    async def attempt() -> T:
+        return await method(*args, **keywords)
+
+    store = _store_in_use.get()
+    if store is None or store.is_local:
+        return wait_for(attempt())
+    return wait_for_bucket(retrying(attempt, store, f"use the store {store}"))
+
+
+def _keys_for_one_request() -> icechunk.S3StaticCredentials:
+    return icechunk.S3StaticCredentials(**asdict(current_keys()), expires_after=datetime.now(UTC))
+
+
+def _s3_keywords(store: Location) -> dict[str, Any]:
+    keywords: dict[str, Any] = {"network_stream_timeout_seconds": math.ceil(timeout_seconds())}
+    if store.anonymous:
+        return keywords | {"anonymous": True}
+    keys = keys_in_environment()
+    return keywords | (asdict(keys) if keys else {"get_credentials": _keys_for_one_request})
 
 
 def storage_call(store: Location) -> tuple[str, dict[str, Any]]:
@@ -88,15 +119,19 @@ def credential_keywords(location: Location) -> dict[str, Any]:
 def _storage(store: Location) -> icechunk.Storage:
     _quiet_logs()
     function, keywords = storage_call(store)
-    credentials = _s3_credentials(store) if store.scheme == "s3" else credential_keywords(store)
-    storage: icechunk.Storage = getattr(icechunk, function)(**keywords, **credentials)
+    keywords |= _s3_keywords(store) if store.scheme == "s3" else credential_keywords(store)
+    storage: icechunk.Storage = getattr(icechunk, function)(**keywords)
     return storage
 
 
 def _storage_settings() -> icechunk.StorageSettings:
+    """A few quick tries of each request, so that one hiccup does not repeat a large commit."""
+    timeout = math.ceil(1000 * timeout_seconds())
     return icechunk.StorageSettings(
-        retries=icechunk.StorageRetriesSettings(max_tries=5, max_backoff_ms=2000),
-        timeouts=icechunk.StorageTimeoutSettings(connect_timeout_ms=10_000, read_timeout_ms=30_000),
+        retries=icechunk.StorageRetriesSettings(max_tries=3, max_backoff_ms=500),
+        timeouts=icechunk.StorageTimeoutSettings(
+            connect_timeout_ms=timeout, read_timeout_ms=timeout
+        ),
     )
 
 
@@ -134,13 +169,13 @@ def _set_containers(config: icechunk.RepositoryConfig, source: Location) -> None
 def exists(store: Location) -> bool:
     if store.is_local and not os.path.isfile(store.child("repo")):
         return False
-    return icechunk.Repository.exists(_storage(store), _storage_settings())
+    return ask(icechunk.Repository.exists_async, _storage(store), _storage_settings())
 
 
 def create(store: Location, source: Location) -> icechunk.Repository:
     config = _base_config()
     _set_containers(config, source)
-    return icechunk.Repository.create(_storage(store), config, check_clean_root=False)
+    return ask(icechunk.Repository.create_async, _storage(store), config, check_clean_root=False)
 
 
 def require_existing(store: Location) -> None:
@@ -151,7 +186,7 @@ def require_existing(store: Location) -> None:
 def open_repository(store: Location) -> icechunk.Repository:
     """No container is authorised: vstore reads source files itself, with closer checks."""
     require_existing(store)
-    return icechunk.Repository.open(_storage(store), _base_config())
+    return ask(icechunk.Repository.open_async, _storage(store), _base_config())
 
 
 def source_of(repo: icechunk.Repository, store: Location) -> Location:
@@ -183,8 +218,8 @@ def point_at(repo: icechunk.Repository, store: Location, source: Location) -> ic
     # Reopening merges containers, so it would keep the old one.
     config = repo.config
     _set_containers(config, source)
-    moved = icechunk.Repository.open(_storage(store), config)
-    moved.save_config()
+    moved = ask(icechunk.Repository.open_async, _storage(store), config)
+    ask(moved.save_config_async)
     return moved
 
 
@@ -203,83 +238,52 @@ def split_manifests(
     if config.manifest is not None and config.manifest.splitting == splitting:
         return repo
     config.manifest = icechunk.ManifestConfig(splitting=splitting)
-    repo = repo.reopen(config)
-    repo.save_config()
+    repo = ask(repo.reopen_async, config)
+    ask(repo.save_config_async)
     return repo
 
 
 def resolve(repo: icechunk.Repository, ref: str) -> str:
     """The snapshot that a branch, tag or snapshot id names."""
-    branches, tags = repo.list_branches(), repo.list_tags()
+    branches = ask(repo.list_branches_async)
     if ref in branches:
-        return repo.lookup_branch(ref)
+        return ask(repo.lookup_branch_async, ref)
+    tags = ask(repo.list_tags_async)
     if ref in tags:
-        return repo.lookup_tag(ref)
+        return ask(repo.lookup_tag_async, ref)
+    if has_snapshot(repo, ref):
+        return ask(repo.lookup_snapshot_async, ref).id
+    hint = (
+        " A snapshot without a tag may have expired." if re.fullmatch(r"[0-9A-Z]{20}", ref) else ""
+    )
+    raise StoreError(unknown_name("branch, tag or snapshot", ref, branches | tags) + hint)
+
+
+def has_snapshot(repo: icechunk.Repository, snapshot_id: str) -> bool:
     try:
-        return repo.lookup_snapshot(ref).id
-    except (icechunk.IcechunkError, ValueError, TypeError):
-        raise StoreError(unknown_name("branch, tag or snapshot", ref, branches | tags)) from None
+        ask(repo.lookup_snapshot_async, snapshot_id)
+    except (icechunk.NotFoundError, ValueError):
+        return False
+    return True
 
 
-def edited_elsewhere(repo: icechunk.Repository, snapshot_id: str) -> tuple[str, set[str]]:
-    """The last snapshot that vstore made, and the arrays that other tools have changed since."""
-    for snapshot in repo.ancestry(snapshot_id=snapshot_id):
-        if COMMIT_MARK in snapshot.metadata:
-            break
-    if snapshot.id == snapshot_id:
-        return snapshot_id, set()
-    diff = repo.diff(from_snapshot_id=snapshot.id, to_snapshot_id=snapshot_id)
-    paths = {*diff.updated_chunks, *diff.updated_arrays, *diff.deleted_arrays}
-    paths.update(old for old, _ in diff.moved_nodes)
-    return snapshot.id, {path.lstrip("/") for path in paths}
+def read_session(repo: icechunk.Repository, snapshot_id: str) -> icechunk.Session:
+    return ask(repo.readonly_session_async, snapshot_id=snapshot_id)
 
 
-class _Loop(asyncio.SelectorEventLoop):
-    """Closes only when Icechunk's threads have finished handing it results.
+def ancestry(repo: icechunk.Repository, snapshot_id: str) -> list[icechunk.SnapshotInfo]:
+    """The snapshot and those before it, newest first."""
 
-    A result can be used while its thread is still inside the hand-over. If the interpreter exits
-    then, the process dies of a segmentation fault.
-    """
+    async def collect() -> list[icechunk.SnapshotInfo]:
+        return [snapshot async for snapshot in repo.async_ancestry(snapshot_id=snapshot_id)]
 
-    def __init__(self) -> None:
-        self._handing_over = threading.RLock()
-        super().__init__()
-
-    def call_soon_threadsafe(self, *args: Any, **keywords: Any) -> asyncio.Handle:  # type: ignore[override]
-        with self._handing_over:
-            return super().call_soon_threadsafe(*args, **keywords)
-
-    def close(self) -> None:
-        with self._handing_over:
-            super().close()
-
-
-def wait_for[T](work: Coroutine[Any, Any, T]) -> T:
-    """Run Icechunk's asynchronous calls, also from a thread with a running loop, as in Jupyter."""
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        pass
-    else:
-        with ThreadPoolExecutor(1) as pool:
-            return pool.submit(lambda: wait_for(work)).result()
-    # Unlike asyncio.run, this leaves signal handlers and the thread's own loop alone.
-    loop = _Loop()
-    try:
-        return loop.run_until_complete(work)
-    finally:
-        loop.close()
+    return ask(collect)
 
 
 def get_many(session: icechunk.Session, keys: Sequence[str]) -> list[bytes | None]:
-    async def get() -> list[bytes | None]:
-        store, prototype = session.store, default_buffer_prototype()
-        found = await asyncio.gather(
-            *(store.get(key, prototype) for key in keys), return_exceptions=True
-        )
-        return [None if buffer is None else buffer.to_bytes() for buffer in _raising(found)]
-
-    return wait_for(get())
+    store, prototype = session.store, default_buffer_prototype()
+    found = ask(lambda: all_of(store.get(key, prototype) for key in keys))
+    return [None if buffer is None else buffer.to_bytes() for buffer in found]
 
 
 def set_many(session: icechunk.Session, values: dict[str, bytes | None]) -> None:
@@ -287,22 +291,13 @@ def set_many(session: icechunk.Session, values: dict[str, bytes | None]) -> None
 
     async def put() -> None:
         store, buffer = session.store, default_buffer_prototype().buffer
-        writes = (
+        await all_of(
             store.delete(key) if value is None else store.set(key, buffer.from_bytes(value))
             for key, value in values.items()
         )
-        _raising(await asyncio.gather(*writes, return_exceptions=True))
 
     if values:
-        wait_for(put())
-
-
-def _raising[T](results: Sequence[T | BaseException]) -> list[T]:
-    """Raise the first failure only once all calls have ended, so none outlives its loop."""
-    for result in results:
-        if isinstance(result, BaseException):
-            raise result
-    return [result for result in results if not isinstance(result, BaseException)]
+        ask(put)
 
 
 def list_keys(session: icechunk.Session, prefix: str, *, deep: bool) -> list[str]:
@@ -311,4 +306,10 @@ def list_keys(session: icechunk.Session, prefix: str, *, deep: bool) -> list[str
         keys: AsyncIterator[str] = store.list_prefix(prefix) if deep else store.list_dir(prefix)
         return [key async for key in keys]
 
-    return wait_for(collect())
+    return ask(collect)
+
+
+def edited_elsewhere(repo: icechunk.Repository, snapshot_id: str) -> tuple[str, set[str]]:
+    store = _store_in_use.get()
+    edits: Any = __import__("vstore.storage.edits", fromlist=["edits"])
+    return edits.edited_elsewhere(repo, store, snapshot_id)  # type: ignore[no-any-return]

@@ -5,7 +5,8 @@ These functions take and return plain values, so a forked worker can have its he
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,6 +15,7 @@ from msgspec import Struct
 
 from vstore.errors import StoreError
 from vstore.schema.catalog import FORMAT_VERSION, INDEX, RECORDS_GROUP, ROOT_SLOT, slot_key
+from vstore.storage.credentials import Keys, keys_in_environment
 from vstore.storage.folder import Folder
 from vstore.storage.location import Location
 
@@ -59,15 +61,17 @@ def find(store: Location, ref: str) -> tuple[Address, str, set[str]]:
     """The address of `ref`, the last snapshot by vstore, and the arrays edited since."""
     if is_copy(store):
         return _find_copy(store), "", set()
-    from vstore.storage import repository
+    from vstore.storage import edits, repository
 
     with repository.translate_errors(store):
         repo = repository.open_repository(store)
         source = repository.source_of(repo, store)
         snapshot_id = repository.resolve(repo, ref)
-        session = repo.readonly_session(snapshot_id=snapshot_id)
+        session = repository.read_session(repo, snapshot_id)
         check_version(store, *repository.get_many(session, [VERSION_KEY]))
-        return Address(store, snapshot_id, source), *repository.edited_elsewhere(repo, snapshot_id)
+        return Address(store, snapshot_id, source), *edits.edited_elsewhere(
+            repo, store, snapshot_id
+        )
 
 
 def _find_copy(store: Location) -> Address:
@@ -89,10 +93,30 @@ def _read_file(store: Location, key: str) -> bytes | None:
 
 
 @lru_cache(maxsize=8)
-def _session(store: Location, snapshot_id: str) -> "icechunk.Session":
+def _session(store: Location, snapshot_id: str, _keys: Keys | None) -> "icechunk.Session":
+    """A session holds the keys that the environment had, so new ones make a new session."""
     from vstore.storage import repository
 
-    return repository.open_repository(store).readonly_session(snapshot_id=snapshot_id)
+    return repository.read_session(repository.open_repository(store), snapshot_id)
+
+
+@contextmanager
+def _reading(address: Address) -> Iterator["icechunk.Session"]:
+    from vstore.storage import repository
+
+    store, snapshot_id = address.store, address.snapshot_id
+    try:
+        with repository.translate_errors(store):
+            yield _session(store, snapshot_id, keys_in_environment())
+    except StoreError:
+        with repository.translate_errors(store):
+            if repository.has_snapshot(repository.open_repository(store), snapshot_id):
+                raise
+        raise StoreError(
+            f"The snapshot {snapshot_id} that this reader opened is gone from {store}: it has "
+            "expired, or the store was made anew. Open the store again. To keep a snapshot for a "
+            "long job, give it a tag with `vstore build --tag`."
+        ) from None
 
 
 def get(address: Address, keys: Sequence[str]) -> list[bytes | None]:
@@ -104,8 +128,8 @@ def get(address: Address, keys: Sequence[str]) -> list[bytes | None]:
         return values
     from vstore.storage import repository
 
-    with repository.translate_errors(address.store):
-        return repository.get_many(_session(address.store, address.snapshot_id), keys)
+    with _reading(address) as session:
+        return repository.get_many(session, keys)
 
 
 def list_keys(address: Address, prefix: str, deep: bool) -> list[str]:
@@ -116,6 +140,5 @@ def list_keys(address: Address, prefix: str, deep: bool) -> list[str]:
         return [str(p.relative_to(root)) for p in (root / prefix).rglob("*") if p.is_file()]
     from vstore.storage import repository
 
-    with repository.translate_errors(address.store):
-        session = _session(address.store, address.snapshot_id)
+    with _reading(address) as session:
         return repository.list_keys(session, prefix, deep=deep)

@@ -55,10 +55,11 @@ class Snapshot:
             address = replace(address, source=Location.parse(source_root))
         snapshot = cls(address)
         if edited := edited & snapshot.catalog.arrays.keys():
+            older = f"open the last state that vstore wrote with ref={last_own!r}, "
             raise StoreError(
                 f"Another tool has changed {', '.join(sorted(edited))} in {location}, so vstore's "
-                f"index no longer describes it. Open the last state that vstore wrote with "
-                f"ref={last_own!r}, read this one with Icechunk, or run `vstore build` to reset it."
+                f"index no longer describes it. Read it with Icechunk, {older if last_own else ''}"
+                "or run `vstore build` to reset it."
             )
         if not snapshot.catalog.groups:
             raise StoreError(f"{ref!r} of {location} is an unfinished build. Open 'main'.")
