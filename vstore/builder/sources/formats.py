@@ -9,7 +9,7 @@ from typing import Any
 
 from vstore.builder.sources.source import Source
 from vstore.builder.sources.view import View
-from vstore.schema.records import unreadable
+from vstore.schema.records import UnfitFileError, unreadable
 
 _HEAD_BYTES = 1 << 12
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -34,11 +34,15 @@ class Format:
 
 
 def _is_odim(file: Any) -> bool:
-    return "what" in file and "dataset1" in file and "object" in file["what"].attrs
+    return "what" in file and "object" in file["what"].attrs
 
 
 def _is_knmi(file: Any) -> bool:
-    return "overview" in file and "product_datetime_end" in file["overview"].attrs
+    if "overview" not in file:
+        return False
+    return (
+        "geographic" in file or "scan1" in file or "product_datetime_end" in file["overview"].attrs
+    )
 
 
 NETCDF3 = Format("NetCDF3", "", rb"CDF[\x01\x02\x05]", suffixes=(".nc", ".nc3", ".netcdf"))
@@ -54,9 +58,9 @@ FORMATS = (
     # A bulletin's header may come before the first message.
     Format(
         "GRIB",
-        "grib:GribParser",
+        "grib.parser:GribParser",
         rb".{0,1024}?GRIB...[\x01\x02]",
-        suffixes=(".grib", ".grib1", ".grib2", ".grb", ".grb1", ".grb2"),
+        suffixes=(".grib", ".grib1", ".grib2", ".grb", ".grb1", ".grb2", ".gb2"),
         may_be_gzipped=True,
         has_runs=True,
     ),
@@ -116,4 +120,8 @@ def _open(view: View, stack: ExitStack, forecasts: bool) -> Source:
     from vstore.builder.sources.manifests import parse
 
     parser = pkgutil.resolve_name(f"{__package__}.{found.parser}")
-    return parse(parser(forecasts=forecasts) if found.has_runs else parser(), view)
+    try:
+        return parse(parser(forecasts=forecasts) if found.has_runs else parser(), view)
+    except UnfitFileError as error:
+        cause, *details = error.args
+        raise UnfitFileError(cause.replace("as NetCDF", f"as {found.name}"), *details) from None

@@ -169,7 +169,7 @@ class ManifestSource:
     def _collect(self, path: str, group: ManifestGroup) -> None:
         self.groups[path] = dict(group.metadata.attributes)
         for name, array in group.arrays.items():
-            variable = variable_of(path, name, array)
+            variable = replace(variable_of(path, name, array), has_default_fill=False)
             self._arrays[variable.path], self.variables[variable.path] = array, variable
         for name, child in group.groups.items():
             self._collect(join_path(path, name), child)

@@ -38,6 +38,8 @@ class FileVariable:
     """Why its values cannot be read exactly. Only choosing it is an error."""
     aliases: tuple[str, ...] = ()
     """Other names by which it can be chosen."""
+    has_default_fill: bool = True
+    """Whether NetCDF's default fill value means missing. In other formats it is a number."""
 
     @property
     def path(self) -> str:

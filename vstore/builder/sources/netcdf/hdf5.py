@@ -66,8 +66,7 @@ class HDF5Source:
         found = {}
         for variable in variables:
             stored = self._header.stored[variable.path]
-            in_plain_group = variable.group in self._header.plain_groups
-            found[variable.path] = chunks = references.locate(self._view, stored, in_plain_group)
+            found[variable.path] = chunks = references.locate(self._view, stored)
             if self._start and chunks.table is not None:
                 chunks.table[..., 1] += self._start * (chunks.table[..., 0] == 0)
         return found

@@ -48,12 +48,13 @@ class Stored:
     id: h5d.DatasetID
     shape: tuple[int, ...]
     properties: Any
-    has_plain_attributes: bool
-    """All are numbers or UTF-8 text."""
+    is_plain: bool
+    """It and its group have only numbers and UTF-8 text as attributes, and no links beside it."""
 
 
 @dataclass
 class _Group:
+    is_plain: bool
     dimensions: list[_Dimension] = field(default_factory=list)
     members: list[tuple[Stored, Attrs]] = field(default_factory=list)
     """Each with its reserved attributes."""
@@ -108,7 +109,7 @@ def _attributes(owner: Any) -> tuple[Attrs, bool]:
             is_plain = False
         if value is not None:
             attrs[decode_text(name)] = value
-    return attrs, is_plain
+    return attrs, is_plain and isinstance(attrs.get("coordinates", ""), str)
 
 
 def _dtype(kind: h5t.TypeID) -> np.dtype[Any] | None:
@@ -133,8 +134,6 @@ class Header:
         self.groups: dict[str, Attrs] = {}
         self.variables: dict[str, FileVariable] = {}
         self.stored: dict[str, Stored] = {}
-        self.plain_groups: set[str] = set()
-        """Those whose attributes are all numbers or UTF-8 text."""
         self._by_number: dict[int, _Dimension] = {}
         self._by_scale: dict[h5d.DatasetID, _Dimension] = {}
         self._children_first: list[_Group] = []
@@ -157,10 +156,9 @@ class Header:
             raise unreadable(f"the group {path} holds itself")
         attrs, is_plain = _attributes(handle)
         self.groups[path] = {name: v for name, v in attrs.items() if name not in _RESERVED}
-        if is_plain:
-            self.plain_groups.add(path)
-        group, children = _Group(), []
-        for raw_name, link in _links(handle):
+        links, children = _links(handle), []
+        group = _Group(is_plain and all(link == h5l.TYPE_HARD for _, link in links))
+        for raw_name, link in links:
             name = decode_text(raw_name)
             if link == h5l.TYPE_SOFT and not h5o.exists_by_name(handle, raw_name):
                 continue
@@ -193,7 +191,7 @@ class Header:
         properties = dataset.get_create_plist()
         if properties.get_layout() == h5d.VIRTUAL or properties.get_external_count():
             variable.refusal = _ELSEWHERE
-        stored = Stored(variable, dataset, shape, properties, is_plain)
+        stored = Stored(variable, dataset, shape, properties, is_plain and group.is_plain)
         self.variables[variable.path], self.stored[variable.path] = variable, stored
         group.members.append((stored, reserved))
 

@@ -27,7 +27,7 @@ MAX_CHUNK_BYTES = 2**31 - 2**16
 _BUILT_IN_FILTERS = {1: "zlib", 2: "shuffle", 3: "fletcher32"}
 _FILTERS = _BUILT_IN_FILTERS | {307: "bz2", 32001: "blosc", 32015: "zstd"}
 _NUMBER_ATTRIBUTES = ("_FillValue", "missing_value", "scale_factor", "add_offset")
-_TEXT_ATTRIBUTES = ("units", "coordinates", "bounds", "_Unsigned")
+_TEXT_ATTRIBUTES = ("units", "bounds", "_Unsigned")
 
 type _Filter = tuple[int, int, tuple[int, ...], bytes]
 """Its number, flags, settings and name."""
@@ -35,7 +35,18 @@ type _Filter = tuple[int, int, tuple[int, ...], bytes]
 _parsed_kinds: dict[object, Codecs] = {}
 
 
-def locate(view: View, stored: Stored, in_plain_group: bool) -> Chunks:
+def of_dataset(view: View, dataset: h5py.Dataset) -> Chunks:
+    """For parsers of other kinds of HDF5, which have read the header in their own way."""
+    variable = FileVariable("", dataset.name, (), dataset.shape, np.dtype(dataset.dtype.str), {})
+    if dataset.is_virtual or dataset.external:
+        raise unreadable("its data is in other files", dataset.name)
+    if dataset.file.userblock_size:
+        return Chunks(variable.nbytes, obstacle="the file starts with an HDF5 user block")
+    stored = Stored(variable, dataset.id, dataset.shape, dataset.id.get_create_plist(), False)
+    return locate(view, stored)
+
+
+def locate(view: View, stored: Stored) -> Chunks:
     variable, properties = stored.variable, stored.properties
     filters = tuple(map(properties.get_filter, range(properties.get_nfilters())))
     if obstacle := _obstacle(stored, filters):
@@ -46,7 +57,7 @@ def locate(view: View, stored: Stored, in_plain_group: bool) -> Chunks:
     kind = variable.dtype, properties.get_layout(), filters
     if kind in _parsed_kinds:
         chunks = index.chunks(_parsed_kinds[kind])
-    elif not in_plain_group or _parser_fails_on(stored, filters, index):
+    elif _parser_fails_on(stored, filters, index):
         chunks = index.chunks(tuple(_FILTERS[number] for number, *_ in filters))
     else:
         chunks = _parse(view, stored)
@@ -123,12 +134,19 @@ def _type(variable: FileVariable) -> str:
     return np.dtype(variable.dtype).str[1:]
 
 
+def _has_sound_scales(dataset: h5py.Dataset) -> bool:
+    try:
+        return all(len(axis) == 1 and axis[0].name for axis in dataset.dims if len(axis))
+    except (RuntimeError, OSError):
+        return False  # Copying a dataset to another file leaves its references dangling.
+
+
 def _parser_fails_on(stored: Stored, filters: Sequence[_Filter], index: _ChunkIndex) -> bool:
     """The known cases in which VirtualiZarr 2.8 raises, or gives another array than netCDF-C."""
     variable, dataset = stored.variable, h5py.Dataset(stored.id)
     return (
-        # It cannot decode Latin-1 text, or hold references and compound values.
-        not stored.has_plain_attributes
+        # It cannot decode Latin-1 text, hold references and compound values, or follow links.
+        not stored.is_plain
         or not _has_usual_attributes(variable)
         # It has no codec for bzip2, and takes the settings of other plugins for granted.
         or any(number not in _BUILT_IN_FILTERS for number, *_ in filters)
@@ -138,8 +156,8 @@ def _parser_fails_on(stored: Stored, filters: Sequence[_Filter], index: _ChunkIn
         or stored.shape != variable.shape
         # It trims an uncompressed chunk that is larger than its array.
         or (not filters and any(np.greater(index.shape, stored.shape)))
-        # It refuses an axis with several scales, and reads all values of a scale.
-        or any(len(axis) > 1 for axis in dataset.dims)
+        # It needs each axis's scale, and reads all values of a dataset that is one.
+        or not _has_sound_scales(dataset)
         or dataset.is_scale
         # It takes enumerations for booleans, and cannot find a name that is not UTF-8.
         or stored.id.get_type().get_class() == h5t.ENUM

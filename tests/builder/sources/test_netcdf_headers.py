@@ -1,0 +1,183 @@
+"""What a NetCDF source shows, against netCDF-C."""
+
+import zlib
+
+import h5py
+import netCDF4
+import numpy as np
+import pytest
+from support.files import CUBE, SHARED, Var, cube, deflated, noise, write
+
+from vstore.builder.sources.formats import open_source
+from vstore.builder.sources.source import read_whole
+from vstore.builder.sources.view import View
+from vstore.schema.catalog import NATIVE
+from vstore.schema.codecs import decode_bytes
+from vstore.schema.records import UnfitFileError
+
+
+def opened(path):
+    return open_source(View.of_bytes(path.read_bytes()))
+
+
+def groups_of(group):
+    yield group
+    for child in group.groups.values():
+        yield from groups_of(child)
+
+
+def assert_same_attributes(ours, owner):
+    assert list(ours) == owner.ncattrs()
+    for name, value in ours.items():
+        theirs = owner.getncattr(name)
+        if isinstance(theirs, str) and "\ufffd" in theirs:
+            theirs = owner.getncattr(name, encoding="latin-1")
+        theirs = theirs.decode() if isinstance(theirs, bytes) else theirs
+        assert type(value) is type(theirs), name
+        np.testing.assert_array_equal(value, theirs, strict=True)
+
+
+def assert_addresses_hold(values, chunks, content):
+    for position in np.ndindex(chunks.table.shape[:-1]):
+        file, offset, length = chunks.table[position]
+        if file == 0:
+            data = decode_bytes(chunks.codecs, values.itemsize, content[offset : offset + length])
+            box = (slice(i * n, (i + 1) * n) for i, n in zip(position, chunks.shape, strict=True))
+            wanted = values[*box, ...]
+            found = np.frombuffer(data, values.dtype).reshape(chunks.shape)
+            np.testing.assert_array_equal(found[*map(slice, wanted.shape), ...], wanted)
+
+
+def assert_as_netcdf_c(path):
+    """Returns the chunks of the numeric variables."""
+    with opened(path) as source, netCDF4.Dataset(path) as file:
+        file.set_auto_maskandscale(False)
+        file.set_auto_chartostring(False)
+        groups = {group.path.strip("/"): group for group in groups_of(file)}
+        assert list(source.groups) == list(groups)
+        names = [(name, own) for name, group in groups.items() for own in group.variables]
+        assert [(v.group, v.name) for v in source.variables.values()] == names
+        dims = [dim for group in groups.values() for dim in group.dimensions.values()]
+        assert source.record_dims == {dim.name for dim in dims if dim.isunlimited()}
+        for name, group in groups.items():
+            assert_same_attributes(source.groups[name], group)
+        chunks = source.chunks([v for v in source.variables.values() if v.is_number and v.nbytes])
+        for variable in source.variables.values():
+            theirs = groups[variable.group][variable.name]
+            assert (variable.dims, variable.shape) == (theirs.dimensions, theirs.shape)
+            assert_same_attributes(variable.attrs, theirs)
+            values = read_whole(source, variable)
+            np.testing.assert_array_equal(values, theirs[...])
+            inner = tuple(slice(size // 3, size - size // 4) for size in variable.shape)
+            np.testing.assert_array_equal(source.read(variable.path, inner), values[inner])
+            if variable.path in chunks and chunks[variable.path].table is not None:
+                assert_addresses_hold(values, chunks[variable.path], path.read_bytes())
+        return chunks
+
+
+@pytest.mark.skipif(not SHARED.exists(), reason="needs ../shared/collections")
+def test_the_first_file_of_each_real_collection():
+    folders = [path for path in (SHARED / "collections").iterdir() if path.is_dir()]
+    assert folders
+    for folder in folders:
+        assert_as_netcdf_c(min(path for path in folder.rglob("*") if path.is_file()))
+
+
+ATTRIBUTES = {
+    "plain": {"scale_factor": np.float32(0.1), "valid_range": np.int16([0, 9]), "units": "°C"},
+    "latin-1": {"units": b"\xb0C", "empty": "", "none": np.zeros(0, "f4")},
+    "misused": {"scale_factor": "2", "missing_value": [1.0, 2.0], "coordinates": 3, "dtype": "x"},
+}
+FORMATS = ["NETCDF4", "NETCDF3_CLASSIC", "NETCDF3_64BIT_OFFSET", "NETCDF3_64BIT_DATA"]
+
+
+@pytest.fixture(autouse=True)
+def _no_layout_is_known(monkeypatch):
+    monkeypatch.setattr("vstore.builder.sources.netcdf.references._parsed_kinds", {})
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.parametrize("attrs", ATTRIBUTES)
+def test_variables_of_every_form(kind, attrs, tmp_path):
+    variables = {
+        "v": Var(CUBE, noise(0, (7, 3, 5), "i2"), ATTRIBUTES[attrs]),
+        "short": Var(("time", "y"), noise(1, (7, 3), "i1"), written=slice(0, 2)),
+        "square": Var(("x", "x"), noise(2, (5, 5), "f8")),
+        "x": Var(("y", "x"), noise(3, (3, 5))),
+        "y": Var((), np.float32(4)),
+        "name": Var(("time", "y"), np.full((7, 3), b"a"), {"_FillValue": b"-"}),
+    }
+    chunks = assert_as_netcdf_c(write(tmp_path / "a.nc", variables, ATTRIBUTES[attrs], kind))
+    assert (chunks["v"].table[..., 0] == 0).all()
+
+
+def test_groups_share_and_shadow_dimensions(tmp_path):
+    extra = {
+        "g/w": Var(("time", "z"), noise(0, (5, 2)), create=deflated(2, 2)),
+        "g/h/text": Var(("z",), np.array(["ä", ""], object), {"words": ["a", "b"]}),
+        "k/w": Var(("z",), noise(0, (3,))),
+    }
+    assert_as_netcdf_c(cube(tmp_path / "a.nc", range(5), extra=extra))
+
+
+@pytest.mark.parametrize("version", ["earliest", "latest"])
+@pytest.mark.parametrize("user_block", [0, 512, 8192])
+def test_plain_hdf5(version, user_block, tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w", libver=version, userblock_size=user_block) as file:
+        file["z"], file["b"] = noise(0, (3, 3)), noise(1, (4, 3), ">i2")
+        file.create_dataset("g/c", data=noise(2, (4, 5)), chunks=(3, 2), compression=1)
+        file.create_dataset("growing", data=noise(3, (4,)), maxshape=(None,))
+        file["flag"], file["words"] = np.array([True, False]), np.array([b"ab", b"c"])
+        file["x"], file["on_x"] = np.arange(6.0), noise(4, (6,))
+        file["x"].make_scale()
+        file["on_x"].dims[0].attach_scale(file["x"])
+        file["link"] = h5py.SoftLink("/b")
+        file["z"].attrs.update({"many": np.array([b"a", b"bc"]), "cut": np.bytes_(b"a\0b")})
+        file["b"].attrs.update({name: np.array([1, 2], ">i2") for name in "abcdefghijkl"})
+    chunks = assert_as_netcdf_c(tmp_path / "a.h5")
+    assert all((one.table[..., 0] == 0).all() for one in chunks.values())
+
+
+def test_partial_chunks_that_skip_the_filters_are_copied(tmp_path):
+    """HDF5 writes such chunks raw and leaves their mask at 0. h5py cannot set the option."""
+    values = noise(0, (4, 4))
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        dataset = file.create_dataset("v", (4, 6), "f4", chunks=(4, 4), compression=1)
+        dataset.id.write_direct_chunk((0, 0), zlib.compress(values.tobytes()))
+        dataset.id.write_direct_chunk((0, 4), values.tobytes())
+    with opened(tmp_path / "a.h5") as source:
+        (chunks,) = source.chunks([source.variables["v"]]).values()
+    assert chunks.table[..., 0].tolist() == [[0, NATIVE]]
+
+
+@pytest.mark.parametrize("kind", ["link", "virtual", "raw"])
+def test_data_in_other_files_is_refused_by_name(kind, tmp_path):
+    other = str(cube(tmp_path / "other.nc", [0]))
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["here"] = np.arange(3)
+        if kind == "link":
+            file["v"] = h5py.ExternalLink(other, "x")
+        elif kind == "raw":
+            file.create_dataset("v", (5,), "f8", external=[(other, 0, 40)])
+        else:
+            layout = h5py.VirtualLayout((5,), "f8")
+            layout[:] = h5py.VirtualSource(other, "x", (5,))
+            file.create_virtual_dataset("v", layout)
+    with opened(tmp_path / "a.h5") as source:
+        assert read_whole(source, source.variables["here"]).tolist() == [0, 1, 2]
+        with pytest.raises(UnfitFileError, match="in other files"):
+            read_whole(source, source.variables["v"])
+
+
+def test_the_parser_gives_the_first_file_and_its_failure_is_not_hidden(tmp_path, monkeypatch):
+    def failing(*_):
+        raise RuntimeError("a parser that always fails")
+
+    paths = [cube(tmp_path / f"{n}.nc", range(n), create=deflated(1, 4, 5)) for n in (2, 3)]
+    with monkeypatch.context() as patch:
+        patch.setattr("virtualizarr.parsers.HDFParser.__call__", failing)
+        with pytest.raises(RuntimeError, match="always fails"):
+            assert_as_netcdf_c(paths[0])
+    assert_as_netcdf_c(paths[0])
+    monkeypatch.setattr("virtualizarr.parsers.HDFParser.__call__", failing)
+    assert_as_netcdf_c(paths[1])
