@@ -111,7 +111,8 @@ def test_cells_are_put_back_into_rows(by_column, alternating):
         LAMBERT,
         {
             **{key: value for key, value in LAMBERT.items() if "Latin" not in key},
-            **{"gridDefinitionTemplateNumber": 20, "LaDInDegrees": 60.0},
+            "gridDefinitionTemplateNumber": 20,
+            "LaDInDegrees": 60.0,
         },
     ],
     ids=["lambert", "polar"],
