@@ -54,7 +54,7 @@ def numbered(group: Any, stem: str) -> list[Any]:
 
 def unique_names(choices: Sequence[Sequence[str]]) -> list[str]:
     """For each field, the first of its possible names that no other field could take."""
-    plain = [[re.sub(r"\W+", "_", name).strip("_") for name in names] for names in choices]
+    plain = [[re.sub(r"[\W_]+", "_", name).strip("_") for name in names] for names in choices]
     counts = Counter(name for names in plain for name in set(names))
     counts.update(["", "time", "y", "x", "lat", "lon", "crs"] * 2)
     return [next((name for name in names if counts[name] == 1), names[-1]) for names in plain]

@@ -145,8 +145,8 @@ class KnmiParser:
             times, images = _arrange(file)
             geographic = attributes(file, "geographic")
             refused = {scan.name.strip("/"): "a polar scan" for scan in numbered(file, "scan")}
-            if not images:
-                raise no_composite("a polar volume" if refused else "it has no image1")
+            if not any("image_data" in members[0] for members in images.values()):
+                raise no_composite("a polar volume" if refused else "it has no image1/image_data")
             shape = (
                 int(number(geographic, "geo_number_rows")),
                 int(number(geographic, "geo_number_columns")),
