@@ -10,9 +10,7 @@ import h5py
 import numpy as np
 
 from vstore.builder.sources.netcdf import references
-from vstore.builder.sources.netcdf.header import Stored
 from vstore.builder.sources.radar.grids import MAX_CELLS
-from vstore.builder.sources.source import FileVariable
 from vstore.builder.sources.view import View
 from vstore.schema.layout import Coding, Layout
 from vstore.schema.records import unreadable
@@ -95,13 +93,10 @@ def linear_coding(gain: float, offset: float, missing: Sequence[float | None]) -
 
 def locate(view: View, dataset: Any) -> tuple[Layout, Array] | None:
     """An image's layout and each chunk's offset and length; None if it has to be copied."""
-    dims = ("y", "x")
-    variable = FileVariable("", dataset.name, dims, dataset.shape, dataset.dtype, {})
-    stored = Stored(variable, dataset.id, dataset.shape, dataset.id.get_create_plist(), False)
-    chunks = references.locate(view, stored, in_plain_group=False)
+    chunks = references.of_dataset(view, dataset)
     if dataset.file.userblock_size or chunks.table is None or (chunks.table[..., 0] < 0).any():
         return None
-    layout = Layout(dataset.dtype.str, dims, chunks.shape, None, 1, codecs=chunks.codecs)
+    layout = Layout(dataset.dtype.str, ("y", "x"), chunks.shape, None, 1, codecs=chunks.codecs)
     return layout, chunks.table[..., 1:]
 
 
