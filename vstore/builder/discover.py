@@ -1,26 +1,41 @@
-"""Finding the NetCDF files under a source."""
+"""Finding the data files under a source, and in the tars among them."""
 
 import glob
 import os
 import posixpath
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from fnmatch import translate
+from functools import partial
+from threading import Event
 
 from msgspec.structs import replace
 
+from vstore.builder.globs import Glob, PathFilter
 from vstore.builder.options import Options
-from vstore.builder.sources.source import MAGIC
+from vstore.builder.sources import formats
+from vstore.builder.sources.containers import packed, tar
+from vstore.builder.sources.opening import open_view
+from vstore.builder.sources.view import View
 from vstore.errors import Problem, SourceError, counted
-from vstore.schema.values import Fingerprint
+from vstore.processes.waiting import giving_up_on
+from vstore.schema.records import FileRecord, UnfitFileError
+from vstore.schema.values import Fingerprint, Member
 from vstore.storage import files
 from vstore.storage.location import Location
 
-_NETCDF_SUFFIXES = (".nc", ".nc3", ".nc4", ".netcdf")
-_PACKED_SUFFIXES = (".gz", ".tgz", ".tar", ".bz2", ".xz", ".zip")
-_SCRATCH_SUFFIXES = ("~", "#", ".swp", ".bak", ".orig", ".tmp", ".part", ".crdownload")
+_TAR_SUFFIX = ".tar"
+_PACKED_TAR_SUFFIXES = (".tar.gz", ".tgz", ".tar.bz2")
+_DATA_SUFFIXES = (
+    *formats.SUFFIXES,
+    *(f"{suffix}.gz" for row in formats.FORMATS if row.may_be_gzipped for suffix in row.suffixes),
+    _TAR_SUFFIX,
+)
+# Copies that editors and downloads leave, and the indexes that lie beside GRIB files.
+_OTHER_SUFFIXES = ("~", "#", ".swp", ".bak", ".orig", ".tmp", ".part", ".crdownload", ".idx")
+_UNFIT_FOR_URLS = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
+_REQUESTS = 32
 
 
 @dataclass(frozen=True)
@@ -31,19 +46,50 @@ class Selection:
     pattern: str = "**"
 
 
+@dataclass(frozen=True)
+class _Other:
+    """A file that is passed over. `packing` says what it is, if unpacking it might give data."""
+
+    packing: str = ""
+
+
 @dataclass
-class Listing:
-    files: list[Fingerprint] = field(default_factory=list)
-    passed_over: list[str] = field(default_factory=list)
+class Listing[T]:
+    """The files of a folder, or the members of a tar."""
+
+    files: list[T] = field(default_factory=list)
+    passed_over: int = 0
+    packed: dict[str, str] = field(default_factory=dict)
+    """What each packed file among those passed over is."""
     problems: list[Problem] = field(default_factory=list)
 
-    @property
-    def packed(self) -> list[str]:
-        return [path for path in self.passed_over if path.lower().endswith(_PACKED_SUFFIXES)]
+    def pass_over(self, path: str, other: _Other) -> None:
+        self.passed_over += 1
+        if other.packing:
+            self.packed[printable(path)] = other.packing
+
+
+def printable(path: str) -> str:
+    """A path with escapes for the bytes that are not UTF-8."""
+    return os.fsencode(path).decode(errors="backslashreplace")
+
+
+def is_fit_for_urls(path: str) -> bool:
+    return _UNFIT_FOR_URLS.search(path) is None
 
 
 def select(source: Location) -> Selection:
     """Tell a folder from one file and from a glob."""
+    selection = _split(source)
+    if not is_fit_for_urls(selection.root.path):
+        raise SourceError(
+            f"The name of {printable(selection.root.path)} has control characters or bytes that "
+            "are not UTF-8, which a URL cannot hold. Rename the folder, or give a link to it."
+        )
+    return selection
+
+
+def _split(source: Location) -> Selection:
     if source.is_local and os.path.isdir(source.path):
         return Selection(source)
     if files.is_file(source):
@@ -54,131 +100,182 @@ def select(source: Location) -> Selection:
         folder, name = posixpath.split(folder)
         parts.insert(0, name)
     if source.is_local and not os.path.isdir(folder):
-        raise SourceError(f"The source {source} does not exist. Give a folder, a file or a glob.")
+        raise SourceError(
+            f"The source {printable(source.path)} does not exist. Give a folder, a file or a glob."
+        )
     return Selection(replace(source, path=folder), "/".join(parts) or "**")
 
 
 def rebased(selection: Selection, root: Location) -> Selection:
     """The same files, named from a `root` above them."""
-    if not root.is_local:
+    if root.is_local:
+        below = os.path.relpath(os.path.realpath(selection.root.path), os.path.realpath(root.path))
+    else:
         below = selection.root.path.removeprefix(root.path).strip("/")
         # Settings that are given now, such as a new endpoint, win over the saved ones.
-        given = selection.root
-        root = replace(
-            given,
-            path=root.path,
-            endpoint=given.endpoint or root.endpoint,
-            region=given.region or root.region,
-        )
-    else:
-        below = os.path.relpath(os.path.realpath(selection.root.path), os.path.realpath(root.path))
+        root = replace(selection.root, path=root.path)
     prefix = "" if below in ("", ".") else f"{glob.escape(below)}/"
     return Selection(root, prefix + selection.pattern)
 
 
-def _glob_matcher(pattern: str) -> Callable[[Sequence[str]], bool]:
-    """Matches the parts of a path, or of a folder above it. `**` spans any number of folders."""
-    parts = [None if p == "**" else (p, re.compile(translate(p))) for p in pattern.split("/") if p]
-
-    def matches(names: Sequence[str], at: int = 0) -> bool:
-        if at == len(parts):
-            return True
-        part = parts[at]
-        if part is None:
-            return any(matches(names[skip:], at + 1) for skip in range(len(names)))
-        found = bool(names) and (names[0] == part[0] or part[1].match(names[0]) is not None)
-        return found and matches(names[1:], at + 1)
-
-    return matches
+def _judge(path: str, size: int, by_content: Callable[[], _Other | None]) -> _Other | None:
+    """None for a file to scan. It is opened only where its name leaves that open."""
+    if path.startswith(".") or "/." in path:
+        return _Other()
+    if path.lower().endswith(_DATA_SUFFIXES):
+        return None
+    if size <= 0 or path.endswith(_OTHER_SUFFIXES):
+        return _Other()
+    return by_content()
 
 
-def path_filter(options: Options, root: Location) -> Callable[[str], bool]:
-    """Whether `include` and `exclude` let a path in. A glob with no slash matches at any depth."""
+def _judge_content(path: str, view: View) -> _Other | None:
+    if packing := packed.packing_of(view):
+        return _Other(packing)
+    if compression := packed.compression_of(view):
+        content = packed.inflated_head(view, compression)
+        if content is None:
+            is_tar = path.lower().endswith(_PACKED_TAR_SUFFIXES)
+            return _Other(f"a damaged {compression.adjective} tar") if is_tar else None
+        view = content
+    return None if tar.is_tar(view) or formats.recognise(view) else _Other()
 
-    def matcher(pattern: str) -> Callable[[Sequence[str]], bool]:
-        pattern = os.path.expanduser(pattern).replace("\\", "/").rstrip("/")
-        anchored = pattern.removeprefix(root.child("")).removeprefix("./")
-        return _glob_matcher(anchored if "/" in pattern else f"**/{pattern}")
 
-    include = [matcher(pattern) for pattern in options.include or ["**"]]
-    exclude = [matcher(pattern) for pattern in options.exclude]
-
-    def admits(path: str) -> bool:
-        names = path.split("/")
-        return any(m(names) for m in include) and not any(m(names) for m in exclude)
-
-    return admits
+def _is_selected(path: str, paths: PathFilter) -> bool:
+    """A tar is looked into even if only its members can match `include`."""
+    return paths.admits(path) or (
+        path.lower().endswith(_TAR_SUFFIX) and paths.may_admit_within(path)
+    )
 
 
 def discover(
     selection: Selection, options: Options, store: Location, indexed: Collection[str]
-) -> Listing:
-    """The selected files in path order. Only files of no known kind are opened to tell."""
+) -> Listing[Fingerprint]:
+    """The selected files in path order. Those that are `indexed` need no look."""
     root = selection.root
-    in_source, admits = _glob_matcher(selection.pattern), path_filter(options, root)
-    depth = None if "**" in selection.pattern else selection.pattern.count("/") + 1
+    in_source, paths = Glob(selection.pattern), PathFilter(options, root)
+    may_hold_store = not root.is_local and root.holds(store)
+    abandoned = Event()
+
+    def is_in_store(path: str) -> bool:
+        return store.holds(replace(root, path=root.child(path)))
 
     def enter(folder: str) -> bool:
-        names = folder.split("/")
-        beside_glob = depth is not None and len(names) >= depth and not in_source(names)
-        is_store = store.holds(replace(root, path=root.child(folder)))
-        return not (names[-1].startswith(".") or beside_glob or is_store)
+        is_hidden = posixpath.basename(folder).startswith(".")
+        return not is_hidden and in_source.may_match_within(folder) and not is_in_store(folder)
 
-    def is_netcdf(fingerprint: Fingerprint) -> bool:
-        if any(name.startswith(".") for name in fingerprint.path.split("/")):
-            return False
-        if fingerprint.path in indexed or fingerprint.path.lower().endswith(_NETCDF_SUFFIXES):
-            return True
-        if fingerprint.size <= 0 or fingerprint.path.endswith(_SCRATCH_SUFFIXES):
-            return False
+    def by_content(file: Fingerprint) -> _Other | None:
         try:
-            return files.first_bytes(root, fingerprint, 8).startswith(MAGIC)
-        except SourceError:
-            return True  # It may be data; the scan reports why it cannot be read.
+            with giving_up_on(abandoned), open_view(root, file) as view:
+                return _judge_content(file.path, view)
+        except (SourceError, OSError):
+            return None  # It may be data; the scan reports why it cannot be read.
+
+    def judge(file: Fingerprint) -> _Other | None:
+        return _judge(file.path, file.size, partial(by_content, file))
 
     found = [
-        fingerprint
-        for fingerprint in files.list_files(root, enter)
-        if in_source(fingerprint.path.split("/"))
-        and admits(fingerprint.path)
-        and (root.is_local or not store.holds(replace(root, path=root.child(fingerprint.path))))
+        file
+        for file in files.list_files(root, enter)
+        if in_source.matches(file.path)
+        and _is_selected(file.path, paths)
+        and not (may_hold_store and is_in_store(file.path))
     ]
-    found.sort(key=lambda fingerprint: fingerprint.path)
-    listing = Listing()
-    with ThreadPoolExecutor(16) as pool:
-        verdicts = map(is_netcdf, found) if root.is_local else pool.map(is_netcdf, found)
-        for fingerprint, wanted in zip(found, verdicts, strict=True):
-            printable = os.fsencode(fingerprint.path).decode(errors="backslashreplace")
-            if not wanted:
-                listing.passed_over.append(printable)
-            elif printable != fingerprint.path or re.search(r"[\x00-\x1f\x7f]", printable):
-                listing.problems.append(_unusable_name(printable))
-            else:
-                listing.files.append(fingerprint)
+    found.sort(key=lambda file: file.path)
+    unknown = [file for file in found if file.path not in indexed]
+    with ThreadPoolExecutor(_REQUESTS) as pool:
+        try:
+            verdicts = map(judge, unknown) if root.is_local else pool.map(judge, unknown)
+            others = {file.path: v for file, v in zip(unknown, verdicts, strict=True) if v}
+        finally:
+            abandoned.set()
+    listing = Listing[Fingerprint]()
+    for file in found:
+        if file.path in others:
+            listing.pass_over(file.path, others[file.path])
+        elif is_fit_for_urls(file.path):
+            listing.files.append(file)
+        else:
+            listing.problems.append(_unusable_name(file.path))
     return listing
+
+
+def discover_members(view: View, path: str, paths: PathFilter) -> Listing[Member]:
+    """The selected members of the tar at `path`, and those of the tars within it."""
+    view = tar.reading_ahead(view) if view.is_remote else view
+    found: dict[str, tuple[tar.Entry, _Other | None]] = {}
+
+    def walk(start: int, size: int, above: str) -> None:
+        for entry in tar.entries(view.part(start, size)):
+            name, offset = above + entry.name, start + entry.offset
+            if not _is_selected(f"{path}/{name}", paths):
+                continue
+            content = view.part(offset, entry.size)
+            other = _judge(name, entry.size, partial(_judge_content, name, content))
+            if other is None and not entry.is_sparse and tar.is_tar(content):
+                walk(offset, entry.size, f"{name}/")
+            else:
+                found[name] = tar.Entry(name, offset, entry.size, entry.is_sparse), other
+
+    walk(0, view.size, "")
+    listing = Listing[Member]()
+    for name, (entry, other) in found.items():
+        if other is not None:
+            listing.pass_over(f"{path}/{name}", other)
+        elif entry.is_sparse:
+            refusal = packed.must_be_unpacked("a sparse member, which is no byte range of its tar")
+            listing.problems.append(refusal.problem(f"{path}/{name}"))
+        else:
+            listing.files.append(Member(name, entry.offset, entry.size))
+    return listing
+
+
+def new_files(
+    root: Location, pattern: str, options: Options, store: Location, records: Iterable[FileRecord]
+) -> list[str]:
+    """The files that the next build would scan for the first time."""
+    indexed = {record.fingerprint.path for record in records}
+    paths = PathFilter(options, root)
+
+    def holds_data(file: Fingerprint) -> bool:
+        if not file.path.lower().endswith(_TAR_SUFFIX):
+            return True
+        try:
+            with open_view(root, file) as view:
+                return bool(discover_members(view, file.path, paths).files)
+        except (SourceError, UnfitFileError):
+            return True
+
+    listing = discover(Selection(root, pattern), options, store, indexed)
+    return [file.path for file in listing.files if file.path not in indexed and holds_data(file)]
 
 
 def _unusable_name(path: str) -> Problem:
     return Problem(
         cause="File names cannot be put in a URL",
-        file=path,
+        file=printable(path),
         found="a name with control characters or bytes that are not UTF-8",
         way_out="Rename the files, or leave them out with --exclude.",
     )
 
 
-def nothing_found(selection: Selection, listing: Listing) -> Problem:
-    if packed := listing.packed:
-        return Problem(
-            cause="The source holds only packed archives",
-            file=packed[0],
-            found=counted(len(packed), "packed file"),
-            expected="NetCDF files",
-            way_out="Unpack them first, for example with `tar -xzf` or `gunzip`.",
+def nothing_found(selection: Selection, listing: Listing[Fingerprint]) -> list[Problem]:
+    if listing.packed:
+        return [
+            Problem(
+                cause="The source holds only packed files",
+                file=path,
+                found=packing,
+                way_out=packed.UNPACK,
+            )
+            for path, packing in listing.packed.items()
+        ]
+    pattern = "" if selection.pattern == "**" else printable(selection.pattern)
+    return [
+        Problem(
+            cause="No NetCDF files were found, and no GRIB or radar files",
+            file=selection.root.show(pattern),
+            found=f"{counted(listing.passed_over, 'other file')} that the globs select",
+            way_out="Check SOURCE, --include and --exclude; globs are relative to SOURCE.",
         )
-    return Problem(
-        cause="No NetCDF files were found",
-        file=selection.root.show("" if selection.pattern == "**" else selection.pattern),
-        found=f"{counted(len(listing.passed_over), 'other file')} that the globs select",
-        way_out="Check SOURCE, --include and --exclude; globs are relative to SOURCE.",
-    )
+    ]

@@ -17,6 +17,7 @@ from vstore.schema.records import FileRecord
 from vstore.schema.values import Attrs
 from vstore.storage import files, repository, sessions
 from vstore.storage.commits import Draft
+from vstore.storage.edits import edited_elsewhere
 from vstore.storage.location import Location
 from vstore.storage.lock import PENDING
 from vstore.storage.snapshot import require_inside_source
@@ -78,13 +79,13 @@ def load_state(store: Location, ref: str = repository.MAIN) -> StoreState:
     repo = repository.open_repository(store)
     snapshot_id = repository.resolve(repo, ref)
     state = StoreState(store, repo, repository.source_of(repo, store), snapshot_id)
-    session = repo.readonly_session(snapshot_id=snapshot_id)
+    session = repository.read_session(repo, snapshot_id)
     version, catalog = repository.get_many(session, [sessions.VERSION_KEY, sessions.CATALOG_KEY])
     if version is None:
         return state
     sessions.check_version(store, version)
     state.catalog = decode_record(catalog, Catalog)
-    state.edited = repository.edited_elsewhere(repo, snapshot_id)[1] & state.catalog.arrays.keys()
+    state.edited = edited_elsewhere(repo, store, snapshot_id)[1] & state.catalog.arrays.keys()
     keys = [slot_key(INDEX, slot) for slot in state.catalog.scan_slots]
     for data in repository.get_many(session, keys):
         for record in decode_record(data, list[FileRecord]):
@@ -113,12 +114,12 @@ def plan_store(
     """The plan, and the part of the catalog that does not depend on writing."""
     comparer = FileComparer(root, workers, dict(state.catalog.comparisons))
     plan = make_plan(records, options, comparer)
-    fingerprints = [fingerprint for record in records for fingerprint in record.files]
+    sizes = {file.path: file.size for record in records for file in record.files}
     return plan, Catalog(
         groups=plan.groups,
         options=options.remembered() | ({} if pattern == "**" else {PATTERN_KEY: pattern}),
-        file_count=len(fingerprints),
-        source_bytes=sum(fingerprint.size for fingerprint in fingerprints),
+        file_count=sum(len(record.files) for record in records),
+        source_bytes=sum(sizes.values()),
         comparisons=comparer.answers,
         notes=tuple(plan.notes),
     )
@@ -138,6 +139,7 @@ def commit_plan(
     if state.source not in (None, root):
         repo = repository.point_at(repo, state.store, root)
     state.repo = repo = repository.split_manifests(repo, manifest_rules(plan))
-    draft = Draft(repo, state.snapshot_id or repo.lookup_branch(repository.MAIN), "build")
+    base = state.snapshot_id or repository.resolve(repo, repository.MAIN)
+    draft = Draft(repo, base, "build")
     state.catalog = Writer(draft, root, workers, state.edited).write(plan, records, catalog)
     state.snapshot_id = draft.publish(message)

@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 
 BASE_SECONDS = 60
 _HEAVY_MODULES = (
-    "vstore.builder.sources.netcdf",
+    "vstore.builder.sources.netcdf.classic",
+    "vstore.builder.sources.netcdf.hdf5",
     "vstore.builder.sources.manifests",
     "vstore.builder.scan.job",
 )
@@ -150,7 +151,7 @@ class Workers:
         """As `map`, for jobs on files that were scanned: a crash is an error naming the file."""
         # The time allows for the other files that a job touches.
         sized = (
-            ((key, file.path), job, 4 * file.fingerprint.size + (1 << 28))
+            ((key, file.path), job, 4 * (file.member or file.fingerprint).size + (1 << 28))
             for key, job, file in jobs
         )
         for (key, path), result in self.map(function, sized):

@@ -2,42 +2,141 @@
 
 from dataclasses import dataclass
 
+import xxhash
 from msgspec.structs import replace
 
+from vstore.builder.discover import Listing, discover_members
+from vstore.builder.globs import PathFilter
 from vstore.builder.options import Options
 from vstore.builder.scan.describe import describe
-from vstore.builder.sources import opening
-from vstore.errors import Problem, SourceError
+from vstore.builder.scan.versions import SCAN_VERSION
+from vstore.builder.sources.containers.tar import is_tar
+from vstore.builder.sources.opening import open_content, open_view
+from vstore.builder.sources.view import View
+from vstore.errors import MissingExtraError, OutageError, Problem, SourceError
 from vstore.schema.records import FileRecord, UnfitFileError, unreadable
-from vstore.schema.values import Fingerprint
+from vstore.schema.values import Fingerprint, Member
+from vstore.storage import files
 from vstore.storage.location import Location
 
+_KEPT_IN_MEMORY = 1 << 22
+"""A file up to this size is read once, for both its digest and its header."""
+_HASHED_AT_ONCE = 1 << 20
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, slots=True)
 class ScanJob:
+    """A file, or a `member` of it. A digest that either has is kept, and not computed again."""
+
     root: Location
     fingerprint: Fingerprint
     options: Options
+    member: Member | None = None
     known_digest: str = ""
+    """Of content that has a record already."""
+
+    @property
+    def path(self) -> str:
+        path = self.fingerprint.path
+        return f"{path}/{self.member.name}" if self.member else path
+
+    @property
+    def size(self) -> int:
+        return (self.member or self.fingerprint).size
 
 
-def scan(job: ScanJob) -> FileRecord | Fingerprint | Problem:
-    """The file's record; or just its new fingerprint, if it still has the content that is known."""
+@dataclass(frozen=True)
+class Unchanged:
+    """The content is the known one, so its record needs only this fingerprint."""
+
+    fingerprint: Fingerprint
+
+
+@dataclass(frozen=True)
+class Tar:
+    """The file is a tar. Each of its members is a job of its own."""
+
+    fingerprint: Fingerprint
+    listing: Listing[Member]
+
+
+def needs_digest(root: Location, fingerprint: Fingerprint, options: Options) -> bool:
+    """In a bucket the ETag identifies a file, and hashing would mean downloading it."""
+    return root.is_local or options.checksum or not fingerprint.etag
+
+
+def scan(job: ScanJob) -> FileRecord | Unchanged | Tar | Problem:
+    """Raises only what is no fault of the file."""
     try:
         if job.fingerprint.size < 0:
             raise unreadable("a link to a file that does not exist")
-        fingerprint = replace(job.fingerprint, digest=opening.digest(job.root, job.fingerprint))
-        if fingerprint.digest == job.known_digest:
-            return fingerprint
-        with opening.open_file(job.root, job.fingerprint) as source:
-            source.chunks([])  # A short NetCDF3 file reads as zeros: find out before using any.
-            return describe(source, fingerprint, job.options)
+        with open_view(job.root, job.fingerprint) as view:
+            if job.member:
+                return _scan_member(job, job.member, view.part(job.member.offset, job.member.size))
+            return _list_tar(job, view) if is_tar(view) else _scan_file(job, view)
+    except (OutageError, MissingExtraError):
+        raise
     except UnfitFileError as error:
-        return error.problem(job.fingerprint.path)
+        return error.problem(job.path)
     except SourceError as error:
-        return unreadable(str(error)).problem(job.fingerprint.path)
+        return unreadable(str(error)).problem(job.path)
     except Exception as error:
         # The libraries answer a damaged header with errors of every kind.
-        return unreadable(f"damaged ({type(error).__name__}: {error})").problem(
-            job.fingerprint.path
-        )
+        return unreadable(f"damaged ({type(error).__name__}: {error})").problem(job.path)
+
+
+def _lacks_digest(job: ScanJob) -> bool:
+    digest = (job.member or job.fingerprint).digest
+    return not digest and needs_digest(job.root, job.fingerprint, job.options)
+
+
+def _list_tar(job: ScanJob, view: View) -> Tar:
+    fingerprint = job.fingerprint
+    listing = discover_members(view, fingerprint.path, PathFilter(job.options, job.root))
+    if listing.files and _lacks_digest(job):
+        fingerprint = replace(fingerprint, digest=files.digest_of(job.root, fingerprint))
+    return Tar(fingerprint, listing)
+
+
+def _scan_file(job: ScanJob, view: View) -> FileRecord | Unchanged:
+    fingerprint = job.fingerprint
+    if _lacks_digest(job):
+        if view.size <= _KEPT_IN_MEMORY:
+            content = bytearray()
+            digest = files.digest_of(job.root, fingerprint, content.extend)
+            view = View.of_bytes(content)
+        else:
+            digest = files.digest_of(job.root, fingerprint)
+        fingerprint = replace(fingerprint, digest=digest)
+        if digest == job.known_digest:
+            return Unchanged(fingerprint)
+    return _record(view, fingerprint, None, job)
+
+
+def _scan_member(job: ScanJob, member: Member, view: View) -> FileRecord | Unchanged:
+    if _lacks_digest(job):
+        if view.size <= _KEPT_IN_MEMORY:
+            view = View.of_bytes(view.read(0, view.size))
+        digest = xxhash.xxh3_128()
+        for offset in range(0, view.size, _HASHED_AT_ONCE):
+            digest.update(view.read(offset, _HASHED_AT_ONCE))
+        member = replace(member, digest=digest.hexdigest())
+        if member.digest == job.known_digest:
+            return Unchanged(job.fingerprint)
+    return _record(view, job.fingerprint, member, job)
+
+
+def _record(
+    view: View, fingerprint: Fingerprint, member: Member | None, job: ScanJob
+) -> FileRecord:
+    forecasts = job.options.forecasts
+    with open_content(view, member.offset if member else 0, forecasts=forecasts) as source:
+        # A time may come from the name, which is the member's.
+        record = describe(source, replace(fingerprint, path=job.path), job.options)
+    return replace(
+        record,
+        fingerprint=fingerprint,
+        member=member,
+        scan_version=SCAN_VERSION,
+        forecasts=forecasts,
+    )

@@ -1,35 +1,102 @@
-"""Scan results on disk as they arrive, so that a killed build does not scan them again."""
+"""Scan results on disk as they arrive, so that no file is scanned twice for one commit."""
 
+import logging
+import os
+import shutil
+import time
 from contextlib import suppress
+from pathlib import Path
 from typing import BinaryIO
 
 import msgspec
 
 from vstore.schema.records import FileRecord
+from vstore.schema.values import signature
+from vstore.storage.location import Location
+
+_KEPT_SECONDS = 30 * 86400
+_SUFFIX = ".scans"
+
+log = logging.getLogger("vstore")
 
 
 class Journal:
-    """Lines of JSON in the store's lock file. The first says which scan they belong to."""
+    """Lines of JSON in the store's lock file. The first says which scan they belong to.
 
-    def __init__(self, file: BinaryIO, scan: int) -> None:
-        self._file = file
-        self._heading = f"vstore scan {scan:x}\n".encode()
-        self.records: dict[str, FileRecord] = {}
-        file.seek(0)
-        content = file.read()
-        self._started = content.startswith(self._heading)
-        if not self._started:
-            file.truncate(0)
-            return
-        # A kill may have torn the last line.
-        file.truncate(content.rfind(b"\n") + 1)
-        decoder = msgspec.json.Decoder(FileRecord)
-        for line in content.split(b"\n")[1:-1]:
-            with suppress(msgspec.MsgspecError):
-                record = decoder.decode(line)
-                self.records[record.path] = record
+    A refusal must leave the store as it was, so the lines are then set aside in the user's cache.
+    """
+
+    def __init__(self, file: BinaryIO, store: Location) -> None:
+        self._file, self._store = file, store
+        self._heading = b""
+
+    def resume(self, scan: int) -> dict[str, FileRecord]:
+        """Start on the scan with this signature, and return the records that earlier runs left."""
+        self._heading = heading = f"vstore scan {scan:x}\n".encode()
+        self._file.seek(0)
+        if self._file.read(len(heading)) != heading:
+            self._file.truncate(0)
+            if not self._take_back():
+                return {}
+        self._heading = b""
+        records: dict[str, FileRecord] = {}
+        decoder, whole = msgspec.json.Decoder(FileRecord), 0
+        with open(self._file.fileno(), "rb", closefd=False) as lines:
+            lines.seek(0)
+            # A kill may have torn the last line.
+            for line in filter(lambda line: line.endswith(b"\n"), lines):
+                whole += len(line)
+                with suppress(msgspec.MsgspecError):
+                    record = decoder.decode(line)
+                    records[record.path] = record
+        self._file.truncate(whole)
+        return records
 
     def add(self, record: FileRecord) -> None:
-        heading = b"" if self._started else self._heading
-        self._file.write(heading + msgspec.json.encode(record) + b"\n")
-        self._started = True
+        self._file.write(self._heading + msgspec.json.encode(record) + b"\n")
+        self._heading = b""
+
+    def set_aside(self) -> None:
+        """Move the lines out of the store, for the build that follows a refusal."""
+        if os.fstat(self._file.fileno()).st_size:
+            try:
+                path = self._cached()
+                path.parent.mkdir(parents=True, exist_ok=True)
+                _forget_old(path.parent)
+                self._file.seek(0)
+                with path.open("wb") as copy:
+                    shutil.copyfileobj(self._file, copy)
+            except (OSError, RuntimeError) as error:
+                log.warning("The scans of this run cannot be kept for the next: %s", error)
+        self._file.truncate(0)
+
+    def discard(self) -> None:
+        self._file.truncate(0)
+        with suppress(OSError, RuntimeError):
+            self._cached().unlink()
+
+    def _take_back(self) -> bool:
+        try:
+            kept = self._cached().open("rb")
+        except (OSError, RuntimeError):
+            return False
+        with kept:
+            if kept.readline() != self._heading:
+                return False
+            kept.seek(0)
+            shutil.copyfileobj(kept, self._file)
+        return True
+
+    def _cached(self) -> Path:
+        """Raises RuntimeError for a user without a home."""
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        store = self._store
+        return cache / "vstore" / f"{signature(store.endpoint, store.url_prefix):x}{_SUFFIX}"
+
+
+def _forget_old(folder: Path) -> None:
+    """A refused build may never be run again."""
+    for path in folder.glob(f"*{_SUFFIX}"):
+        with suppress(OSError):
+            if time.time() - path.stat().st_mtime > _KEPT_SECONDS:
+                path.unlink()

@@ -1,12 +1,16 @@
 """Opening a source file for its values. Runs in helper processes, which a bad file may crash."""
 
-import tempfile
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache
-from typing import IO
 
+from msgspec.structs import replace
+
+from vstore.builder.sources.containers import packed
+from vstore.builder.sources.containers.placed import PlacedSource
+from vstore.builder.sources.formats import open_source
 from vstore.builder.sources.source import Source
+from vstore.builder.sources.view import View
 from vstore.errors import SourceError
 from vstore.schema.records import FileRecord, UnfitFileError
 from vstore.schema.values import Fingerprint
@@ -14,29 +18,44 @@ from vstore.storage import files
 from vstore.storage.location import Location
 
 
-@lru_cache(maxsize=2)
-def _download(root: Location, fingerprint: Fingerprint) -> tuple[IO[bytes], str]:
-    """netCDF-C needs a path, and the digest needs every byte anyway."""
-    file = tempfile.NamedTemporaryFile(suffix=".nc")  # noqa: SIM115  Lives as long as it is cached.
-    digest = files.digest_of(root, fingerprint, file.write)
-    file.flush()
-    return file, digest
-
-
-def digest(root: Location, fingerprint: Fingerprint) -> str:
-    return files.digest_of(root, fingerprint) if root.is_local else _download(root, fingerprint)[1]
+@contextmanager
+def open_view(root: Location, fingerprint: Fingerprint) -> Iterator[View]:
+    """The file's bytes. It must be as `fingerprint` describes it from opening until closing."""
+    if not root.is_local:
+        # With a digest, another ETag would have the whole object downloaded to compare it.
+        by_etag = replace(fingerprint, digest="")
+        view = View.of_remote(
+            fingerprint.size, lambda *span: files.read_ranges(root, by_etag, [span])[0]
+        )
+        with view.failures_first():
+            yield view
+        return
+    try:
+        # Non-blocking, so that a pipe in the file's place cannot hang the open.
+        descriptor = os.open(root.child(fingerprint.path), os.O_RDONLY | os.O_NONBLOCK)
+    except OSError as error:
+        raise SourceError(f"Cannot read {root.show(fingerprint.path)}: {error.strerror}") from None
+    try:
+        yield View.of_descriptor(descriptor)
+    finally:
+        os.close(descriptor)
+    files.require_untouched(root, fingerprint)
 
 
 @contextmanager
-def open_file(root: Location, fingerprint: Fingerprint) -> Iterator[Source]:
-    """The file, which must be as `fingerprint` describes it from before opening until closing."""
-    from vstore.builder.sources.netcdf import open_netcdf
-
-    path = root.child(fingerprint.path) if root.is_local else _download(root, fingerprint)[0].name
-    with open_netcdf(path) as source:
-        yield source
-    if root.is_local:
-        files.require_untouched(root, fingerprint)
+def open_content(view: View, offset: int, *, forecasts: bool) -> Iterator[Source]:
+    """The variables in `view`, which starts at `offset` of its file, as their chunks then do."""
+    if packing := packed.packing_of(view):
+        raise packed.must_be_unpacked(packing)
+    compression = packed.compression_of(view)
+    if compression is None:
+        with open_source(view, forecasts=forecasts) as source:
+            yield PlacedSource(source, offset, view.size, None) if offset else source
+        return
+    content = packed.inflated(view, compression)
+    with open_source(content, forecasts=forecasts) as source:
+        packed.require_one_field(source, content, compression)
+        yield PlacedSource(source, offset, view.size, compression.codec)
 
 
 @contextmanager
@@ -47,8 +66,14 @@ def open_scanned(root: Location, record: FileRecord) -> Iterator[Source]:
             from vstore.builder.sources.kerchunk import open_references
 
             yield open_references(record.fingerprint, root)
-        else:
-            with open_file(root, files.require_unchanged(root, record.fingerprint)) as source:
+            return
+        now, member = record.fingerprint, record.member
+        if now.digest:
+            now = files.require_unchanged(root, now)
+        offset, size = (member.offset, member.size) if member else (0, now.size)
+        with open_view(root, now) as whole:
+            view = whole.part(offset, size) if member else whole
+            with open_content(view, offset, forecasts=record.forecasts) as source:
                 yield source
     except (OSError, RuntimeError, ValueError, UnfitFileError) as error:
         name = record.path if record.targets else root.show(record.path)

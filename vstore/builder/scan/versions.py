@@ -1,0 +1,62 @@
+"""Records outlive the scanner that made them, so each names its version."""
+
+import numpy as np
+from msgspec.structs import replace
+
+from vstore.schema.records import FileRecord, VariableRecord
+from vstore.schema.values import signature
+
+SCAN_VERSION = 1
+"""Raise it with every change that gives some file another record: updates then scan anew."""
+
+
+def has_same_bytes(before: FileRecord, now: FileRecord) -> bool:
+    """Whether the two records are of one content, however the file was touched or packed."""
+    digests = [(record.member or record.fingerprint).digest for record in (before, now)]
+    return (
+        digests[0] == digests[1] if all(digests) else before.fingerprint.looks_like(now.fingerprint)
+    )
+
+
+def succeeding(before: FileRecord, now: FileRecord) -> FileRecord:
+    """The new record of a file, with a new revision if it reads the same bytes differently.
+
+    References, copies and statistics are filed under a record's content, which includes the
+    revision: they stay where the values are the same, and only there.
+    """
+    if not has_same_bytes(before, now):
+        return now
+    revision = before.revision
+    if _differs(before, now):
+        revision = signature(revision, now.scan_version)
+    return replace(now, revision=revision)
+
+
+def _differs(before: FileRecord, now: FileRecord) -> bool:
+    earlier = _referenced(before)
+    moved = now.member.offset - before.member.offset if now.member and before.member else 0
+    return any(
+        source in earlier and not _reads_alike(earlier[source], variable, moved)
+        for source, variable in _referenced(now).items()
+    )
+
+
+def _referenced(record: FileRecord) -> dict[str, VariableRecord]:
+    """Small variables are copied, and their copies filed under their coding or their values."""
+    return {
+        variable.source: variable
+        for group in record.groups.values()
+        for variable in group.variables.values()
+        if not variable.is_small
+    }
+
+
+def _reads_alike(before: VariableRecord, now: VariableRecord, moved: int) -> bool:
+    forms = [(v.dtype, v.dims, v.shape, v.time_axis, v.coding, v.layout) for v in (before, now)]
+    if forms[0] != forms[1]:
+        return False
+    if before.table is None or now.table is None:
+        return before.table is now.table
+    expected = before.table.unpack()
+    expected[expected[:, 0] >= 0, 1] += moved
+    return np.array_equal(expected, now.table.unpack())

@@ -1,0 +1,1 @@
+"""Files that hold other files: plain tars, and compressed files of one field."""
