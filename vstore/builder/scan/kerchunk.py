@@ -2,7 +2,7 @@
 
 from vstore.builder.options import Options
 from vstore.builder.scan.describe import describe
-from vstore.builder.sources.kerchunk import KerchunkSource, fingerprint_of, unusable
+from vstore.builder.sources.kerchunk.keys import fingerprint_of, split_settings, unusable
 from vstore.errors import BuildError, VstoreError
 from vstore.schema.records import FileRecord, UnfitFileError
 from vstore.storage.location import Location
@@ -19,12 +19,15 @@ def scan_references(
     source: Location, options: Options, root: Location | None
 ) -> tuple[Location, FileRecord]:
     """The folder that holds the referenced files, and one record for all of them."""
+    from vstore.builder.sources.kerchunk.source import KerchunkSource
+
+    path, settings = split_settings(source)
     try:
-        fingerprint = fingerprint_of(source)
-        references = KerchunkSource(fingerprint.path, root)
+        fingerprint = fingerprint_of(path)
+        references = KerchunkSource(path, root, settings)
         return references.root, describe(references, fingerprint, options)
     except UnfitFileError as error:
-        raise BuildError([error.problem(source.path)]) from None
+        raise BuildError([error.problem(path)]) from None
     except VstoreError:
         raise
     except (
@@ -35,6 +38,7 @@ def scan_references(
         IndexError,
         AttributeError,
         RuntimeError,
+        ArithmeticError,
     ) as error:
         found = f"{type(error).__name__}: {error}"
-        raise BuildError([unusable(found).problem(source.path)]) from None
+        raise BuildError([unusable(found).problem(path)]) from None

@@ -80,15 +80,14 @@ def arrays_of(parser: Any, view: View) -> dict[str, ManifestArray]:
     return arrays
 
 
-def _declared_attributes(array: ManifestArray) -> Attrs:
-    """The attributes as a NetCDF file has them: xarray keeps a float's fill value in base64."""
-    attrs: Attrs = dict(array.metadata.attributes)
-    if array.dtype.kind == "f" and isinstance(fill := attrs.get("_FillValue"), str):
-        if fill.lstrip("-") in ("NaN", "Infinity"):
-            attrs["_FillValue"] = float(fill)
-        else:
-            attrs["_FillValue"] = np.frombuffer(base64.b64decode(fill), "<f8")[0]
-    return attrs
+def with_decoded_fill(attrs: Attrs) -> Attrs:
+    """A number's attributes as a NetCDF file has them: xarray keeps a float's fill in base64."""
+    fill = attrs.get("_FillValue")
+    if not isinstance(fill, str):
+        return attrs
+    if fill.lstrip("-") in ("NaN", "Infinity"):
+        return attrs | {"_FillValue": float(fill)}
+    return attrs | {"_FillValue": np.frombuffer(base64.b64decode(fill), "<f8")[0]}
 
 
 def _codec_documents(array: ManifestArray) -> list[Any]:
@@ -106,7 +105,9 @@ def _stored_dtype(array: ManifestArray) -> np.dtype[Any] | None:
 
 def variable_of(group: str, name: str, array: ManifestArray) -> FileVariable:
     dims = tuple(map(str, array.metadata.dimension_names or ()))
-    attrs = _declared_attributes(array)
+    attrs: Attrs = dict(array.metadata.attributes)
+    if array.dtype.kind == "f":
+        attrs = with_decoded_fill(attrs)
     return FileVariable(group, name, dims, array.shape, _stored_dtype(array), attrs)
 
 

@@ -4,6 +4,7 @@ import io
 import os
 from collections.abc import Buffer, Callable, Iterator, Sequence
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any, BinaryIO, cast
 
 type Fetch = Callable[[int, int], Buffer]
@@ -122,13 +123,16 @@ class _File(io.RawIOBase):
 
 
 class ViewStore:
-    """A view as the only object of a store, with the ranged reads of obspec's protocols."""
+    """A view as the only object of a store, with those of obspec's reads that parsers use."""
 
     def __init__(self, view: View) -> None:
         self._view = view
 
     def head(self, path: str) -> dict[str, Any]:
         return {"path": path, "size": self._view.size}
+
+    def get(self, path: str) -> SimpleNamespace:
+        return SimpleNamespace(buffer=lambda: self._view.read(0, self._view.size))
 
     def get_range(
         self, path: str, *, start: int, end: int | None = None, length: int | None = None
