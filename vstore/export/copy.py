@@ -19,14 +19,15 @@ from vstore.read.blocks import Span
 from vstore.read.group import GroupReader
 from vstore.schema import codecs
 from vstore.schema.catalog import (
-    FORMAT_VERSION,
     INDEX,
+    LEAD_DIM,
     ROOT_SLOT,
     STEPS_PER_ORIGIN,
     ArrayEntry,
     Catalog,
     Group,
     PageEntry,
+    Presence,
     Segment,
     Variable,
     encode_record,
@@ -174,19 +175,44 @@ def _plan(
         for name in names:
             key, variable = join_path(path, name), group.variables[name]
             arrays[key] = _plan_array(fields, name, steps, spans, chunks, portable)
-            origins = None if variable.origins is None else _origins(key, len(steps))
-            whole, shape = (Segment(key, 0),), arrays[key].entry.shape
+            presence = _presence(variable, steps, spans)
             variables[name] = replace(
-                variable, shape=shape, segments=whole, origins=origins, misfit=""
+                variable,
+                shape=arrays[key].entry.shape,
+                segments=(Segment(key, 0),),
+                origins=_origins(key, variable, steps, presence),
+                misfit="",
+                presence=presence,
             )
-        groups[path] = Group(group.attrs, axis, variables)
+        leads = group.leads[slice(*spans[LEAD_DIM])] if LEAD_DIM in spans else ()
+        groups[path] = Group(group.attrs, axis, variables, leads)
     return groups, arrays
 
 
-def _origins(path: str, steps: int) -> Ints:
-    starts = range(0, steps, STEPS_PER_ORIGIN)
-    lines = [(at, min(STEPS_PER_ORIGIN, steps - at), signature(path, at)) for at in starts]
-    return Ints.pack(np.array(lines, np.int64))
+def _presence(variable: Variable, steps: range, spans: dict[str, Span]) -> Presence | None:
+    if variable.presence is None:
+        return None
+    dims = variable.presence.dims
+    part = (slice(steps.start, steps.stop), *(slice(*spans[dim]) for dim in dims))
+    return Presence.pack(dims, variable.presence.unpack()[part])
+
+
+def _origins(path: str, variable: Variable, steps: range, presence: Presence | None) -> Ints | None:
+    """They also tell samples which steps exist, so a gap in the store stays one in the copy."""
+    if variable.origins is None:
+        return None
+    held = np.zeros(len(steps), bool)
+    for start, count, _ in variable.origins.unpack().tolist():
+        held[max(start - steps.start, 0) : max(start + count - steps.start, 0)] = True
+    if presence:
+        held &= presence.unpack().reshape(len(steps), -1).any(axis=1)
+    edges = np.flatnonzero(np.diff(held, prepend=False, append=False)).reshape(-1, 2)
+    lines = [
+        (at, min(STEPS_PER_ORIGIN, stop - at), signature(path, at))
+        for start, stop in edges.tolist()
+        for at in range(start, stop, STEPS_PER_ORIGIN)
+    ]
+    return Ints.pack(np.array(lines, np.int64).reshape(-1, 3))
 
 
 def _read_box(array: _Array, box: tuple[slice, ...]) -> Array:
@@ -229,7 +255,8 @@ def _boxes(entry: ArrayEntry) -> Iterator[tuple[slice, ...]]:
 
 def _zarr3_documents(catalog: Catalog) -> dict[str, bytes | None]:
     """With vstore's records, so that a Reader serves the copy. The root's document is last."""
-    identity = {"format_version": FORMAT_VERSION, "copy_id": f"copy-{uuid.uuid4().hex}"}
+    version = codecs.format_version(entry.layout for entry in catalog.arrays.values())
+    identity = {"format_version": version, "copy_id": f"copy-{uuid.uuid4().hex}"}
     documents: dict[str, bytes | None] = {
         slot_key(INDEX, ROOT_SLOT): encode_record(catalog),
         f"{INDEX}/zarr.json": records_document(INDEX, 1),
@@ -242,12 +269,6 @@ def _zarr3_documents(catalog: Catalog) -> dict[str, bytes | None]:
             documents[join_path(path, name, "zarr.json")] = document
         documents[join_path(path, "zarr.json")] = codecs.group_document(group.attrs)
     return documents
-
-
-def _zarr2_documents(catalog: Catalog) -> dict[str, bytes | None]:
-    found = zarr2.for_nczarr(zarr2.documents(catalog))
-    found[".zmetadata"] = {"zarr_consolidated_format": 1, "metadata": dict(found)}
-    return {key: zarr2.encoded(document) for key, document in found.items()}
 
 
 def write_copy(
@@ -263,7 +284,7 @@ def write_copy(
     """Returns the bytes of the chunks. Metadata comes last, so a partial copy does not open."""
     groups, arrays = _plan(snapshot, choice, portable=version == 2)
     if version == 2 or not compress:
-        names = ("zlib",) * compress
+        names = ("zlib",) if compress else ()
         for path, array in arrays.items():
             entry = replace(array.entry, layout=replace(array.entry.layout, codecs=names))
             arrays[path] = changed(array, entry=entry)
@@ -279,5 +300,8 @@ def write_copy(
         p: replace(a.entry, pages=(PageEntry(0, 0, 0, sizes[p]),)) for p, a in arrays.items()
     }
     catalog = Catalog(groups, entries)
-    folder.set(_zarr3_documents(catalog) if version == 3 else _zarr2_documents(catalog))
+    if version == 3:
+        folder.set(_zarr3_documents(catalog))
+    else:
+        folder.set({**zarr2.documents(catalog, is_copy=True)})
     return sum(sizes.values())

@@ -9,12 +9,13 @@ from pathlib import Path
 
 from vstore.errors import StoreError, require_extra
 from vstore.export import zarr2
+from vstore.schema.codecs import field_codec_names
 from vstore.storage import files
 from vstore.storage.snapshot import Reference, Snapshot
 
 _FETCHED_AT_ONCE = 64
 
-type _Entry = tuple[str, bytes | list[str | int]]
+type _Entry = tuple[str, bytes | list[str | int] | None]
 
 
 def require_expressible(snapshot: Snapshot) -> None:
@@ -22,6 +23,11 @@ def require_expressible(snapshot: Snapshot) -> None:
     if snapshot.address.source is None:
         raise StoreError(
             f"{store} is a copy and refers to no files. Export the store it came from."
+        )
+    if codecs := field_codec_names(entry.layout for entry in snapshot.catalog.arrays.values()):
+        raise StoreError(
+            f"{store} needs the codec {', '.join(codecs)}, which Kerchunk's Zarr 2 metadata cannot "
+            "name. Export a copy with --format zarr or zarr2."
         )
     segmented = [path for path, v in snapshot.catalog.variables() if v.segments[0].path != path]
     if segmented:
@@ -32,7 +38,7 @@ def require_expressible(snapshot: Snapshot) -> None:
 
 
 def _chunks(snapshot: Snapshot, path: str) -> Iterator[_Entry]:
-    """References for chunks in the files, which must be unchanged, and bytes for copied ones."""
+    """References into the files, which must be unchanged; bytes for copies; None for no chunk."""
     entry, source = snapshot.catalog.arrays[path], snapshot.address.source
     assert source is not None
     columns = range(math.prod(entry.grid))
@@ -50,23 +56,23 @@ def _chunks(snapshot: Snapshot, path: str) -> Iterator[_Entry]:
                     files.require_unchanged(source, chunk.file)
                     checked.add(chunk.file)
                 yield key, [source.show(chunk.file.path), chunk.offset, chunk.length]
-            elif chunk is not None:
+            elif chunk is None:
+                yield key, None
+            else:
                 yield key, bytes(next(held) or b"")
 
 
 def write_json(snapshot: Snapshot, out: Path) -> None:
     """Written as a stream: an archive has millions of references."""
-    texts = {key: json.dumps(value) for key, value in zarr2.documents(snapshot.catalog).items()}
+    texts = {key: value.decode() for key, value in zarr2.documents(snapshot.catalog).items()}
     with out.open("w") as file:
         file.write(json.dumps({"version": 1, "refs": texts}).removesuffix("}}"))
         for path in snapshot.catalog.arrays:
             for key, chunk in _chunks(snapshot, path):
-                value = (
-                    f"base64:{base64.b64encode(chunk).decode()}"
-                    if isinstance(chunk, bytes)
-                    else chunk
-                )
-                file.write(f",\n{json.dumps(key)}: {json.dumps(value)}")
+                if isinstance(chunk, bytes):
+                    file.write(f',\n{json.dumps(key)}: "base64:{base64.b64encode(chunk).decode()}"')
+                elif chunk:
+                    file.write(f",\n{json.dumps(key)}: {json.dumps(chunk)}")
         file.write("}}\n")
 
 
@@ -77,8 +83,11 @@ def write_parquet(snapshot: Snapshot, out: Path) -> None:
     require_extra("fastparquet", "parquet")
     mapper = LazyReferenceMapper.create(str(out), fs=fsspec.filesystem("file"), record_size=100_000)
     for key, document in zarr2.documents(snapshot.catalog).items():
-        mapper[key] = json.dumps(document).encode()
+        mapper[key] = document
     for path in snapshot.catalog.arrays:
         for key, chunk in _chunks(snapshot, path):
-            mapper[key] = chunk
+            if chunk is None:
+                del mapper[key]  # So that a part without chunks is written, and not taken as lost.
+            else:
+                mapper[key] = chunk
     mapper.flush()

@@ -5,12 +5,12 @@ xarray masks that, so the zeros of an integer variable without one would read as
 """
 
 import json
-from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from vstore.schema.catalog import ArrayEntry, Catalog
-from vstore.schema.codecs import numcodecs_config
+from vstore.schema.codecs import codec
 from vstore.schema.layout import STRING
 from vstore.schema.values import Attrs, join_path, plain_attribute
 
@@ -25,68 +25,66 @@ def _is_padded_text(dtype: str) -> bool:
     return dtype.startswith("|S") and dtype != "|S1"
 
 
-def _array_documents(entry: ArrayEntry, dims: Sequence[str], attrs: Attrs) -> tuple[Attrs, Attrs]:
+def _array_arguments(entry: ArrayEntry, dims: tuple[str, ...], attrs: Attrs) -> Attrs:
+    """Those of `zarr.create_array`."""
+    import numcodecs
+
     layout, coding = entry.layout, entry.coding
     dtype = np.dtype(layout.dtype)
-    codecs = [numcodecs_config(name, dtype.itemsize) for name in layout.byte_codecs]
-    compressor = codecs.pop() if codecs else None
+    filters = [codec(name, dtype.itemsize) for name in layout.byte_codecs]
+    compressor = filters.pop() if filters else None
     if layout.dtype == STRING:
-        codecs.insert(0, {"id": "vlen-utf8"})
+        filters.insert(0, numcodecs.VLenUTF8())
     is_masked = bool(coding.fills) or dtype.kind == "f"
     coded = coding.packing_attributes(layout.dtype) | coding.time_attributes()
     coded.pop("_FillValue", None)
-    array = {
-        "zarr_format": 2,
+    return {
         "shape": layout.with_time(entry.steps, entry.shape),
         "chunks": layout.chunk_shape,
-        "dtype": dtype.str,
-        "order": "C",
+        "dtype": "str" if layout.dtype == STRING else layout.dtype,
         "fill_value": coding.blank(layout.dtype) if is_masked else None,
-        "filters": codecs or None,
-        "compressor": compressor,
+        "filters": filters or None,
+        "compressors": compressor,
+        "attributes": plain_attribute(attrs | coded | {"_ARRAY_DIMENSIONS": dims}),
     }
-    return plain_attribute(array), plain_attribute(attrs | coded | {"_ARRAY_DIMENSIONS": dims})
 
 
-def documents(catalog: Catalog) -> dict[str, Attrs]:
-    """By key, for a catalog without segments."""
-    found: dict[str, Attrs] = {}
-    for path, group in catalog.groups.items():
-        found[join_path(path, ".zgroup")] = {"zarr_format": 2}
-        found[join_path(path, ".zattrs")] = group.attrs
+def _adapt_to_nczarr(name: str, array: Attrs) -> None:
+    attrs = array["attributes"]
+
+    def add_dimension(dim: str, length: int) -> None:
+        array["shape"] += (length,)
+        array["chunks"] += (length,)
+        attrs["_ARRAY_DIMENSIONS"].append(dim)
+
+    # netCDF-C drops, or crashes on, an array without dimensions. This is its own form for one.
+    if not array["shape"]:
+        add_dimension("_scalar_", 1)
+    if _is_padded_text(array["dtype"]):
+        add_dimension(f"{name}_length", np.dtype(array["dtype"]).itemsize)
+        array["dtype"] = "|S1"
+    # It does not take the array's fill value for the attribute.
+    if array["fill_value"] is not None and np.isfinite(array["fill_value"]):
+        attrs["_FillValue"] = plain_attribute(array["fill_value"])
+
+
+def documents(catalog: Catalog, *, is_copy: bool = False) -> dict[str, bytes]:
+    """By key, for a catalog without segments. A copy's suit netCDF-C, and are consolidated."""
+    import zarr
+
+    found: dict[str, Any] = {}
+    for path, group in sorted(catalog.groups.items()):
+        node = zarr.create_group(found, path=path, zarr_format=2, attributes=group.attrs)
         for name, variable in group.variables.items():
-            key = join_path(path, name)
             dims = variable.with_time(group.axis.dim if group.axis else "", variable.dims)
-            array, attrs = _array_documents(catalog.arrays[key], dims, variable.attrs)
-            found[f"{key}/.zarray"], found[f"{key}/.zattrs"] = array, attrs
-    return found
-
-
-def for_nczarr(found: dict[str, Attrs]) -> dict[str, Attrs]:
-    """The documents as netCDF-C needs them, for a copy."""
-    adapted = dict(found)
-    for key in (key for key in found if key.endswith(".zarray")):
-        attrs_key = key.replace(".zarray", ".zattrs")
-        array, attrs = dict(found[key]), dict(found[attrs_key])
-        # netCDF-C drops, or crashes on, an array without dimensions. This is its own form for one.
-        if not array["shape"]:
-            array["shape"] = array["chunks"] = [1]
-            attrs["_ARRAY_DIMENSIONS"] = ["_scalar_"]
-        if _is_padded_text(array["dtype"]):
-            length = np.dtype(array["dtype"]).itemsize
-            array |= {part: [*array[part], length] for part in ("shape", "chunks")} | {
-                "dtype": "|S1"
-            }
-            attrs["_ARRAY_DIMENSIONS"] = [
-                *attrs["_ARRAY_DIMENSIONS"],
-                f"{key.split('/')[-2]}_length",
-            ]
-        # It does not take the array's fill value for the attribute.
-        if isinstance(array["fill_value"], int | float):
-            attrs["_FillValue"] = array["fill_value"]
-        adapted[key], adapted[attrs_key] = array, attrs
-    return adapted
-
-
-def encoded(document: Attrs) -> bytes:
-    return json.dumps(document, allow_nan=False, ensure_ascii=False).encode()
+            array = _array_arguments(catalog.arrays[join_path(path, name)], dims, variable.attrs)
+            if is_copy:
+                _adapt_to_nczarr(name, array)
+            node.create_array(name, order="C", **array)
+    if is_copy:
+        zarr.consolidate_metadata(found, zarr_format=2)
+    # netCDF-C does not know JSON's escapes for letters beyond ASCII.
+    return {
+        key: json.dumps(json.loads(document.to_bytes()), ensure_ascii=False).encode()
+        for key, document in found.items()
+    }

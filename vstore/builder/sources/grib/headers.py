@@ -105,15 +105,17 @@ def _seconds(date: int | None, time: int | None) -> int:
 
 def _times(message: Message) -> tuple[int, int, int]:
     """Run, valid time and window. ecCodes' dates know months, but drop seconds."""
-    run = _seconds(message.integer("dataDate"), message.integer("dataTime"))
-    run += message.integer("second") or 0
+    if second := message.integer("second") or 0:
+        message.set("second", 0)  # Or ecCodes complains on stderr.
+    run = _seconds(message.integer("dataDate"), message.integer("dataTime")) + second
     if not message.has("endStep"):
         return run, run, 0
     start, end = message.integer("startStep") or 0, message.integer("endStep") or 0
     unit = _UNIT_SECONDS.get(message.integer("stepUnits") or 0, 0)
     valid = _seconds(message.integer("validityDate"), message.integer("validityTime"))
     exact = run + end * unit
-    return run, exact if abs(exact - valid) < 60 else valid, (end - start) * unit
+    is_exact = abs(exact - second - valid) < 60
+    return run, exact if is_exact else valid + second, (end - start) * unit
 
 
 def _place(message: Message, level_type: str) -> dict[str, float]:
