@@ -1,10 +1,12 @@
-"""An archive with as many files and chunks as RADKLIM YW, on a small grid: `make scale`.
+"""Archives with very many files or chunks, on a small grid: `make scale`.
 
-Every figure is from a fresh process, imports included.
+One has as many files and chunks as RADKLIM YW, one a segment for each file, and one has 100,000
+files of one step. Every figure is from a fresh process, imports included.
 """
 
 import argparse
 import shutil
+import struct
 import subprocess
 import sys
 import tempfile
@@ -13,6 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import bench_archives as archives
+import h5py
 import netCDF4
 import numpy as np
 import psutil
@@ -20,7 +23,9 @@ import psutil
 from vstore.commands import synthetic
 
 STEPS, GRID, SEGMENTS = 288, (16, 16), 1000
-VSTORE = [sys.executable, "-m", "vstore"]
+FRAMES, CADENCE_SECONDS = 16, 300
+KEPT = Path(__file__).parents[1] / ".bench"
+VSTORE, PYTHON = [sys.executable, "-m", "vstore"], [sys.executable, "-c"]
 FIRST_WINDOW = "import sys, vstore; vstore.Reader(sys.argv[1]).windows(12)[-7]"
 OPEN_DATASET = "import sys, vstore; vstore.open_dataset(sys.argv[1]).t2m[-12:].load()"
 RANDOM_READS = """
@@ -36,24 +41,58 @@ for part in np.random.default_rng(0).integers(len(windows), size=(4, int(sys.arg
 """
 
 
+def memory(top: psutil.Process) -> tuple[int, int]:
+    """The peak of the largest process so far, and what all take now, shared pages counted once."""
+    members = [top, *top.children(recursive=True)]
+    statuses = [Path(f"/proc/{member.pid}/status").read_text() for member in members]
+    peaks = [int(status.split("VmHWM:")[1].split()[0]) * 1024 for status in statuses]
+    return max(peaks), sum(member.memory_full_info().pss for member in members)
+
+
 def measure(label: str, *command: object) -> None:
-    """Prints the seconds, and the peak memory of the largest process."""
-    peak, started = 0, time.perf_counter()
+    """Prints the seconds, and the peak memory of the largest process and of all together."""
+    largest, together, started = 0, 0, time.perf_counter()
     with tempfile.TemporaryFile("w+") as output:
         with subprocess.Popen(list(map(str, command)), stdout=output) as process:
             while process.poll() is None:
                 with suppress(psutil.Error, OSError, IndexError):
-                    top = psutil.Process(process.pid)
-                    for member in (top, *top.children(recursive=True)):
-                        status = Path(f"/proc/{member.pid}/status").read_text()
-                        peak = max(peak, int(status.split("VmHWM:")[1].split()[0]) * 1024)
-                time.sleep(0.1)
+                    peak, now = memory(psutil.Process(process.pid))
+                    largest, together = max(largest, peak), max(together, now)
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(0.25)
         if process.returncode:
             sys.exit(f"{label} failed with status {process.returncode}.")
         seconds = time.perf_counter() - started
         output.seek(0)
         said = output.read() if "-c" in command else ""
-    print(f"{label}: {seconds:.1f} s, peak {peak / 1e6:.0f} MB. {said}", flush=True)
+    peaks = f"peak {largest / 1e6:.0f} MB, {max(largest, together) / 1e6:.0f} MB with helpers"
+    print(f"{label}: {seconds:.1f} s, {peaks}. {said}", flush=True)
+
+
+def one_step_files(folder: Path, steps: range) -> None:
+    """Five-minute files with time bounds: a few frames in turn, with the times set in place."""
+    templates = []
+    with tempfile.TemporaryDirectory() as name:
+        for frame in range(FRAMES):
+            path = Path(name, f"{frame}.nc")
+            start = np.array(["2001-01-01"], "M8[s]")
+            synthetic.write_file(path, synthetic.Weather(GRID), start, 10 * frame)
+            with netCDF4.Dataset(path, "a") as file:
+                first = float(file["time"][0])
+                file["time"].bounds = "time_bnds"
+                file.createDimension("ends", 2)
+                file.createVariable("time_bnds", "f8", ("time", "ends"))[0] = 0
+            with h5py.File(path) as file:
+                places = [file[v].id.get_chunk_info(0).byte_offset for v in ("time", "time_bnds")]
+            templates.append((bytearray(path.read_bytes()), *places))
+    for step in steps:
+        content, time_at, bounds_at = templates[step % FRAMES]
+        end = first + step * CADENCE_SECONDS
+        struct.pack_into("<d", content, time_at, end)
+        struct.pack_into("<2d", content, bounds_at, end - CADENCE_SECONDS, end)
+        path = folder / f"{step // STEPS:04}" / f"step_{step:07}.nc"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
 
 
 def packed_files(folder: Path) -> None:
@@ -69,34 +108,58 @@ def packed_files(folder: Path) -> None:
             variable[:] = 280
 
 
+def many_chunks(folder: Path, arguments: argparse.Namespace) -> None:
+    source, store = folder / "source", folder / "store"
+    (template,) = synthetic.write_archive(folder / "template", range(1), GRID, STEPS)
+    written = 0
+    for count in (arguments.files // 10, arguments.files):
+        archives.days_of(template, source, range(written, written := count))
+        shutil.rmtree(store, ignore_errors=True)
+        measure(f"Build of {count:,} files", *VSTORE, "build", source, store)
+        measure("  first window", *PYTHON, FIRST_WINDOW, store)
+        measure("  8,000 random windows, no cache", *PYTHON, RANDOM_READS, store, 0, 8000)
+    measure("  rerun with nothing new", *VSTORE, "build", source, store)
+    archives.days_of(template, source, range(written, written + 1))
+    measure("  rerun with one new file", *VSTORE, "build", source, store)
+    label = f"  {arguments.reads:,} random windows, 100 MB of cache"
+    measure(label, *PYTHON, RANDOM_READS, store, 10**8, arguments.reads)
+
+
+def many_segments(folder: Path, arguments: argparse.Namespace) -> None:
+    source, store = folder / "source", folder / "store"
+    packed_files(source)
+    measure(f"Build of {SEGMENTS:,} segments", *VSTORE, "build", source, store, "--misfits=segment")
+    measure("  Reader and first window", *PYTHON, FIRST_WINDOW, store)
+    measure("  open_dataset and 12 steps", *PYTHON, OPEN_DATASET, store)
+
+
+def many_files(folder: Path, arguments: argparse.Namespace) -> None:
+    count, store = arguments.one_step_files, folder / "store"
+    source = archives.kept(
+        arguments.kept / f"one-step-{count}", lambda path: one_step_files(path, range(count))
+    )
+    appended = source / "new"
+    shutil.rmtree(appended, ignore_errors=True)
+    measure(f"Build of {count:,} one-step files", *VSTORE, "build", source, store)
+    measure("  first window", *PYTHON, FIRST_WINDOW, store)
+    measure("  rerun with nothing new", *VSTORE, "build", source, store)
+    one_step_files(appended, range(count, count + 1))
+    measure("  rerun with one new file", *VSTORE, "build", source, store)
+    shutil.rmtree(appended)
+
+
 def main() -> None:
+    parts = {"chunks": many_chunks, "segments": many_segments, "files": many_files}
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=parts, help="one of the archives")
     parser.add_argument("--files", type=int, default=8400)
     parser.add_argument("--reads", type=int, default=100_000)
+    parser.add_argument("--one-step-files", type=int, default=100_000)
+    parser.add_argument("--kept", type=Path, default=KEPT, help="where those files stay")
     arguments = parser.parse_args()
-    python = [sys.executable, "-c"]
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        source, store = folder / "source", folder / "store"
-        (template,) = synthetic.write_archive(folder / "template", range(1), GRID, STEPS)
-        written = 0
-        for count in (arguments.files // 10, arguments.files):
-            archives.days_of(template, source, range(written, written := count))
-            shutil.rmtree(store, ignore_errors=True)
-            measure(f"Build of {count:,} files", *VSTORE, "build", source, store)
-            measure("  first window", *python, FIRST_WINDOW, store)
-            measure("  8,000 random windows, no cache", *python, RANDOM_READS, store, 0, 8000)
-        measure("  rerun with nothing new", *VSTORE, "build", source, store)
-        archives.days_of(template, source, range(written, written + 1))
-        measure("  rerun with one new file", *VSTORE, "build", source, store)
-        label = f"  {arguments.reads:,} random windows, 100 MB of cache"
-        measure(label, *python, RANDOM_READS, store, 10**8, arguments.reads)
-        packed_files(folder / "packed")
-        segmented = folder / "segmented"
-        command = "build", folder / "packed", segmented, "--misfits", "segment"
-        measure(f"Build of {SEGMENTS:,} segments", *VSTORE, *command)
-        measure("  Reader and first window", *python, FIRST_WINDOW, segmented)
-        measure("  open_dataset and 12 steps", *python, OPEN_DATASET, segmented)
+    for part in [arguments.only] if arguments.only else parts:
+        with tempfile.TemporaryDirectory() as name:
+            parts[part](Path(name), arguments)
 
 
 if __name__ == "__main__":
