@@ -1,10 +1,20 @@
 """Running many calls with few in flight, on threads or on a Dask cluster."""
 
 import os
+import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import (
+    FIRST_COMPLETED,
+    CancelledError,
+    Executor,
+    Future,
+    ThreadPoolExecutor,
+    wait,
+)
 from contextlib import contextmanager
+from contextvars import copy_context
 from itertools import batched, islice
 from typing import Any
 
@@ -12,6 +22,7 @@ from vstore.errors import UsageError, VstoreError, require_extra
 
 WORKER_WAIT_SECONDS = 600.0
 CONNECT_SECONDS = 10
+_WORTH_A_THREAD = 1 << 18
 
 type Calls[K, R] = Iterable[tuple[K, Callable[[], R]]]
 
@@ -21,6 +32,47 @@ def core_count() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+class Team:
+    """The calling thread, and up to `threads - 1` others that help it."""
+
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        self._pool = ThreadPoolExecutor(max(1, threads - 1), "vstore-decode")
+        self._disbanded = threading.Event()
+
+    def run(self, calls: Sequence[Callable[[], None]], nbytes: int) -> None:
+        """Share out calls that handle `nbytes` in all. None is running when this returns."""
+        pending = deque(calls)
+
+        def drain() -> None:
+            try:
+                while not self._disbanded.is_set():
+                    try:
+                        call = pending.popleft()
+                    except IndexError:
+                        return
+                    call()
+                raise CancelledError
+            finally:
+                pending.clear()
+
+        others = min(self._threads, len(calls), nbytes // _WORTH_A_THREAD) - 1
+        futures = [self._pool.submit(copy_context().run, drain) for _ in range(others)]
+        try:
+            drain()
+        finally:
+            started = [future for future in futures if not future.cancel()]
+            if started:
+                wait(started)
+        for future in started:
+            future.result()
+
+    def disband(self, *, join: bool) -> None:
+        """End the helpers. What is being run raises `CancelledError` after its current call."""
+        self._disbanded.set()
+        self._pool.shutdown(wait=join)
 
 
 def results[K, R](
@@ -64,8 +116,6 @@ class Cluster:
         return 2 * max(self._threads, 1)
 
     def results[K, R](self, calls: Calls[K, R]) -> Iterator[tuple[K, R]]:
-        from concurrent.futures import CancelledError
-
         from distributed import KilledWorker
 
         try:

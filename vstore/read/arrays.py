@@ -4,10 +4,7 @@ import itertools
 import math
 import os
 import sys
-from bisect import bisect_right
-from collections import defaultdict, deque
-from collections.abc import Buffer, Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,18 +12,20 @@ from typing import Any
 import numpy as np
 
 from vstore.errors import SourceError, StoreError
-from vstore.processes.parallel import core_count
+from vstore.processes.parallel import Team, core_count
 from vstore.read import decode
-from vstore.read.blocks import BATCH_BYTES, Block, Run, Span, blocks_of, runs_by_row, stretches
-from vstore.read.memory import Buffers, ChunkCache
+from vstore.read.blocks import Job, Key, Move, Span, jobs_of
+from vstore.read.cache import ENTRY_OVERHEAD, ChunkCache, Entry, compress, may_compress, restore
+from vstore.read.fetch import Stored, fetch, locate
+from vstore.read.memory import Buffers
 from vstore.schema.catalog import ArrayEntry, Variable
-from vstore.schema.layout import Coding, axis_order
+from vstore.schema.layout import Coding
 from vstore.schema.values import Array, Fingerprint
 from vstore.storage.snapshot import Chunk, Reference, Snapshot
 
 _MOST_THREADS_BY_DEFAULT = 8
-_WORTH_A_THREAD = 1 << 18
 _FETCHED_AT_ONCE = 1 << 28
+_WAIT_SECONDS = 0.1
 _AS_STORED = Coding()
 
 
@@ -41,28 +40,19 @@ class Request:
     decoded: bool = True
 
 
-@dataclass(slots=True)
-class _Job:
-    """The same block of one or more rows. `out` has the array's own dimension order."""
+@dataclass(slots=True, eq=False)
+class _Task:
+    """A job of one read. `out` has the array's own order of dimensions."""
 
-    path: str
-    entry: ArrayEntry
+    job: Job
+    keys: list[Key]
     coding: Coding
-    block: Block
-    rows: list[tuple[int, list[Run]]]
-    chunks: list[Chunk]
     out: Array
-    data: Sequence[Buffer | None] | None = None
-
-    @property
-    def nbytes(self) -> int:
-        return len(self.chunks) * self.entry.layout.chunk_bytes
-
-    @property
-    def masks_in_place(self) -> bool:
-        """Whether decoding changes no type, so that it can be done once, before caching."""
-        dtype = np.dtype(self.entry.layout.dtype)
-        return dtype.kind == "f" and dtype == self.coding.decoded_dtype(self.entry.layout.dtype)
+    is_cached: bool
+    fetched: Mapping[Key, Stored]
+    chunks: list[Chunk] | None = None
+    """Where all of `keys` are, if that has been looked up."""
+    is_done: bool = False
 
 
 def default_threads() -> int:
@@ -79,173 +69,224 @@ class ArrayReader:
     def __init__(self, snapshot: Snapshot, threads: int | None, cache_bytes: int) -> None:
         self._snapshot = snapshot
         self.threads = threads or default_threads()
-        self._pool = ThreadPoolExecutor(max(1, self.threads - 1), "vstore-decode")
-        self._cache: ChunkCache[tuple[Array, Coding, set[Fingerprint]]] = ChunkCache(cache_bytes)
+        self._team = Team(self.threads)
+        self._cache = ChunkCache(cache_bytes)
         self.buffers = Buffers()
 
-    def read(self, requests: Iterable[Request]) -> None:
-        jobs: list[_Job] = []
-        copies: list[Callable[[], None]] = []
-        cached_files: set[Fingerprint] = set()
-        size = 0
-        for request in requests:
-            size += request.out.nbytes
-            if request.out.size:
-                self._plan(request, jobs, copies, cached_files)
-        for file in cached_files:
-            self._snapshot.require_unchanged(file)
-        for batch in _batches(jobs):
-            self._prefetch(batch)
-            work = max(size, sum(job.nbytes for job in batch))
-            self.run([*(partial(self._decode, job) for job in batch), *copies], work)
-            copies = []
-
     def run(self, calls: Sequence[Callable[[], None]], nbytes: int) -> None:
-        """Share calls between this thread and the pool. None is running when this returns."""
-        pending = deque(calls)
+        """Share other work out among the same threads."""
+        self._team.run(calls, nbytes)
 
-        def drain() -> None:
-            try:
-                while True:
-                    try:
-                        call = pending.popleft()
-                    except IndexError:
-                        return
-                    call()
-            finally:
-                pending.clear()
+    def lacking(self, jobs: Iterable[Job]) -> list[Key]:
+        """The chunks that would have to be fetched now."""
+        return self._cache.lacking(dict.fromkeys(key for job in jobs for key in job.keys))
 
-        others = min(self.threads, len(calls), nbytes // _WORTH_A_THREAD) - 1
-        futures = [self._pool.submit(drain) for _ in range(others)]
-        try:
-            drain()
-        finally:
-            started = [future for future in futures if not future.cancel()]
-            if started:
-                wait(started)
-        for future in started:
-            future.result()
-
-    def _plan(
+    def read(
         self,
-        request: Request,
-        jobs: list[_Job],
-        copies: list[Callable[[], None]],
-        files: set[Fingerprint],
+        requests: Iterable[Request],
+        fetched: Mapping[Key, Stored] | None = None,
+        team: Team | None = None,
     ) -> None:
-        variable = request.variable
-        for path, parts in self._split(request).items():
-            entry = self._snapshot.catalog.arrays[path]
-            layout, out, region = entry.layout, request.out, request.region
-            if layout.dims != variable.dims:
-                order = axis_order(variable.dims, layout.dims)
-                out = out.transpose(0, *(axis + 1 for axis in order))
-                region = tuple(region[axis] for axis in order)
-            coding = entry.coding if request.decoded else _AS_STORED
-            rows = runs_by_row(layout.time_chunk, parts)
-            for block in blocks_of(layout, entry.shape, region):
-                job = None
-                rows_per_job = BATCH_BYTES // (len(block.columns) * layout.chunk_bytes)
-                for row, runs in rows.items():
-                    key = path, row, block.key, coding
-                    if self._cache.capacity and (found := self._cache.get(key)) is not None:
-                        values, left_to_do, sources = found
-                        files.update(sources)
-                        copies += [
-                            partial(_place, values, left_to_do, block, [r], out) for r in runs
-                        ]
-                        continue
-                    if job is None or len(job.rows) >= rows_per_job:
-                        jobs.append(job := _Job(path, entry, coding, block, [], [], out))
-                    job.rows.append((row, runs))
-                    job.chunks += self._snapshot.locate(path, row, block.columns)
+        """`fetched` are chunks at hand, and `team` replaces the reader's own threads."""
+        tasks = [task for request in requests for task in self._plan(request, fetched or {})]
+        cached_files: dict[str, Fingerprint] = {}
+        for batch in _batches(tasks):
+            self._prefetch(batch)
+            while batch:
+                calls = [partial(self._do, task, cached_files) for task in batch]
+                (team or self._team).run(calls, sum(task.job.nbytes for task in batch))
+                # What is left is being decoded by other threads.
+                if batch := [task for task in batch if not task.is_done]:
+                    self._cache.wait_for(batch[0].keys, _WAIT_SECONDS)
+        for file in cached_files.values():
+            self._snapshot.require_unchanged(file)
 
-    def _split(self, request: Request) -> dict[str, list[tuple[int, int, int]]]:
-        """The stretches of each segment, in its own steps. Steps that none holds get NaN."""
-        segments, arrays = request.variable.segments, self._snapshot.catalog.arrays
-        parts = defaultdict(list)
-        covered = np.zeros(len(request.steps), bool)
-        for at, first, count in stretches(request.steps):
-            number = max(0, bisect_right(segments, first, key=lambda s: s.start) - 1)
-            for segment in itertools.islice(segments, number, None):
-                if segment.start >= first + count:
-                    break
-                low = max(first, segment.start)
-                high = min(first + count, segment.start + arrays[segment.path].steps)
-                if high > low:
-                    parts[segment.path].append((at + low - first, low - segment.start, high - low))
-                    covered[at + low - first : at + high - first] = True
+    def cached_bytes(self, keys: Sequence[Key]) -> list[int]:
+        """The room that each chunk takes in the cache, found by trying where there is hope."""
+        entries = [self._snapshot.catalog.arrays[path] for path, _, _ in keys]
+        sizes = [entry.layout.chunk_bytes for entry in entries]
+        chunks = locate(self._snapshot, keys)
+        hopeful = [n for n, c in enumerate(chunks) if may_compress(entries[n].layout, _length(c))]
+        fetched = fetch(self._snapshot, [chunks[number] for number in hopeful])
+        for number, stored in zip(hopeful, fetched, strict=True):
+            entry = entries[number]
+            stack = _scratch("chunks", entry, 1)
+            self._inflate(entry, [stored], stack)
+            _mask_early(entry, entry.coding, stack)
+            if bands := compress(stack):
+                sizes[number] = sum(map(len, bands))
+        return [size + ENTRY_OVERHEAD for size in sizes]
+
+    def _plan(self, request: Request, fetched: Mapping[Key, Stored]) -> Iterator[_Task]:
+        out = request.out
+        if not out.size:
+            return
+        catalog = self._snapshot.catalog
+        jobs, covered = jobs_of(catalog, request.variable, request.steps, request.region)
         if not covered.all():
-            request.out[~covered] = np.nan if request.out.dtype.kind not in "SO" else ""
-        return parts
+            out[~covered] = np.nan if out.dtype.kind not in "SO" else ""
+        for job in jobs:
+            coding = job.entry.coding if request.decoded else _AS_STORED
+            is_cached = request.decoded and self._cache.takes(job.entry.layout)
+            yield _Task(job, job.keys, coding, out.transpose(job.axes), is_cached, fetched)
 
-    def _prefetch(self, jobs: Sequence[_Job]) -> None:
+    def _prefetch(self, tasks: Sequence[_Task]) -> None:
         """Fetch in one concurrent call what is not a plain local read."""
-        distant = [job for job in jobs if not self._snapshot.is_direct(job.chunks)]
+        distant: dict[Key, Chunk] = {}
+        waiting = []
+        for task in tasks:
+            keys = self._cache.lacking(task.keys) if task.is_cached else task.keys
+            if all(key in task.fetched for key in keys):
+                continue
+            chunks = locate(self._snapshot, keys)
+            if not self._snapshot.is_direct(chunks):
+                distant.update(zip(keys, chunks, strict=True))
+                waiting.append((task, keys))
+            elif len(keys) == len(task.keys):
+                task.chunks = chunks
         if distant:
-            data = iter(self._snapshot.fetch([chunk for job in distant for chunk in job.chunks]))
-            for job in distant:
-                job.data = list(itertools.islice(data, len(job.chunks)))
+            fetched = dict(zip(distant, fetch(self._snapshot, [*distant.values()]), strict=True))
+            for task, keys in waiting:
+                task.fetched = {key: fetched[key] for key in keys}
 
-    def _inflate(self, job: _Job, into: Array) -> None:
-        data = self._snapshot.fetch(job.chunks) if job.data is None else job.data
-        job.data = None
-        layout = job.entry.layout
+    def _stored(self, task: _Task, keys: Sequence[Key]) -> list[Stored]:
+        fetched, task.fetched = task.fetched, {}
+        if all(key in fetched for key in keys):
+            return [fetched[key] for key in keys]
+        if task.chunks and len(keys) == len(task.keys):
+            return fetch(self._snapshot, task.chunks)
+        return fetch(self._snapshot, locate(self._snapshot, keys))
+
+    def _inflate(self, entry: ArrayEntry, stored: Sequence[Stored], into: Array) -> None:
+        layout = entry.layout
         try:
-            decode.decode_into(layout, job.entry.coding.blank(layout.dtype), data, into)
+            decode.decode_into(
+                layout, entry.coding.blank(layout.dtype), [data for _, data in stored], into
+            )
         except decode.CorruptChunkError as error:
-            chunk = job.chunks[error.index]
+            chunk, _ = stored[error.index]
             kind = SourceError if isinstance(chunk, Reference) else StoreError
             raise kind(
                 f"Cannot decode {self._snapshot.describe(chunk)}: {error}. "
                 "It is corrupt: restore it from a good copy."
             ) from None
 
-    def _decode(self, job: _Job) -> None:
-        layout, block, coding = job.entry.layout, job.block, job.coding
-        dtype, shape = np.dtype(layout.dtype), (len(job.chunks), *layout.chunk_shape)
-        keep = 0 < job.nbytes // len(job.rows) <= self._cache.capacity // 2
-        if not keep and (direct := _destination(job)) is not None:
-            self._inflate(job, direct)
-            coding.decode_into(direct, direct)
-            return
-        is_single = len(job.chunks) == 1
-        if dtype.hasobject or (keep and is_single):
-            stack = self.buffers.empty(shape, dtype)
+    def _do(self, task: _Task, cached_files: dict[str, Fingerprint]) -> None:
+        """Do the task, unless another thread is decoding one of its chunks for the cache."""
+        entry = task.job.entry
+        direct = _destination(task)
+        stack = _scratch("chunks", entry, len(task.keys)) if direct is None else direct
+        if not task.is_cached:
+            self._inflate(entry, self._stored(task, task.keys), stack)
+            is_crop_of_one = len(stack) == 1 and direct is None and task.out.dtype == stack.dtype
+            coding = task.coding if is_crop_of_one else _mask_early(entry, task.coding, stack)
         else:
-            stack = decode.scratch("chunks", job.nbytes).view(dtype).reshape(shape)
-        self._inflate(job, stack)
-        values = _joined(layout.time_first(stack, lead=1), len(job.rows), block.counts)
-        if (keep or len(job.rows) > 1) and job.masks_in_place:
-            coding.decode_into(values, values)
-            coding = _AS_STORED
-        width = len(block.columns)
-        for number, (row, runs) in enumerate(job.rows):
-            _place(values[number], coding, block, runs, job.out)
-            if keep:
-                chunks = job.chunks[number * width : (number + 1) * width]
-                sources = {chunk.file for chunk in chunks if isinstance(chunk, Reference)}
-                kept = values[number] if is_single else values[number].copy()
-                key = job.path, row, block.key, job.coding
-                self._cache.put(key, (kept, coding, sources), kept.nbytes)
+            try:
+                found = self._cache.claim(task.keys, task)
+                if found is None:
+                    return
+                self._decode_for_cache(task, [n for n, e in enumerate(found) if e is None], stack)
+            finally:
+                self._cache.release(task.keys, task)
+            cached_files.update({e.file.path: e.file for e in found if e and e.file})
+            stack = _restored(task.job, found, stack, is_output=direct is not None)
+            coding = _AS_STORED if _masks_in_place(entry, task.coding) else task.coding
+        if direct is None:
+            _place(task.job, stack, coding, task.out)
+        task.is_done = True
+
+    def _decode_for_cache(self, task: _Task, numbers: list[int], stack: Array) -> None:
+        """Decode some of a task's chunks into their places in `stack`, and keep copies."""
+        if not numbers:
+            return
+        entry, keys = task.job.entry, [task.keys[number] for number in numbers]
+        stored = self._stored(task, keys)
+        fresh = stack if len(keys) == len(stack) else _scratch("fresh", entry, len(keys))
+        self._inflate(entry, stored, fresh)
+        _mask_early(entry, task.coding, fresh)
+        if fresh is not stack:
+            stack[numbers] = fresh
+        entries = [
+            self._copy(entry, fresh[number, ...], chunk) for number, (chunk, _) in enumerate(stored)
+        ]
+        self._cache.put(zip(keys, entries, strict=True))
+
+    def _copy(self, entry: ArrayEntry, values: Array, chunk: Chunk) -> Entry:
+        file = chunk.file if isinstance(chunk, Reference) else None
+        if may_compress(entry.layout, _length(chunk)) and (bands := compress(values)):
+            return Entry(bands, sum(map(len, bands)), file)
+        copy = self.buffers.empty(values.shape, values.dtype)
+        copy[...] = values
+        return Entry(copy, copy.nbytes, file)
 
 
-def _destination(job: _Job) -> Array | None:
-    """The output itself, if the job's chunks are just what a stretch of it holds."""
-    layout = job.entry.layout
-    if not job.masks_in_place or job.out.dtype != layout.dtype or layout.time_axis:
+def _length(chunk: Chunk) -> int | None:
+    return chunk.length if isinstance(chunk, Reference) else None
+
+
+def _scratch(name: str, entry: ArrayEntry, count: int) -> Array:
+    layout = entry.layout
+    dtype, shape = np.dtype(layout.dtype), (count, *layout.chunk_shape)
+    if dtype.hasobject:
+        return np.empty(shape, dtype)
+    return decode.scratch(name, count * layout.chunk_bytes).view(dtype).reshape(shape)
+
+
+def _masks_in_place(entry: ArrayEntry, coding: Coding) -> bool:
+    """Whether decoding changes no type, so that it can be done once, before caching."""
+    dtype = np.dtype(entry.layout.dtype)
+    return dtype.kind in "fiu" and dtype == coding.decoded_dtype(entry.layout.dtype)
+
+
+def _mask_early(entry: ArrayEntry, coding: Coding, stack: Array) -> Coding:
+    """Decode whole chunks in place where that can be done, and return what is left to do."""
+    if not _masks_in_place(entry, coding):
+        return coding
+    coding.decode_into(stack, stack)
+    return _AS_STORED
+
+
+def _restored(job: Job, found: Sequence[Entry | None], stack: Array, *, is_output: bool) -> Array:
+    """The job's chunks: `stack` with those from the cache filled in, or a cached chunk itself."""
+    if len(found) > 1 or is_output:
+        for number, entry in enumerate(found):
+            if entry is not None:
+                restore(entry, stack[number, ...])
+    elif (entry := found[0]) is not None:
+        if not isinstance(entry.values, list):
+            return entry.values[None]
+        restore(entry, stack, _needed_bytes(job, stack))
+    return stack
+
+
+def _needed_bytes(job: Job, stack: Array) -> range:
+    """From the first byte to the last that a job takes of its only chunk."""
+    ((_, moves),) = job.rows
+    steps = slice(min(s.start for s, _ in moves), max(s.stop for s, _ in moves))
+    strides = job.entry.layout.time_first(stack[0, ...]).strides
+    sides = list(zip((steps, *job.block.source), strides, strict=True))
+    first = sum(part.start * stride for part, stride in sides)
+    last = sum((part.stop - 1) * stride for part, stride in sides)
+    return range(first, last + stack.itemsize)
+
+
+def _destination(task: _Task) -> Array | None:
+    """The output itself, if the task's chunks are just what a stretch of it holds."""
+    job, layout = task.job, task.job.entry.layout
+    if task.out.dtype != layout.dtype or layout.time_axis or len(job.block.columns) > 1:
         return None
-    targets = [target for _, runs in job.rows for _, target in runs]
-    steps = slice(targets[0].start, targets[-1].stop)
-    part = job.out[(steps, *job.block.target)]
-    whole = part.shape == (len(job.chunks) * layout.time_chunk, *layout.chunks)
-    # One run a row, each as long as a chunk, and so without anything between them.
-    gapless = len(targets) == len(job.chunks) and all(
-        target.stop - target.start == layout.time_chunk for target in targets
+    moves: list[Move] = [move for _, in_row in job.rows for move in in_row]
+    first, length = moves[0][1].start, layout.time_chunk
+    in_turn = len(moves) == len(job.rows) and all(
+        target == slice(first + number * length, first + (number + 1) * length)
+        for number, (_, target) in enumerate(moves)
     )
-    if whole and gapless and len(job.block.columns) == 1 and part.flags.c_contiguous:
-        return part.reshape(len(job.chunks), *layout.chunk_shape)
-    return None
+    if not in_turn or not _masks_in_place(job.entry, task.coding):
+        return None
+    part = task.out[(slice(first, first + len(moves) * length), *job.block.target)]
+    if part.shape[1:] != layout.chunks or not part.flags.c_contiguous:
+        return None
+    return part.reshape(len(moves), *layout.chunk_shape)
 
 
 def _joined(stack: Array, rows: int, counts: tuple[int, ...]) -> Array:
@@ -259,21 +300,24 @@ def _joined(stack: Array, rows: int, counts: tuple[int, ...]) -> Array:
     return tiles.reshape(rows, steps, *(n * side for n, side in zip(counts, sides, strict=True)))
 
 
-def _place(values: Array, coding: Coding, block: Block, runs: Sequence[Run], out: Array) -> None:
-    for source, target in runs:
-        coding.decode_into(values[(source, *block.source)], out[(target, *block.target)])
+def _place(job: Job, stack: Array, coding: Coding, out: Array) -> None:
+    block = job.block
+    rows = _joined(job.entry.layout.time_first(stack, lead=1), len(job.rows), block.counts)
+    for values, (_, moves) in zip(rows, job.rows, strict=True):
+        for source, target in moves:
+            coding.decode_into(values[(source, *block.source)], out[(target, *block.target)])
 
 
-def _batches(jobs: Sequence[_Job]) -> Iterator[list[_Job]]:
-    """At least one batch, and none that holds too much fetched data at once."""
-    batch: list[_Job] = []
+def _batches(tasks: Sequence[_Task]) -> Iterator[list[_Task]]:
+    """Batches of which none holds too much fetched data at once."""
+    batch: list[_Task] = []
     size = 0
-    for job in jobs:
+    for task in tasks:
         if size > _FETCHED_AT_ONCE:
             yield batch
             batch, size = [], 0
-        batch.append(job)
-        size += job.nbytes
+        batch.append(task)
+        size += task.job.nbytes
     yield batch
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,57 +10,98 @@ from functools import lru_cache
 
 import numpy as np
 
-from vstore.schema.layout import Layout
+from vstore.schema.catalog import ArrayEntry, Catalog, Variable
+from vstore.schema.layout import Layout, axis_order
 from vstore.schema.values import Array, boxes
 
-SMALL_CHUNK_BYTES = 1 << 17
-BATCH_BYTES = 1 << 20
+_SMALL_CHUNK_BYTES = 1 << 17
+_JOB_BYTES = 1 << 20
 
 type Span = tuple[int, int]
-type Run = tuple[slice, slice]
+type Move = tuple[slice, slice]
 """Steps within a row of chunks, and where they go in the output."""
+type Key = tuple[str, int, int]
+"""A chunk: the path of its array, its row and its column."""
+type _Stretch = tuple[int, int, int]
+"""Steps that count up by one: their position in the output, the first, and how many."""
 
 
 @dataclass(frozen=True)
 class Block:
-    """Chunks of one row that are decoded and cached as one: a large chunk, or many small ones."""
+    """Chunks of one row that are decoded as one: a large chunk, or many small ones."""
 
-    key: tuple[Span, ...]
     counts: tuple[int, ...]
     columns: list[int]
     source: tuple[slice, ...]
     target: tuple[slice, ...]
 
 
+@dataclass(slots=True)
+class Job:
+    """The same block of one or more rows of an array."""
+
+    path: str
+    entry: ArrayEntry
+    block: Block
+    rows: Sequence[tuple[int, list[Move]]]
+    axes: tuple[int, ...]
+    """Transposes the output to the array's own order of dimensions."""
+
+    @property
+    def keys(self) -> list[Key]:
+        return [(self.path, row, column) for row, _ in self.rows for column in self.block.columns]
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.rows) * len(self.block.columns) * self.entry.layout.chunk_bytes
+
+
+def jobs_of(
+    catalog: Catalog, variable: Variable, steps: Sequence[int] | Array, region: tuple[Span, ...]
+) -> tuple[list[Job], Array]:
+    """The jobs of a read, and which of its steps they cover. A step of -1 is lacking."""
+    jobs = []
+    covered = np.zeros(len(steps), bool)
+    for path, parts in _by_segment(catalog, variable, steps).items():
+        entry = catalog.arrays[path]
+        order = axis_order(variable.dims, entry.layout.dims)
+        axes = (0, *(axis + 1 for axis in order))
+        rows = _moves_by_row(entry.layout.time_chunk, parts).items()
+        for block in _blocks_of(entry.layout, entry.shape, tuple(region[axis] for axis in order)):
+            at_once = max(1, _JOB_BYTES // (len(block.columns) * entry.layout.chunk_bytes))
+            jobs += [Job(path, entry, block, r, axes) for r in itertools.batched(rows, at_once)]
+        for at, _, count in parts:
+            covered[at : at + count] = True
+    return jobs, covered
+
+
 @lru_cache(maxsize=64)
-def blocks_of(layout: Layout, shape: tuple[int, ...], region: tuple[Span, ...]) -> list[Block]:
+def _blocks_of(layout: Layout, shape: tuple[int, ...], region: tuple[Span, ...]) -> list[Block]:
+    if any(start == stop for start, stop in region):
+        return []
     sides, grid = layout.chunks, layout.grid(shape)
     first = [start // side for (start, _), side in zip(region, sides, strict=True)]
     touched = [
         -(-stop // side) - at for (_, stop), side, at in zip(region, sides, first, strict=True)
     ]
-    limit = BATCH_BYTES // layout.chunk_bytes if layout.chunk_bytes < SMALL_CHUNK_BYTES else 1
+    limit = _JOB_BYTES // layout.chunk_bytes if layout.chunk_bytes < _SMALL_CHUNK_BYTES else 1
     strides = [math.prod(grid[axis + 1 :]) for axis in range(len(grid))]
     blocks = []
     for box in boxes(touched, limit):
-        key = tuple((at + part.start, at + part.stop) for at, part in zip(first, box, strict=True))
+        ends = tuple((at + part.start, at + part.stop) for at, part in zip(first, box, strict=True))
         source, target = [], []
-        for (low, high), side, (start, stop) in zip(key, sides, region, strict=True):
+        for (low, high), side, (start, stop) in zip(ends, sides, region, strict=True):
             begin, end = max(start, low * side), min(stop, high * side)
             source.append(slice(begin - low * side, end - low * side))
             target.append(slice(begin - start, end - start))
-        offsets = (range(lo * s, hi * s, s) for (lo, hi), s in zip(key, strides, strict=True))
+        offsets = (range(lo * s, hi * s, s) for (lo, hi), s in zip(ends, strides, strict=True))
         columns = [sum(position) for position in itertools.product(*offsets)]
-        counts = tuple(high - low for low, high in key)
-        blocks.append(Block(key, counts, columns, tuple(source), tuple(target)))
+        counts = tuple(high - low for low, high in ends)
+        blocks.append(Block(counts, columns, tuple(source), tuple(target)))
     return blocks
 
 
-def stretches(steps: Sequence[int] | Array) -> Iterator[tuple[int, int, int]]:
-    """Position in `steps`, first step and length of each stretch that counts up by one.
-
-    A step of -1 stands for one that is lacking, and belongs to no stretch.
-    """
+def _stretches(steps: Sequence[int] | Array) -> Iterator[_Stretch]:
     given = np.asarray(steps)
     breaks = np.flatnonzero((given[1:] != given[:-1] + 1) | (given[:-1] < 0)) + 1
     for at, stop in itertools.pairwise([0, *breaks.tolist(), len(given)]):
@@ -67,9 +109,25 @@ def stretches(steps: Sequence[int] | Array) -> Iterator[tuple[int, int, int]]:
             yield at, int(given[at]), stop - at
 
 
-def runs_by_row(time_chunk: int, parts: Sequence[tuple[int, int, int]]) -> dict[int, list[Run]]:
-    """`parts` are stretches, in steps of one array."""
-    rows: dict[int, list[Run]] = defaultdict(list)
+def _by_segment(
+    catalog: Catalog, variable: Variable, steps: Sequence[int] | Array
+) -> dict[str, list[_Stretch]]:
+    """The stretches of each segment, in its own steps."""
+    parts = defaultdict(list)
+    for at, first, count in _stretches(steps):
+        number = max(0, bisect_right(variable.segments, first, key=lambda s: s.start) - 1)
+        for segment in itertools.islice(variable.segments, number, None):
+            if segment.start >= first + count:
+                break
+            low = max(first, segment.start)
+            high = min(first + count, segment.start + catalog.arrays[segment.path].steps)
+            if high > low:
+                parts[segment.path].append((at + low - first, low - segment.start, high - low))
+    return parts
+
+
+def _moves_by_row(time_chunk: int, parts: Sequence[_Stretch]) -> dict[int, list[Move]]:
+    rows: dict[int, list[Move]] = defaultdict(list)
     for at, first, count in parts:
         while count:
             row, within = divmod(first, time_chunk)

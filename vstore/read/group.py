@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from vstore.errors import UsageError, unknown_name
 from vstore.read.arrays import PerProcess, Request
-from vstore.read.blocks import Span
+from vstore.read.blocks import Job, Span, jobs_of
 from vstore.schema import dates
 from vstore.schema.catalog import Catalog, Variable
 from vstore.schema.timeaxis import TimeAxis
@@ -234,9 +234,17 @@ class Read:
     def shape(self) -> tuple[int, ...]:
         return (len(self.steps), *self.fields.shape(self.name, self.spans))
 
-    def into(self, out: Array) -> Request:
+    @property
+    def jobs(self) -> list[Job]:
         variable = self.fields.variables[self.name]
-        return Request(variable, self.steps, tuple(self.spans[d] for d in variable.dims), out)
+        return jobs_of(self.fields.snapshot.catalog, variable, self.steps, self._region)[0]
+
+    @property
+    def _region(self) -> tuple[Span, ...]:
+        return tuple(self.spans[dim] for dim in self.fields.variables[self.name].dims)
+
+    def into(self, out: Array) -> Request:
+        return Request(self.fields.variables[self.name], self.steps, self._region, out)
 
 
 def _span(dim: str, part: slice, size: int) -> Span:

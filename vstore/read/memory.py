@@ -1,10 +1,9 @@
-"""Memory for reading: recycled buffers, and a cache of decoded chunks."""
+"""Recycled buffers."""
 
 import math
-import threading
 import weakref
-from collections import OrderedDict, deque
-from collections.abc import Hashable, Sequence
+from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -13,7 +12,6 @@ import numpy as np
 from vstore.schema.values import Array
 
 _WORTH_RECYCLING = 1 << 18
-_ENTRY_OVERHEAD = 512
 
 
 class _Lease:
@@ -44,6 +42,11 @@ class Buffers:
         weakref.finalize(lease, self._give_back, buffer).atexit = False
         return np.asarray(lease)[:size].view(dtype).reshape(shape)
 
+    def close(self) -> None:
+        """Free what is spare, and whatever comes back later."""
+        self._spare_bytes = 0
+        self._spare.clear()
+
     def _take(self, size: int) -> Array:
         with suppress(IndexError):
             for _ in range(len(self._spare)):
@@ -58,28 +61,3 @@ class Buffers:
         with suppress(IndexError):
             while sum(map(len, self._spare.copy())) > self._spare_bytes:
                 self._spare.popleft()
-
-
-class ChunkCache[T]:
-    """The least recently used entries go first. Callers only ever get copies of an entry."""
-
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
-        self._entries: OrderedDict[Hashable, tuple[T, int]] = OrderedDict()
-        self._bytes = 0
-        self._lock = threading.Lock()
-
-    def get(self, key: Hashable) -> T | None:
-        with self._lock:
-            if key not in self._entries:
-                return None
-            self._entries.move_to_end(key)
-            return self._entries[key][0]
-
-    def put(self, key: Hashable, value: T, nbytes: int) -> None:
-        with self._lock:
-            if key not in self._entries:
-                self._entries[key] = value, nbytes + _ENTRY_OVERHEAD
-                self._bytes += nbytes + _ENTRY_OVERHEAD
-            while self._bytes > self.capacity:
-                self._bytes -= self._entries.popitem(last=False)[1][1]

@@ -1,28 +1,27 @@
-"""Shuffled epochs whose order lets overlapping windows share decoded chunks."""
+"""Items, which say what they read before they are assembled, and their shuffled epochs."""
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from vstore.errors import UsageError, unknown_name
-from vstore.read.blocks import Span
+from vstore.read.arrays import Request
 from vstore.read.group import GroupReader, Read, whole_number
 from vstore.read.memory import Buffers
+from vstore.sample.locality import UNIFORM, Footprint, Grouping, grouping_of
 from vstore.schema.values import Array
+
+__all__ = ["Epoch", "Footprint", "Items", "Mixing", "Plan", "Workspace"]
 
 type Mixing = Literal["cache", "full"]
 
-_RUNS_AT_ONCE = 4
-_LONGEST_RUN_IN_WINDOWS = 8
-CACHE_HEADROOM = 0.95
-
-
 _BUFFERS = Buffers()
+_GROUPINGS: WeakKeyDictionary[object, Grouping] = WeakKeyDictionary()
 
 
 class Workspace:
@@ -40,11 +39,14 @@ class Workspace:
         """Put physical values into arrays of `read.shape`, which may be strided views."""
         outs = list(outs)
         for fields in dict.fromkeys(read.fields for read, _ in outs):
-            fields.arrays.get().read(read.into(out) for read, out in outs if read.fields is fields)
+            self._read(fields, [read.into(out) for read, out in outs if read.fields is fields])
 
     def detached(self) -> "Workspace":
         """For an item that is changed before it is served: its outputs are no part of a batch."""
         return self
+
+    def _read(self, fields: GroupReader, requests: Sequence[Request]) -> None:
+        fields.arrays.get().read(requests)
 
 
 @dataclass(frozen=True)
@@ -55,70 +57,34 @@ class Plan[T]:
     assemble: Callable[[Workspace], T]
 
 
-@dataclass(frozen=True)
-class Footprint:
-    """How items move through some variables, in steps of their store."""
-
-    fields: GroupReader
-    names: Sequence[str]
-    spans: Mapping[str, Span]
-    """The whole region, within which crops may lie."""
-    advance: float
-    """From one index to the next."""
-    length: float
-    """From the first step that an item reads to its last, both included."""
-
-
-@dataclass(frozen=True)
-class Locality:
-    """In steps: how far apart items start, how many each decodes, how many the cache holds."""
-
-    advance: float
-    reach: float
-    capacity: float
-
-    @classmethod
-    def of(
-        cls,
-        fields: GroupReader,
-        names: Sequence[str],
-        spans: Mapping[str, Span],
-        advance: float,
-        length: float,
-    ) -> "Locality":
-        step_bytes, time_chunk = 0, 1
-        for name in names:
-            layout = fields.snapshot.catalog.entries(fields.variables[name])[0].layout
-            sides = zip((spans[dim] for dim in layout.dims), layout.chunks, strict=True)
-            chunks = math.prod(-(-stop // side) - start // side for (start, stop), side in sides)
-            step_bytes += chunks * layout.chunk_bytes // layout.time_chunk
-            time_chunk = max(time_chunk, layout.time_chunk)
-        capacity = CACHE_HEADROOM * fields.cache_bytes / max(step_bytes, 1)
-        return cls(max(advance, 1e-9), length + time_chunk - 1, capacity)
-
-    def runs(self, count: int) -> tuple[int, int]:
-        """The length of a run of neighbouring items, and how many runs to mix at a time."""
-        shared = self.reach - self.advance
-        if shared <= 0 or count * self.advance + shared <= self.capacity:
-            return 1, count
-        for together in range(_RUNS_AT_ONCE, 0, -1):
-            steps = min(self.capacity / together - shared, _LONGEST_RUN_IN_WINDOWS * self.reach)
-            if steps >= (self.reach if together > 1 else 2 * self.advance):
-                length = int(steps / self.advance)
-                return length, int(self.capacity / (length * self.advance + shared))
-        return 1, count
-
-
 def shuffled_order(count: int, length: int, together: int, rng: np.random.Generator) -> Array:
-    """Cut the items into runs, deal the runs into groups at random, and shuffle each group."""
-    if length <= 1:
+    """Cut the items into stretches, deal those into groups at random, and shuffle each group."""
+    if length <= 1 or not count:
         return rng.permutation(count)
     # The cuts move with every epoch.
-    run = (np.arange(count) + rng.integers(length)) // length
-    group = rng.permutation(int(run[-1]) + 1)[run] // together
+    stretch = (np.arange(count) + rng.integers(length)) // length
+    stretches = int(stretch[-1]) + 1
+    # Groups of one size, since a small last one would be badly mixed.
+    group = rng.permutation(stretches)[stretch] * -(-stretches // together) // stretches
     mixed = rng.permutation(count)
     order: Array = mixed[np.argsort(group[mixed], kind="stable")]
     return order
+
+
+def checked_mixing(mixing: Mixing) -> Mixing:
+    if mixing not in ("cache", "full"):
+        raise UsageError(unknown_name("mixing", mixing, ["cache", "full"]))
+    return mixing
+
+
+def share_of(count: int, rank: int, world_size: int) -> slice:
+    """A rank's part of a shuffled order. All are equally long."""
+    if whole_number(rank, "rank", 0) >= whole_number(world_size, "world_size", 1):
+        raise UsageError(f"rank must be below world_size ({world_size}), not {rank}.")
+    size = count // world_size
+    if count and not size:
+        raise UsageError(f"{count} items are too few for a world_size of {world_size}.")
+    return slice(rank * size, (rank + 1) * size)
 
 
 class Items[T](ABC):
@@ -133,7 +99,7 @@ class Items[T](ABC):
 
     def _footprints(self) -> Sequence[Footprint]:
         """One for each stream along time."""
-        return ()
+        return self._locality()
 
     def _identity(self) -> object:
         """What decides which item an index means, snapshots included. Its repr is hashed."""
@@ -142,12 +108,39 @@ class Items[T](ABC):
     def _item(self, index: int, epoch: int) -> T:
         return self._plan(index, epoch).assemble(Workspace())
 
-    def _locality(self) -> Locality:
-        first = self._footprints()[0]
-        return Locality.of(first.fields, first.names, first.spans, first.advance, first.length)
+    def _locality(self) -> Sequence[Footprint]:
+        return ()
+
+    def _grouping(self, mixing: Mixing) -> Grouping:
+        if checked_mixing(mixing) == "full" or not len(self):
+            return UNIFORM
+        if self not in _GROUPINGS:
+            _GROUPINGS[self] = grouping_of(
+                len(self), self._footprints(), lambda index: self._plan(index, 0).reads
+            )
+        return _GROUPINGS[self]
 
     def get(self, index: int, epoch: int = 0) -> T:
-        """An item as it is in `epoch`, which decides random crops and draws."""
+        """Read an item as it is in an epoch.
+
+        Parameters
+        ----------
+        index
+            Counts from the end if negative. `items[index]` is the item of epoch 0.
+        epoch
+            Decides random crops and draws.
+
+        Returns
+        -------
+        Window or dict
+            The item, whose arrays are yours.
+
+        Examples
+        --------
+        >>> samples = vstore.Reader("radklim.icechunk").samples(3, crop={"y": 32, "x": 32})
+        >>> samples.get(0, epoch=5)["input"].shape
+        (3, 1, 32, 32)
+        """
         if not -len(self) <= index < len(self):
             raise IndexError(f"Index {index} is outside the {len(self)} items.")
         return self._item(range(len(self))[index], epoch)
@@ -168,10 +161,12 @@ class Items[T](ABC):
         position: int = 0,
         mixing: Mixing = "cache",
     ) -> "Epoch[T]":
-        """One rank's share of an epoch, in an order that `seed` and `epoch` fix.
+        """One rank's share of an epoch, item by item. `vstore.Loader` serves it in batches.
 
         Parameters
         ----------
+        seed, epoch
+            They fix the order, together with the snapshot and the reader's `cache_bytes`.
         rank, world_size
             Ranks get disjoint shares of equal length. The fewer than `world_size` items that are
             left over sit this epoch out; they are others in each epoch.
@@ -180,30 +175,48 @@ class Items[T](ABC):
         mixing
             "cache" keeps overlapping windows close enough to share decoded chunks; "full" is a
             uniform shuffle.
+
+        Returns
+        -------
+        Epoch
+            An iterator over the items.
+
+        Examples
+        --------
+        >>> windows = vstore.Reader("radklim.icechunk").windows(6)
+        >>> epoch = windows.shuffled(seed=1)
+        >>> len(next(epoch).times)
+        6
+        >>> len(windows.shuffled(seed=1, position=epoch.position)) == len(windows) - 1
+        True
         """
-        for name, value in (
-            ("seed", seed),
-            ("epoch", epoch),
-            ("rank", rank),
-            ("position", position),
-        ):
+        for name, value in (("seed", seed), ("epoch", epoch), ("position", position)):
             whole_number(value, name, 0)
-        if rank >= whole_number(world_size, "world_size", 1):
-            raise UsageError(f"rank must be below world_size ({world_size}), not {rank}.")
-        if mixing not in ("cache", "full"):
-            raise UsageError(unknown_name("mixing", mixing, ["cache", "full"]))
-        count, share = len(self), len(self) // world_size
-        if count and not share:
-            raise UsageError(f"{count} items are too few for a world_size of {world_size}.")
-        if position > share:
-            raise UsageError(f"position {position} is past the end of this epoch's {share} items.")
-        runs = self._locality().runs(count) if mixing == "cache" and count else (1, count)
-        order = shuffled_order(count, *runs, np.random.default_rng([seed, epoch]))
-        return Epoch(self, order[rank * share : (rank + 1) * share], epoch, position)
+        share = share_of(len(self), rank, world_size)
+        if position > (size := share.stop - share.start):
+            raise UsageError(f"position {position} is past the end of this epoch's {size} items.")
+        rng = np.random.default_rng([seed, epoch])
+        order = shuffled_order(len(self), *self._grouping(mixing), rng)
+        return Epoch(self, order[share], epoch, position)
 
 
 class Epoch[T]:
-    """An iterator over the items at `indices`. Save `position` to resume from it."""
+    """An iterator over one rank's share of an epoch, as `shuffled` gives it.
+
+    Attributes
+    ----------
+    indices
+        Those of all its items, in order.
+    position
+        How many it has served. Save this to resume.
+
+    Examples
+    --------
+    >>> epoch = vstore.Reader("radklim.icechunk").windows(6).shuffled()
+    >>> window = next(epoch)
+    >>> epoch.position, len(epoch.indices) - len(epoch)
+    (1, 1)
+    """
 
     def __init__(self, items: Items[T], indices: Array, epoch: int, position: int) -> None:
         self._items, self._epoch = items, epoch
@@ -222,3 +235,9 @@ class Epoch[T]:
         item = self._items.get(int(self.indices[self.position]), self._epoch)
         self.position += 1
         return item
+
+
+class Locality:
+    @staticmethod
+    def of(*parts: Any) -> list[Footprint]:
+        return [Footprint(*parts)]
