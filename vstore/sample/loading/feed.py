@@ -26,8 +26,8 @@ from vstore.read.blocks import Key
 from vstore.read.fetch import Delivery, Depot, Stored
 from vstore.read.group import GroupReader
 from vstore.read.memory import Buffers
-from vstore.sample.batches import Batch, BatchMemory, Finish, Path
 from vstore.sample.epochs import Plan, Workspace
+from vstore.sample.loading.batches import Batch, BatchMemory, Finish, Path
 from vstore.schema.values import Array
 from vstore.storage.waiting import giving_up_on
 

@@ -85,7 +85,7 @@ class Batch:
             else:
                 row[...] = value
 
-        self._outlines[number] = _mapped(take, item)
+        self._outlines[number] = mapped(take, item)
 
     def finished(self, finish: Finish) -> Any:
         """Shaped like an item, once all are in."""
@@ -100,16 +100,16 @@ class Batch:
             numbers = range(self._size)
             return finish(name, [loose[n] if n in loose else self._rows[path][n] for n in numbers])
 
-        return _mapped(column, first)
+        return mapped(column, first)
 
 
-def _mapped(function: Callable[[Path, Any], Any], item: Any, path: Path = ()) -> Any:
+def mapped(function: Callable[[Path, Any], Any], item: Any, path: Path = ()) -> Any:
     """The same dictionaries, tuples and lists, around what `function` makes of each value."""
     if isinstance(item, Mapping):
-        return {key: _mapped(function, value, (*path, key)) for key, value in item.items()}
+        return {key: mapped(function, value, (*path, key)) for key, value in item.items()}
     if not isinstance(item, tuple | list):
         return function(path, item)
-    parts = [_mapped(function, value, (*path, number)) for number, value in enumerate(item)]
+    parts = [mapped(function, value, (*path, number)) for number, value in enumerate(item)]
     if hasattr(item, "_fields"):
         return type(item)(*parts)
     return parts if isinstance(item, list) else tuple(parts)

@@ -6,12 +6,12 @@ from typing import Any
 
 import msgspec
 
-from vstore.errors import UsageError, counted
+from vstore.errors import UsageError
 from vstore.read.group import whole_number
-from vstore.sample.batches import Finish, stacked
 from vstore.sample.epochs import Items, Mixing
-from vstore.sample.feed import Feed
-from vstore.sample.progress import Epochs, Place, Progress, labelled_plan, place_in_group
+from vstore.sample.loading.batches import Finish, stacked
+from vstore.sample.loading.feed import Feed
+from vstore.sample.loading.progress import Epochs, Place, Progress, labelled_plan, place_in_group
 
 
 class Loader:
@@ -155,11 +155,11 @@ class Loader:
         progress = Progress.parse(state)
         self._epochs.require_own(progress)
         if self._epochs.world_size is not None or place_in_group():
-            progress = self._epochs.fitted(progress, self._place()[1])
+            progress = self._fitted(progress, self._place())
         self._loaded, self._next_epoch, self._serving = progress, progress.epoch, None
 
     def __repr__(self) -> str:
-        return f"<vstore Loader: batches of {counted(self.batch_size, 'item')} of {self._epochs.items}>"
+        return f"<vstore Loader: batches of {self.batch_size} from {self._epochs.items}>"
 
     def _place(self) -> Place:
         place = self._epochs.place()
@@ -172,9 +172,13 @@ class Loader:
     def _batches_in(self, items: int) -> int:
         return items // self.batch_size if self._drop_last else -(-items // self.batch_size)
 
+    def _fitted(self, progress: Progress, place: Place) -> Progress:
+        dropped = self.batch_size - 1 if self._drop_last else 0
+        return self._epochs.fitted(progress, place[1], dropped)
+
     def _upcoming(self, place: Place) -> Progress:
         if self._loaded:
-            return self._epochs.fitted(self._loaded, place[1])
+            return self._fitted(self._loaded, place)
         return self._epochs.beginning(self._next_epoch or 0, place[1])
 
     def _finisher(self) -> Finish:

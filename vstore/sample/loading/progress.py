@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Annotated, Any, Self
 
 import msgspec
@@ -22,7 +23,7 @@ type Place = tuple[int, int]
 """A rank and the world size."""
 
 
-class Progress(msgspec.Struct):
+class Progress(msgspec.Struct, forbid_unknown_fields=True):
     """What `state_dict` holds. It names no rank, so that one checkpoint serves all of them."""
 
     items: str
@@ -131,24 +132,30 @@ class Epochs:
         rng = np.random.default_rng([self.seed, progress.epoch])
         return shuffled_order(len(self.items), *progress.grouping, rng)[share].copy()
 
+    @cached_property
+    def grouping(self) -> Grouping:
+        """It may take some reading, so it travels with a pickle."""
+        return self.items._grouping(self.mixing) if self.shuffle else UNIFORM  # noqa: SLF001
+
     def beginning(self, epoch: int, world_size: int) -> Progress:
-        grouping = self.items._grouping(self.mixing) if self.shuffle else UNIFORM  # noqa: SLF001
         return Progress(
-            items=self._signature(),
-            snapshots=self._snapshots(),
+            items=self._signature,
+            snapshots=self._snapshots,
             seed=self.seed,
             shuffle=self.shuffle,
             world_size=world_size,
-            stretch_length=grouping.length,
-            stretches_together=grouping.together,
+            stretch_length=self.grouping.length,
+            stretches_together=self.grouping.together,
             epoch=epoch,
             position=0,
         )
 
+    @cached_property
     def _signature(self) -> str:
         identity = len(self.items), self.items._identity()  # noqa: SLF001
         return xxhash.xxh3_128_hexdigest(repr(identity).encode())
 
+    @cached_property
     def _snapshots(self) -> list[str]:
         return list(dict.fromkeys(fields.snapshot.address.snapshot_id for fields in self.stores))
 
@@ -157,13 +164,13 @@ class Epochs:
 
     def require_own(self, progress: Progress) -> None:
         """Refuse the state of other items, or of another order of them."""
-        if progress.snapshots != self._snapshots():
+        if progress.snapshots != self._snapshots:
             raise UsageError(
                 f"The state was saved on the snapshot {' and '.join(progress.snapshots)}, not on "
-                f"{' and '.join(self._snapshots())}. Open the Reader with that as ref=, or leave "
+                f"{' and '.join(self._snapshots)}. Open the Reader with that as ref=, or leave "
                 "the state out and begin an epoch with set_epoch."
             )
-        if progress.items != self._signature():
+        if progress.items != self._signature:
             raise UsageError(
                 "The state was saved on other items. Make them with the same arguments as then, or "
                 "leave the state out and begin an epoch with set_epoch."
@@ -176,13 +183,16 @@ class Epochs:
         if progress.position > self._longest_share(progress):
             raise UsageError(f"The state's position {progress.position} is past its epoch's end.")
 
-    def fitted(self, progress: Progress, world_size: int) -> Progress:
-        """A copy for this many ranks, whose number can change only between epochs."""
+    def fitted(self, progress: Progress, world_size: int, dropped: int = 0) -> Progress:
+        """A copy for this many ranks, whose number can change only between epochs.
+
+        An epoch with no more than `dropped` items left counts as over.
+        """
         if not progress.position:
             return self.beginning(progress.epoch, world_size)
         if progress.world_size == world_size:
             return msgspec.structs.replace(progress)
-        if progress.position < self._longest_share(progress):
+        if progress.position + dropped < self._longest_share(progress):
             raise UsageError(
                 f"The state was saved amid epoch {progress.epoch} with a world_size of "
                 f"{progress.world_size}, and its rest cannot be shared out among {world_size}. "

@@ -1,0 +1,103 @@
+"""The `Loader` of tensors."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from vstore.sample.epochs import Items, Mixing
+from vstore.sample.loading import loader
+from vstore.sample.loading.batches import Finish, require_one_shape, stacked
+from vstore.schema.values import Array
+from vstore.torch.tensors import as_tensor
+
+
+class _Sampler(NamedTuple):
+    set_epoch: Callable[[int], None]
+
+
+class Loader(loader.Loader):
+    """Serves windows or samples in batches of tensors. Use it in place of a DataLoader.
+
+    Lightning takes it as it is, also under DDP, and resumes it from a checkpoint.
+
+    Parameters
+    ----------
+    items, batch_size, shuffle, seed, drop_last, prefetch, mixing, rank, world_size
+        As for `vstore.Loader`, whose methods it has too.
+    pin_memory
+        Put batches into page-locked memory, for `tensor.to(device, non_blocking=True)`. Without a
+        GPU this does nothing.
+
+    Examples
+    --------
+    >>> import vstore.torch
+    >>> samples = vstore.Reader("radklim.icechunk").samples(4, 2, crop={"y": 32, "x": 32})
+    >>> batch = next(iter(vstore.torch.Loader(samples, 8, pin_memory=True)))
+    >>> batch["target"].shape, batch["target"].dtype
+    (torch.Size([8, 2, 1, 32, 32]), torch.float32)
+    """
+
+    def __init__(
+        self,
+        items: Items[Any],
+        batch_size: int = 1,
+        *,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+        prefetch: int = 2,
+        mixing: Mixing = "cache",
+        rank: int | None = None,
+        world_size: int | None = None,
+        pin_memory: bool = False,
+    ) -> None:
+        super().__init__(
+            items,
+            batch_size,
+            shuffle=shuffle,
+            seed=seed,
+            drop_last=drop_last,
+            prefetch=prefetch,
+            mixing=mixing,
+            rank=rank,
+            world_size=world_size,
+        )
+        self._pin_memory = pin_memory
+
+    @property
+    def sampler(self) -> _Sampler:
+        """Not for users: where Lightning announces its epoch."""
+        return _Sampler(self._follow_trainer)
+
+    def _follow_trainer(self, epoch: int) -> None:
+        """The loader's own count comes first: to a trainer, an epoch cut short is done."""
+        if self._next_epoch is None:
+            # The trainer makes a new loader for each epoch, or its checkpoint has no state of one.
+            self.set_epoch(epoch)
+        elif self._loaded and epoch > self._loaded.epoch:
+            # A trainer asks for no batch after the last, so it saves the end of its last epoch.
+            place = self._place()
+            left = self._epochs.size(place) - self._upcoming(place).position
+            if self._batches_in(left) <= 0:
+                self.set_epoch(self._loaded.epoch + 1)
+
+    def _finisher(self) -> Finish:
+        # A new thread would pin through GPU 0, whichever this rank uses.
+        pins = self._pin_memory and torch.cuda.is_available()
+        return partial(_tensor_of, gpu=torch.cuda.current_device() if pins else None)
+
+
+def _tensor_of(name: str, values: Array | list[Any], gpu: int | None) -> Any:
+    if isinstance(values, list) and all(isinstance(value, str) for value in values):
+        return values
+    if isinstance(values, list) and all(isinstance(value, torch.Tensor) for value in values):
+        require_one_shape(name, [tuple(value.shape) for value in values])
+        tensor = torch.stack(values)
+    else:
+        tensor = as_tensor(name, stacked(name, values))
+    if gpu is None or not tensor.is_cpu:
+        return tensor
+    with torch.cuda.device(gpu):
+        return tensor.pin_memory()

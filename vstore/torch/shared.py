@@ -1,0 +1,63 @@
+"""Numbers that a process shares with its DataLoader workers."""
+
+import os
+from functools import cache
+from typing import Any
+from weakref import WeakSet
+
+import torch
+
+from vstore.sample.loading.progress import Place, place_in_group
+from vstore.schema.values import Array
+
+_HEADER = 2
+
+
+class SharedNumbers:
+    """Persistent workers keep their copy of a dataset, so only shared memory reaches them.
+
+    A copy that is made for anything but a worker, such as another rank, gets numbers of its own.
+    """
+
+    def __init__(self, count: int) -> None:
+        self._own(torch.zeros(_HEADER + count, dtype=torch.int64))
+
+    @property
+    def values(self) -> Array:
+        self.refresh()
+        return self._tensor.numpy()[_HEADER:]
+
+    @property
+    def place(self) -> Place | None:
+        """That of the workers' parent in `torch.distributed`, which a spawned worker lacks."""
+        self.refresh()
+        rank, world_size = self._tensor[:_HEADER].tolist()
+        return (rank, world_size) if world_size else None
+
+    def refresh(self) -> None:
+        """Runs before any worker starts."""
+        if torch.utils.data.get_worker_info() is None:
+            if self._owner != os.getpid():
+                self._own(self._tensor.clone())
+            self._tensor.numpy()[:_HEADER] = place_in_group() or (0, 0)
+
+    def _own(self, tensor: torch.Tensor) -> None:
+        self._tensor, self._owner = tensor.share_memory_(), os.getpid()  # type: ignore[no-untyped-call]
+        _refreshed_before_forks().add(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.refresh()
+        return vars(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if not self._tensor.is_shared():  # type: ignore[no-untyped-call]
+            self._own(self._tensor)
+        _refreshed_before_forks().add(self)
+
+
+@cache
+def _refreshed_before_forks() -> WeakSet[SharedNumbers]:
+    alive: WeakSet[SharedNumbers] = WeakSet()
+    os.register_at_fork(before=lambda: [numbers.refresh() for numbers in list(alive)])
+    return alive
