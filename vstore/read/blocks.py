@@ -68,11 +68,16 @@ def jobs_of(
         axes = (0, *(axis + 1 for axis in order))
         rows = _moves_by_row(entry.layout.time_chunk, parts).items()
         for block in _blocks_of(entry.layout, entry.shape, tuple(region[axis] for axis in order)):
-            at_once = max(1, _JOB_BYTES // (len(block.columns) * entry.layout.chunk_bytes))
+            at_once = max(1, _chunks_a_job(entry.layout) // len(block.columns))
             jobs += [Job(path, entry, block, r, axes) for r in itertools.batched(rows, at_once)]
         for at, _, count in parts:
             covered[at : at + count] = True
     return jobs, covered
+
+
+def _chunks_a_job(layout: Layout) -> int:
+    """A field in a format of its own is slow to decode, however small."""
+    return 1 if layout.field_codec else _JOB_BYTES // layout.chunk_bytes
 
 
 @lru_cache(maxsize=64)
@@ -84,7 +89,7 @@ def _blocks_of(layout: Layout, shape: tuple[int, ...], region: tuple[Span, ...])
     touched = [
         -(-stop // side) - at for (_, stop), side, at in zip(region, sides, first, strict=True)
     ]
-    limit = _JOB_BYTES // layout.chunk_bytes if layout.chunk_bytes < _SMALL_CHUNK_BYTES else 1
+    limit = _chunks_a_job(layout) if layout.chunk_bytes < _SMALL_CHUNK_BYTES else 1
     strides = [math.prod(grid[axis + 1 :]) for axis in range(len(grid))]
     blocks = []
     for box in boxes(touched, limit):

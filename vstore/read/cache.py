@@ -40,7 +40,7 @@ def compress(chunk: Array) -> list[bytes] | None:
     """The bands of a C-contiguous chunk, or None if they would save too little."""
     flat = chunk.reshape(-1).view("u1")
     room, bands = len(flat) // _LEAST_RATIO, []
-    work = decode.scratch("band", 2 * _BAND_BYTES)
+    work = decode.scratch("band", 2 * _BAND_BYTES).data
     for at in range(0, len(flat), _BAND_BYTES):
         # A copy of the exact size: shrinking a buffer for the worst case would fragment the heap.
         bands.append(bytes(lz4_encode(flat[at : at + _BAND_BYTES], out=work)))

@@ -8,6 +8,7 @@ import numpy as np
 from imagecodecs import deflate_decode
 from numcodecs import blosc
 
+from vstore.codecs.fields import decode_field
 from vstore.schema import codecs
 from vstore.schema.layout import STRING, Layout
 from vstore.schema.values import Array
@@ -64,13 +65,13 @@ def _expand_shuffled(names: Sequence[str], itemsize: int, data: Buffer, out: Arr
 
 def decode_into(layout: Layout, blank: object, chunks: Sequence[Buffer | None], out: Array) -> None:
     """Decode chunks into the C-contiguous `out`, of shape (chunks, *chunk shape)."""
-    itemsize, names = out.itemsize, layout.codecs
+    itemsize, names = out.itemsize, layout.byte_codecs
     lines = out.reshape(len(chunks), -1)
     expand = _expand
     is_text = layout.dtype == STRING
     target = lines if is_text else lines.view("u1")
     planes = None
-    if names[:1] == ("shuffle",):
+    if names[:1] == ("shuffle",) and not layout.field_codec:
         names = names[1:]
         if itemsize > 1 and _SMALLEST_FRAME <= target.shape[1] <= _LARGEST_FRAME:
             expand = _expand_shuffled
@@ -82,6 +83,8 @@ def decode_into(layout: Layout, blank: object, chunks: Sequence[Buffer | None], 
                 continue
             if is_text:
                 out[index, ...] = codecs.decode_chunk(layout, data)
+            elif layout.field_codec:
+                decode_field(layout.codecs, data, out[index, ...])
             else:
                 expand(names, itemsize, data, target[index])
         except (RuntimeError, ValueError, OSError, EOFError, SystemError) as error:

@@ -301,7 +301,7 @@ class _Lane(msgspec.Struct, frozen=True):
     def cut(self, indices: Array) -> Array:
         if self.dealt:
             batch = np.arange(len(indices)) // self.dealt
-            return indices[batch % self.workers == self.worker]
+            return np.extract(batch % self.workers == self.worker, indices)
         # A DataLoader asks workers in turn from 0, which must so get the part that is next.
         part = (self.worker + self.batches_done) % self.workers
         had = len(range(part, self.batches_done, self.workers))

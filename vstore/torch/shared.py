@@ -25,7 +25,8 @@ class SharedNumbers:
     @property
     def values(self) -> Array:
         self.refresh()
-        return self._tensor.numpy()[_HEADER:]
+        numbers: Array = self._tensor.numpy()
+        return numbers[_HEADER:]
 
     @property
     def place(self) -> Place | None:
@@ -51,7 +52,7 @@ class SharedNumbers:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if not self._tensor.is_shared():  # type: ignore[no-untyped-call]
+        if not self._tensor.is_shared():
             self._own(self._tensor)
         _refreshed_before_forks().add(self)
 
@@ -59,5 +60,10 @@ class SharedNumbers:
 @cache
 def _refreshed_before_forks() -> WeakSet[SharedNumbers]:
     alive: WeakSet[SharedNumbers] = WeakSet()
-    os.register_at_fork(before=lambda: [numbers.refresh() for numbers in list(alive)])
+
+    def refresh() -> None:
+        for numbers in list(alive):
+            numbers.refresh()
+
+    os.register_at_fork(before=refresh)
     return alive

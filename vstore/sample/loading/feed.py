@@ -21,6 +21,7 @@ from numpy.typing import DTypeLike
 
 from vstore.errors import UsageError
 from vstore.processes.parallel import Team
+from vstore.processes.waiting import giving_up_on
 from vstore.read.arrays import Request, default_threads
 from vstore.read.blocks import Key
 from vstore.read.fetch import Delivery, Depot, Stored
@@ -29,7 +30,6 @@ from vstore.read.memory import Buffers
 from vstore.sample.epochs import Plan, Workspace
 from vstore.sample.loading.batches import Batch, BatchMemory, Finish, Path
 from vstore.schema.values import Array
-from vstore.storage.waiting import giving_up_on
 
 _BUCKET_FETCHERS, _LOCAL_FETCHERS = 32, 4
 _MOST_ITEMS_AHEAD = 256
