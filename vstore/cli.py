@@ -1,7 +1,9 @@
 """The command line: parsing and printing only. Each command imports its work when it runs."""
 
+import io
 import json
 import logging
+import math
 import re
 import sys
 from enum import StrEnum
@@ -13,11 +15,11 @@ import typer
 from typer import Argument, Option
 
 import vstore
-from vstore.errors import BuildError, UsageError, VstoreError, counted
+from vstore.errors import BuildError, UsageError, VstoreError, counted, log, printable
 from vstore.storage.location import Location
 
 app = typer.Typer(
-    help="Train on NetCDF archives in place.",
+    help="Train on NetCDF, GRIB and radar archives in place.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -29,6 +31,7 @@ Store = Annotated[
     str, Argument(metavar="STORE", help="A folder, or a URL such as s3://bucket/prefix.")
 ]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+DryRun = Annotated[bool, Option("--dry-run", help="Only report what would happen.")]
 Ref = Annotated[str, Option(help="A branch, tag or snapshot id.")]
 Group = Annotated[str | None, Option(help="The group to read.")]
 Start = Annotated[str | None, Option(help="The first time of the period.")]
@@ -45,8 +48,27 @@ class Format(StrEnum):
     ZARR2 = "zarr2"
 
 
-def _show(result: object, text: object, as_json: bool) -> None:
-    print(msgspec.json.format(msgspec.json.encode(result)).decode() if as_json else text)
+def _for_json(value: Any) -> Any:
+    """JSON has no NaN, and no way to spell bytes that are not UTF-8."""
+    if isinstance(value, dict):
+        return {_for_json(key): _for_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_for_json(item) for item in value]
+    if isinstance(value, str):
+        return re.sub(r"[\ud800-\udfff]", lambda match: printable(match[0]), value)
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _print_json(result: object) -> None:
+    print(json.dumps(_for_json(msgspec.to_builtins(result, enc_hook=str.__str__)), indent=2))
+
+
+def _show(result: Any, as_json: bool, text: object = None) -> None:
+    """Print a result: as JSON, as `text`, or as its own `lines()`."""
+    if as_json:
+        _print_json(result)
+    else:
+        print(printable(*result.lines()) if text is None else printable(text))
 
 
 def _names(given: list[str] | None) -> list[str]:
@@ -84,18 +106,26 @@ def _options(
 
 
 @app.command()
-def demo(folder: Annotated[Path, Argument(metavar="[DIR]")] = Path("vstore-demo")) -> None:
+def demo(
+    folder: Annotated[Path, Argument(metavar="[DIR]", help="A new or empty folder.")] = Path(
+        "vstore-demo"
+    ),
+) -> None:
     """Write a small RADKLIM-like archive, build it, serve windows and plot one."""
     from vstore.commands.demo import run_demo
 
     for text in run_demo(folder):
-        print(text, flush=True)
+        print(printable(*text.split("\n")), flush=True)
 
 
 @app.command()
 def build(
     source: Annotated[
-        str | None, Argument(help="A folder, glob or file of NetCDF, or Kerchunk references.")
+        str | None,
+        Argument(
+            help="A folder, glob, file or URL: NetCDF, GRIB, RADOLAN, ODIM or KNMI files, "
+            "also in a plain tar, or Kerchunk references."
+        ),
     ] = None,
     store: Annotated[
         str | None, Argument(help="A folder, or a URL such as s3://bucket/prefix.")
@@ -143,7 +173,10 @@ def build(
     ] = None,
     checksum: Annotated[
         bool | None,
-        Option("--checksum/--no-checksum", help="Download and hash the files of a bucket."),
+        Option(
+            "--checksum/--no-checksum",
+            help="Download and hash a bucket's files, so that any copy can be recognised.",
+        ),
     ] = None,
     prune: Annotated[
         bool | None, Option("--prune/--no-prune", help="Drop the steps of files that are gone.")
@@ -151,14 +184,14 @@ def build(
     jobs: Jobs = None,
     scheduler: Scheduler = None,
     tag: Annotated[str | None, Option(help="Give the resulting snapshot a name.")] = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="Only report what would happen.")] = False,
+    dry_run: DryRun = False,
     as_json: AsJson = False,
 ) -> None:
     """Create the store, or bring it up to date."""
     keywords: dict[str, Any] = {name: value for name, value in locals().items() if value != []}
     del keywords["as_json"]
     report = vstore.build(**keywords)
-    _show(report, report, as_json)
+    _show(report, as_json)
     if report.problems:
         print(
             f"A build would be refused for {counted(len(report.problems), 'problem')}.",
@@ -184,14 +217,15 @@ def info(
 
     length = int(window) if window and window.isdigit() else window
     found = describe(store, ref, length, _sizes(crop, "--crop"))
-    _show(found, found, as_json)
+    _show(found, as_json)
 
 
 @app.command()
 def verify(
     store: Store,
     deep: Annotated[
-        bool, Option("--deep", help="Also compare every value with a direct read.")
+        bool,
+        Option("--deep", help="Also hash the files, and compare every value with a direct read."),
     ] = False,
     ref: Ref = "main",
     source_root: Annotated[
@@ -202,10 +236,8 @@ def verify(
     """Check that the source files are still the ones that were indexed."""
     from vstore.commands.verify import verify as check
 
-    verdict = check(
-        Location.parse(store), ref, Location.parse(source_root) if source_root else None, deep
-    )
-    _show(verdict, verdict, as_json)
+    verdict = check(Location.parse(store), ref, source_root, deep)
+    _show(verdict, as_json)
     if not verdict.ok:
         raise typer.Exit(1)
 
@@ -213,16 +245,35 @@ def verify(
 @app.command()
 def relocate(
     store: Store,
-    new_source: Annotated[str, Argument(metavar="NEW_SOURCE")],
+    new_source: Annotated[
+        str, Argument(metavar="NEW_SOURCE", help="The folder or URL that holds the files now.")
+    ],
     as_json: AsJson = False,
 ) -> None:
     """Point the store at a moved archive, after checking that its files are the same."""
     from vstore.commands.relocate import relocate as move
 
-    root = Location.parse(new_source)
-    snapshot_id, count = move(Location.parse(store), root)
-    text = f"Checked {counted(count, 'file')}. The source is now {root}, at snapshot {snapshot_id}."
-    _show({"source": str(root), "files": count, "snapshot_id": snapshot_id}, text, as_json)
+    _show(move(Location.parse(store), new_source), as_json)
+
+
+@app.command()
+def expire(
+    store: Store,
+    older_than: Annotated[
+        str,
+        Option(
+            metavar="AGE",
+            help="Drop snapshots that a newer one replaced longer ago than this. "
+            "Keep it above the length of your longest job.",
+        ),
+    ] = "7d",
+    dry_run: DryRun = False,
+    as_json: AsJson = False,
+) -> None:
+    """Drop old snapshots and give their space back. Tags stay."""
+    from vstore.commands.expire import expire as drop
+
+    _show(drop(Location.parse(store), older_than, dry_run=dry_run), as_json)
 
 
 @app.command()
@@ -245,7 +296,7 @@ def stats(
     report = report_stats(
         store, _names(variables), group, (start, end), weathergen, jobs, scheduler
     )
-    _show(report, report, as_json)
+    _show(report, as_json)
 
 
 @app.command()
@@ -276,7 +327,7 @@ def plot(
         plot_coverage(fields, out)
     else:
         plot_window(fields, out, variable, start, end, frames)
-    _show({"out": str(out)}, out, as_json)
+    _show({"out": str(out)}, as_json, out)
 
 
 @app.command()
@@ -319,22 +370,23 @@ def export(
         jobs=jobs,
         scheduler=scheduler,
     )
-    _show({"out": out, "format": kind.value}, f"Wrote {out}.", as_json)
+    _show({"out": out, "format": kind.value}, as_json, f"Wrote {out}.")
 
 
 def main() -> None:
-    messages = logging.getLogger("vstore")
-    messages.addHandler(logging.StreamHandler())
-    messages.setLevel(logging.INFO)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    messages, level = logging.StreamHandler(), log.level
+    log.addHandler(messages)
+    log.setLevel(logging.INFO)
     try:
         app(prog_name="vstore")
     except VstoreError as error:
         if "--json" in sys.argv:
             problems = error.problems if isinstance(error, BuildError) else []
-            print(
-                json.dumps(
-                    {"error": str(error), "problems": msgspec.to_builtins(problems)}, indent=2
-                )
-            )
-        print(error, file=sys.stderr)
+            _print_json({"error": str(error), "problems": problems})
+        print(printable(error), file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)
+    finally:
+        log.removeHandler(messages)
+        log.setLevel(level)

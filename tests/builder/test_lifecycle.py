@@ -1,10 +1,12 @@
-"""Any sequence of adding, replacing, removing, killing and reopening, against the files."""
+"""Any sequence of adding, replacing, removing, killing and expiring, against the files."""
 
+import itertools
 import shutil
 import tempfile
 from pathlib import Path
 from unittest.mock import patch
 
+import icechunk
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -12,6 +14,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from support import killable
 from support.files import rain_file
 from support.oracle import open_segments, same, truth
+from support.processes import cli
 
 import vstore
 from vstore.storage import commits
@@ -26,14 +29,16 @@ class Archive(RuleBasedStateMachine):
         super().__init__()
         self.folder = Path(tempfile.mkdtemp())
         self.source, self.store = self.folder / "source", self.folder / "store"
+        self.numbers = itertools.count(1)
         self.versions = {}
         self.built = {}
+        self.tagged = {}
 
     def teardown(self):
         shutil.rmtree(self.folder)
 
     def write(self, day, steps, chunk):
-        version = self.versions[day] = max([0, *self.versions.values(), *self.built.values()]) + 1
+        version = self.versions[day] = next(self.numbers)
         rain_file(
             self.source, day, steps=steps, shape=(4, 5), version=version, chunks=(chunk, 4, 5)
         )
@@ -85,20 +90,35 @@ class Archive(RuleBasedStateMachine):
             return
         self.record()
 
+    @rule(tag=st.booleans())
+    def expire(self, tag):
+        if tag:
+            name = f"tag{len(self.tagged)}"
+            repo = icechunk.Repository.open(icechunk.local_filesystem_storage(str(self.store)))
+            repo.create_tag(name, repo.lookup_branch("main"))
+            self.tagged[name] = dict(self.built), self.expected
+        cli("expire", self.store, "--older-than", "0s")
+        for name, (built, expected) in self.tagged.items():
+            self.assert_served(vstore.Reader(self.store, ref=name), built, expected)
+        if self.versions == self.built:
+            same(open_segments(self.store).RR, self.expected)
+
     @invariant()
     def a_reopened_reader_serves_the_last_build_or_refuses(self):
-        reader = vstore.Reader(self.store)
-        same(reader.times, self.expected.time)
-        for day, version in self.built.items():
+        self.assert_served(vstore.Reader(self.store), self.built, self.expected)
+
+    def assert_served(self, reader, built, expected):
+        same(reader.times, expected.time)
+        for day, version in built.items():
             period = f"2010-01-{day + 1:02}", f"2010-01-{day + 1:02}T12"
             if self.versions.get(day) == version:
-                same(reader.read(*period)["RR"], self.expected.sel(time=period[0]))
+                same(reader.read(*period)["RR"], expected.sel(time=period[0]))
                 continue
             try:
                 copied = reader.read(*period)["RR"]
-            except vstore.VstoreError:
+            except vstore.SourceError:
                 continue
-            same(copied, self.expected.sel(time=period[0]))
+            same(copied, expected.sel(time=period[0]))
 
 
 TestArchive = pytest.mark.timeout(900)(Archive.TestCase)

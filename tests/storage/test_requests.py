@@ -3,7 +3,6 @@
 import random
 import threading
 from concurrent.futures import CancelledError
-from contextlib import suppress
 
 import pytest
 from support.bucket import serve_bucket
@@ -12,7 +11,6 @@ from vstore.errors import OutageError, SourceError
 from vstore.processes import waiting
 from vstore.storage import files, retries
 from vstore.storage.location import Location
-from vstore.storage.ranged import open_ranged
 
 DATA = random.Random(0).randbytes(1 << 20)
 
@@ -42,27 +40,18 @@ def file(bucket, path):
     return root, files.fingerprint_of(root, "file")
 
 
-def test_a_ranged_file_reads_like_a_local_one(bucket, file):
-    draw = random.Random(1)
-    with open_ranged(*file) as opened:
-        assert opened.read(8) + opened.read(8) == DATA[:16]
-        assert bucket.bytes_sent < len(DATA) / 50
-        for _ in range(100):
-            offset, count = draw.randrange(len(DATA) + 99), draw.randrange(1 << draw.randrange(18))
-            opened.seek(offset)
-            assert opened.read(count) == DATA[offset : offset + count]
-        opened.seek(-5, 2)
-        assert opened.read() == DATA[-5:]
+def test_only_the_ranges_are_fetched(bucket, file):
+    ranges = [(900_000, 50), (0, 8), (4, 100), (len(DATA) - 5, 5)]
+    assert files.read_ranges(*file, ranges) == [DATA[at : at + n] for at, n in ranges]
+    assert bucket.bytes_sent == 50 + 104 + 5
 
 
-def test_a_replaced_object_is_reported_even_if_a_library_hides_it(file, path):
-    path.write_bytes(DATA[::-1])
-    with (
-        pytest.raises(SourceError, match="has changed"),
-        open_ranged(*file) as opened,
-        suppress(Exception),
-    ):
-        opened.read(8)
+@pytest.mark.parametrize("content", [DATA[::-1], DATA[:10]], ids=["same size", "shorter"])
+def test_a_replaced_object_is_reported_without_a_download(content, bucket, file, path):
+    path.write_bytes(content)
+    with pytest.raises(SourceError, match="has changed"):
+        files.read_ranges(*file, [(100, 8)])
+    assert bucket.bytes_sent <= 8
 
 
 @pytest.mark.parametrize("fault", ["silent", "cut", "busy"])

@@ -1,7 +1,6 @@
 """`vstore info`: what a store holds, its history, and how to open it without vstore."""
 
 import math
-from itertools import islice
 
 import numpy as np
 from msgspec import Struct
@@ -10,9 +9,11 @@ from vstore.builder.report import Summary, format_bytes, summarize
 from vstore.errors import UsageError, unknown_name
 from vstore.sample.sliding import Extent
 from vstore.schema.catalog import SEGMENTS_GROUP, ArrayEntry
+from vstore.schema.codecs import field_codec_names, format_version
 from vstore.schema.values import join_path
 from vstore.storage import repository
 from vstore.storage.location import Location
+from vstore.storage.repository import ask
 from vstore.storage.snapshot import Snapshot
 
 _LISTED_COMMITS = 10
@@ -37,7 +38,10 @@ class Overhead(Struct, frozen=True):
 
 class Info(Summary, frozen=True, kw_only=True):
     history: list[Commit]
+    tags: dict[str, str]
     overheads: list[Overhead]
+    format_version: int
+    codecs: list[str]
     open_without_vstore: str
 
     def lines(self) -> list[str]:
@@ -47,28 +51,45 @@ class Info(Summary, frozen=True, kw_only=True):
                 f"Overhead   {cost.variable}: {cost.factor:.1f}x; such a read decodes "
                 f"{format_bytes(cost.decoded_bytes)} to give {format_bytes(cost.wanted_bytes)}"
             )
-        lines += ["History"] * bool(self.history)
-        for commit in self.history[:_LISTED_COMMITS]:
+        if self.codecs:
+            extra = " (with its 'grib' extra)" if "vstore.grib" in self.codecs else ""
+            lines.append(
+                f"Format     {self.format_version}: plain xr.open_zarr needs vstore installed"
+                f"{extra}, for the codec {', '.join(self.codecs)}"
+            )
+        how = "with xarray, where vstore is installed" if self.codecs else "without vstore"
+        code = self.open_without_vstore.split("\n")
+        return [*lines, *self._history_lines(), "", f"Open it {how}:", "", *code]
+
+    def _history_lines(self) -> list[str]:
+        listed = self.history[:_LISTED_COMMITS]
+        lines = ["History"] if listed else []
+        for commit in listed:
             tags = f" [{', '.join(commit.tags)}]" if commit.tags else ""
             lines.append(f"  {commit.snapshot_id}  {commit.written_at}  {commit.message}{tags}")
-        lines += ["  ... --json lists more"] * (len(self.history) > _LISTED_COMMITS)
-        return [*lines, "", "Open it without vstore:", "", self.open_without_vstore]
+        if len(self.history) > len(listed):
+            lines.append("  ... --json lists more")
+        if others := self.tags.keys() - {tag for commit in listed for tag in commit.tags}:
+            lines.append(f"Other tags {', '.join(sorted(others))}")
+        return lines
 
 
-def _history(store: Location, snapshot_id: str) -> list[Commit]:
+def _history(store: Location, snapshot_id: str) -> tuple[list[Commit], dict[str, str]]:
+    """The commits up to a snapshot, and all tags: one may name a snapshot whose heirs expired."""
     with repository.translate_errors(store):
         repo = repository.open_repository(store)
-        tagged = [(repo.lookup_tag(tag), tag) for tag in sorted(repo.list_tags())]
-        return [
+        tags = {tag: ask(repo.lookup_tag_async, tag) for tag in sorted(ask(repo.list_tags_async))}
+        commits = [
             Commit(
                 snapshot.id,
                 f"{snapshot.written_at:%Y-%m-%dT%H:%M:%SZ}",
                 snapshot.message,
-                [tag for target, tag in tagged if target == snapshot.id],
+                [tag for tag, target in tags.items() if target == snapshot.id],
             )
-            for snapshot in islice(repo.ancestry(snapshot_id=snapshot_id), _MOST_COMMITS)
+            for snapshot in repository.ancestry(repo, snapshot_id)[:_MOST_COMMITS]
             if snapshot.parent_id and repository.UNFINISHED not in snapshot.metadata
         ]
+    return commits, tags
 
 
 def _call(function: str, keywords: dict[str, object]) -> str:
@@ -143,9 +164,14 @@ def info(store: str, ref: str, window: int | str | None, crop: dict[str, int]) -
     snapshot = Snapshot.open(store, ref)
     address = snapshot.address
     asked = window is not None or crop
+    history, tags = _history(address.store, address.snapshot_id) if address.source else ([], {})
+    layouts = [entry.layout for entry in snapshot.catalog.arrays.values()]
     return Info(
         **summarize(snapshot.catalog, address.store, address.source, address.snapshot_id),
-        history=_history(address.store, address.snapshot_id) if address.source else [],
+        history=history,
+        tags=tags,
+        format_version=format_version(layouts),
+        codecs=field_codec_names(layouts),
         overheads=_overheads(snapshot, 1 if window is None else window, crop) if asked else [],
         open_without_vstore=_plain_lines(snapshot, ref),
     )

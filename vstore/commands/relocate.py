@@ -1,55 +1,74 @@
 """`vstore relocate`: point a store at a moved archive."""
 
+from msgspec import Struct
 from msgspec.structs import replace
 
+from vstore.builder import pipeline
 from vstore.builder import workers as worker_pool
-from vstore.builder.options import Options
-from vstore.builder.state import commit_plan, load_built, plan_store
-from vstore.commands.verify import current_fingerprints
-from vstore.errors import BuildError, Problem, StoreError
-from vstore.schema.values import Fingerprint
+from vstore.builder.state import load_built
+from vstore.commands.comparing import Finding, compare_files, count_evidence, describe_evidence
+from vstore.errors import BuildError, Problem, StoreError, counted
 from vstore.storage import repository
 from vstore.storage.location import Location
 from vstore.storage.lock import exclusive
 from vstore.storage.sessions import require_repository
 
 
-def relocate(store: Location, root: Location) -> tuple[str, int]:
-    """Point the store at `root`. Returns the snapshot and the number of files checked."""
+class Relocation(Struct, frozen=True):
+    """`compared` counts the files by what shows that they are the indexed ones."""
+
+    source: str
+    files: int
+    snapshot_id: str
+    compared: dict[str, int]
+    notes: list[str]
+
+    def lines(self) -> list[str]:
+        return [
+            describe_evidence(self.compared),
+            *self.notes,
+            f"Checked {counted(self.files, 'file')}. The source is now {self.source}, "
+            f"at snapshot {self.snapshot_id}.",
+        ]
+
+
+def relocate(store: Location, new_source: str) -> Relocation:
     with repository.translate_errors(store):
         require_repository(store)
         with exclusive(store), worker_pool.start_workers(None, "") as workers:
             state = load_built(store)
+            root = Location.parse(new_source, state.source)
+            root.require_utf8()
             records = [record for _, record in sorted(state.records.items())]
             if any(record.targets for record in records):
                 raise StoreError(
                     f"{store} was built from Kerchunk references, so it has no digests to check "
                     "the moved files by. Build a new store from references that point at them."
                 )
-            indexed = [record.fingerprint for record in records]
-            found = list(current_fingerprints(root, indexed, rehash=root != state.source))
-            problems = [
-                _not_the_same(root, fingerprint, now)
-                for fingerprint, now in zip(indexed, found, strict=True)
-                if now is None or now.digest != fingerprint.digest
-            ]
-            if problems:
+            findings = compare_files(state, root, rehash=root != state.source)
+            if problems := [_problem(root, f) for f in findings if f.outcome != "same"]:
                 raise BuildError(problems)
-            if (root, found) != (state.source, indexed):
-                moved = [replace(r, fingerprint=now) for r, now in zip(records, found, strict=True)]
-                options = Options.checked(state.options)
-                plan, catalog = plan_store(state, root, moved, options, state.pattern, workers)
-                if plan.problems:
-                    raise BuildError(list(plan.problems))
-                commit_plan(state, root, plan, catalog, moved, workers, f"Relocate to {root}")
+            found = {finding.indexed: finding.now for finding in findings}
+            moved = [replace(record, fingerprint=found[record.fingerprint]) for record in records]
+            is_current = (root, moved) == (state.source, records)
+            notes = [] if is_current else pipeline.move(state, root, moved, workers)
     assert state.snapshot_id is not None
-    return state.snapshot_id, len(records)
+    return Relocation(str(root), len(findings), state.snapshot_id, count_evidence(findings), notes)
 
 
-def _not_the_same(root: Location, indexed: Fingerprint, now: Fingerprint | None) -> Problem:
+def _problem(root: Location, finding: Finding) -> Problem:
+    if finding.outcome == "unproven":
+        return Problem(
+            cause="Files cannot be shown to be the same",
+            file=finding.indexed.path,
+            found=f"the right size in {root}, but no match with its ETag, and no original",
+            way_out="The store was built without --checksum. Relocate while the originals can be "
+            "read, or build a new store from the new place.",
+        )
+    is_missing = finding.outcome == "missing"
     return Problem(
-        cause=f"Files {'differ' if now else 'are missing'} at the new place",
-        file=indexed.path,
-        found=f"other content in {root}" if now else f"not in {root}",
+        cause=f"Files {'are missing' if is_missing else 'differ'} at the new place",
+        file=finding.indexed.path,
+        found=f"not in {root}" if is_missing else f"other content in {root}",
         way_out="Check NEW_SOURCE and copy these files again; update the store after relocating.",
     )

@@ -1,11 +1,14 @@
-"""Keeps Icechunk and obstore out of forked processes, where their runtimes deadlock."""
+"""Forked processes: keeping Icechunk and obstore out of them, where their runtimes deadlock."""
 
+import mmap
 import os
 import sys
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
+
+import xxhash
 
 from vstore.processes.helper import Helper, HelperDiedError
 from vstore.processes.nursery import is_fresh_fork
@@ -52,3 +55,24 @@ def read_safely[T](function: Callable[..., T], *args: Any) -> T:
         return helper.call(function, *args, seconds=_READ_SECONDS)
     except HelperDiedError:
         return helper.call(function, *args, seconds=_READ_SECONDS)
+
+
+class SharedSet:
+    """Keys that this process and all its forks remember. A new one may push out an older one."""
+
+    _SLOTS = 1 << 17
+
+    def __init__(self) -> None:
+        self._table = memoryview(mmap.mmap(-1, 8 * self._SLOTS)).cast("Q")
+
+    @staticmethod
+    def _mark(key: object) -> int:
+        return xxhash.xxh3_64_intdigest(ascii(key).encode()) or 1
+
+    def __contains__(self, key: object) -> bool:
+        mark = self._mark(key)
+        return self._table[mark % self._SLOTS] == mark
+
+    def add(self, key: object) -> None:
+        mark = self._mark(key)
+        self._table[mark % self._SLOTS] = mark

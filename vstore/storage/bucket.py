@@ -77,7 +77,7 @@ def head(root: Location, path: str) -> Fingerprint:
     return _fingerprint(path, wait_for_bucket(request))
 
 
-def _listing(root: Location) -> list[Any]:
+def list_metadata(root: Location) -> list[Any]:
     request = _request(root, "", lambda client: client.list(root.path or None).collect_async())
     objects: list[Any] = wait_for_bucket(request)
     return objects
@@ -85,7 +85,12 @@ def _listing(root: Location) -> list[Any]:
 
 def list_objects(root: Location) -> Iterator[Fingerprint]:
     prefix = root.child("")
-    return (_fingerprint(meta["path"].removeprefix(prefix), meta) for meta in _listing(root))
+    return (_fingerprint(meta["path"].removeprefix(prefix), meta) for meta in list_metadata(root))
+
+
+def delete(root: Location, paths: Sequence[str]) -> None:
+    keys = [root.child(path) for path in paths]
+    wait_for_bucket(_request(root, "", lambda client: client.delete_async(keys), "delete in"))
 
 
 def get_spans(

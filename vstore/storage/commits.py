@@ -39,7 +39,7 @@ class Draft:
 
     def __init__(self, repo: icechunk.Repository, base: str, task: str) -> None:
         self._repo, self._base, self._task = repo, base, task
-        self._branch = f"vstore-unfinished-{task}"
+        self._branch = repository.DRAFT_PREFIX + task
         self._checkpoint: str | None = None
         self._checkpoint_chunks = 0
         if self._branch in ask(repo.list_branches_async):

@@ -11,9 +11,10 @@ from itertools import batched, groupby
 import xxhash
 from msgspec.structs import replace
 
-from vstore.errors import AccessError, MissingFileError, SourceError
+from vstore.errors import AccessError, MissingFileError, SourceError, log
+from vstore.processes.forks import SharedSet
 from vstore.schema.values import Fingerprint
-from vstore.storage import bucket
+from vstore.storage import bucket, etags
 from vstore.storage.location import Location
 
 type Range = tuple[int, int]
@@ -141,27 +142,59 @@ def require_untouched(
         )
 
 
-def has_content_of(root: Location, now: Fingerprint, indexed: Fingerprint) -> bool:
-    """Whether the file is still the one that was indexed, however it was touched or copied."""
-    if now.looks_like(indexed):
+def recognise(root: Location, now: Fingerprint, indexed: Fingerprint) -> Fingerprint | None:
+    """`now` with its digest, if hashing it proves that it has the indexed content.
+
+    The proof is the indexed digest or, for an object that was not hashed, an ETag made from MD5.
+    """
+    if now.size != indexed.size:
+        return None
+    if indexed.digest:
+        is_same = digest_of(root, now) == indexed.digest
+        return replace(now, digest=indexed.digest) if is_same else None
+    if not etags.may_match(now, indexed):
+        return None
+    check = etags.Check(indexed)
+    digest = digest_of(root, now, check.update)
+    return replace(now, digest=digest) if check.matches() else None
+
+
+# A DataLoader forks new workers in each epoch, which would hash and warn all over again.
+_recognised, _warned_of = SharedSet(), SharedSet()
+
+
+@lru_cache(maxsize=1 << 16)
+def _has_content_of(root: Location, now: Fingerprint, indexed: Fingerprint) -> bool:
+    if (root, now, indexed) in _recognised:
         return True
-    comparable = now.size == indexed.size and bool(indexed.digest)
-    return comparable and _remembered_digest(root, now) == indexed.digest
-
-
-_remembered_digest = lru_cache(maxsize=1 << 16)(digest_of)
+    if recognise(root, now, indexed) is None:
+        return False
+    _recognised.add((root, now, indexed))
+    if root not in _warned_of:
+        _warned_of.add(root)
+        log.warning(
+            "%s is unchanged, but was touched, copied or given other permissions since it was "
+            "indexed. Each such file is read whole before its first use, which is slow. To end "
+            "that, run `vstore build` again, or `vstore relocate` if the archive has moved.",
+            root.show(indexed.path),
+        )
+    return True
 
 
 def require_unchanged(
     root: Location, indexed: Fingerprint, now: Fingerprint | None = None
 ) -> Fingerprint:
+    """The file must still be the one that was indexed, however it was touched or copied."""
     now = now or fingerprint_of(root, indexed.path)
-    if not has_content_of(root, now, indexed):
-        raise SourceError(
-            f"The source file {root.show(indexed.path)} has changed since it was indexed. "
-            "Restore it, or run `vstore build` to index it anew."
-        )
-    return now
+    if now.looks_like(indexed) or _has_content_of(root, now, indexed):
+        return now
+    copy = ""
+    if indexed.etag and not indexed.digest and now.size == indexed.size:
+        copy = " If it is a copy: `vstore build --checksum` lets a store recognise any copy."
+    raise SourceError(
+        f"The source file {root.show(indexed.path)} has changed since it was indexed. "
+        f"Restore it, or run `vstore build` to index it anew.{copy}"
+    )
 
 
 def _merge(ranges: Sequence[Range]) -> list[tuple[int, int, list[int]]]:

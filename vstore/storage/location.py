@@ -6,6 +6,7 @@ from typing import Self
 from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from vstore.errors import UsageError, unknown_name
 from vstore.storage.credentials import profile_settings
@@ -38,9 +39,10 @@ class Location(Struct, frozen=True):
             raise UsageError(f"Expected a path or URL, got a {type(given).__name__}.")
         text = os.fspath(given)
         scheme, separator, rest = text.partition("://")
-        if not separator or scheme == "file":
-            path = unquote(rest) if separator else os.path.expanduser(text)
-            return cls("file", os.path.abspath(path))
+        if not separator or re.search(r"[?/]", scheme):
+            return cls("file", os.path.abspath(os.path.expanduser(text)))
+        if scheme == "file":
+            return cls("file", os.path.abspath(unquote(rest)))
         if scheme not in _SCHEMES:
             raise UsageError(unknown_name("URL scheme", scheme, ["file", "s3", "gs", "az"]))
         query = ""
@@ -94,6 +96,17 @@ class Location(Struct, frozen=True):
     def child(self, relative: str) -> str:
         """The local path, or the key in the bucket, of a file below this location."""
         return f"{self.path.rstrip('/')}/{relative}" if self.path else relative
+
+    def below(self, folder: str) -> Self:
+        return replace(self, path=self.child(folder))
+
+    def require_utf8(self) -> None:
+        """Icechunk names stores and sources by URL."""
+        if re.search(r"[\ud800-\udfff]", str(self)):
+            raise UsageError(
+                f"The path {self} has bytes that are not UTF-8, so it cannot be put in a URL. "
+                "Rename it, or make a link to it (ln -s) and give the link."
+            )
 
     def show(self, relative: str) -> str:
         prefix = "" if self.is_local else f"{self.scheme}://{self.bucket}/"

@@ -1,7 +1,6 @@
 """One writer at a time. Icechunk's local storage loses one of two concurrent commits."""
 
 import fcntl
-import logging
 import os
 import time
 from collections.abc import Iterator
@@ -9,14 +8,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from vstore.errors import StoreError
+from vstore.errors import StoreError, UnwritableStoreError, log
 from vstore.schema.values import signature
 from vstore.storage.location import Location
 
 PENDING = "vstore.pending"
 WAIT_SECONDS = 120.0
-
-log = logging.getLogger("vstore")
 
 
 def _pending_path(store: Location) -> Path:
@@ -38,7 +35,7 @@ def exclusive(store: Location) -> Iterator[BinaryIO]:
     try:
         file = _acquire(path, store)
     except OSError as error:
-        raise StoreError(
+        raise UnwritableStoreError(
             f"Cannot lock {store} for writing: {error.strerror}. A store must be writable and, "
             "if local, on a file system that supports flock."
         ) from None

@@ -26,6 +26,7 @@ CONTAINER = "vstore-source"
 MAIN = "main"
 COMMIT_MARK = "vstore"
 UNFINISHED = "vstore_unfinished"
+DRAFT_PREFIX = "vstore-unfinished-"
 _CACHED_REFERENCES = 200_000
 
 _store_in_use: ContextVar[Location | None] = ContextVar("store_in_use", default=None)
@@ -147,7 +148,7 @@ def container_prefixes(source: Location) -> list[str]:
 
     Icechunk parses an expanded reference as a URL, but looks its container up in decoded form.
     """
-    escaped = re.sub(r"[%#?]", lambda match: quote(match[0]), source.url_prefix)
+    escaped = re.sub(r"[%#?\\\x00-\x1f\x7f]", lambda match: quote(match[0]), source.url_prefix)
     return list(dict.fromkeys([escaped, source.url_prefix]))
 
 
@@ -167,6 +168,7 @@ def _set_containers(config: icechunk.RepositoryConfig, source: Location) -> None
 
 
 def exists(store: Location) -> bool:
+    store.require_utf8()
     if store.is_local and not os.path.isfile(store.child("repo")):
         return False
     return ask(icechunk.Repository.exists_async, _storage(store), _storage_settings())
@@ -307,9 +309,3 @@ def list_keys(session: icechunk.Session, prefix: str, *, deep: bool) -> list[str
         return [key async for key in keys]
 
     return ask(collect)
-
-
-def edited_elsewhere(repo: icechunk.Repository, snapshot_id: str) -> tuple[str, set[str]]:
-    store = _store_in_use.get()
-    edits: Any = __import__("vstore.storage.edits", fromlist=["edits"])
-    return edits.edited_elsewhere(repo, store, snapshot_id)  # type: ignore[no-any-return]

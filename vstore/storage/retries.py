@@ -1,7 +1,6 @@
 """Outlasting an outage of a bucket, for the requests of obstore and of Icechunk alike."""
 
 import asyncio
-import logging
 import math
 import os
 import random
@@ -10,7 +9,7 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, NamedTuple
 
-from vstore.errors import AccessError, OutageError, UsageError
+from vstore.errors import AccessError, OutageError, UsageError, log
 from vstore.processes.helper import off_the_clock
 from vstore.processes.waiting import wait_for
 from vstore.storage import credentials
@@ -25,8 +24,6 @@ _RENEWALS = 2
 _PASSING_STATUS = re.compile(r"408|429|5(?!01)\d\d")
 _PASSING_CODES = ("InternalError", "RequestTimeout", "ServiceUnavailable", "SlowDown")
 _BROKEN_CONNECTION = re.compile(r"HTTP error|dispatch failure|streaming error|timeout error")
-
-log = logging.getLogger("vstore")
 
 _last_warning: dict[str, float] = {}
 
