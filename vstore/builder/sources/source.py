@@ -15,7 +15,6 @@ from vstore.schema.layout import Codecs
 from vstore.schema.records import UnfitFileError, unreadable
 from vstore.schema.values import Array, Attrs, Fingerprint, boxes, join_path
 
-MAGIC = (b"CDF\x01", b"CDF\x02", b"CDF\x05", b"\x89HDF\r\n\x1a\n")
 SLAB_BYTES = 1 << 25
 MAX_CHUNKS = 20_000_000
 
@@ -127,11 +126,15 @@ def _digest(view: View, lines: Array, codecs: Codecs) -> str | None:
         return None
     by_checksum = view.is_remote and bool(codecs) and codecs[-1] in _ENDING_IN_A_CHECKSUM
     at_once = SLAB_BYTES if view.is_remote else _HASHED_AT_ONCE
+    spans = [
+        (at, min(at_once, end - at))
+        for start, end in zip(lines[:, 1].tolist(), lines[:, 1:].sum(axis=1).tolist(), strict=True)
+        for at in range(max(start, end - _END_BYTES) if by_checksum else start, end, at_once)
+    ]
+    view.expect(spans)
     digest = xxhash.xxh3_128(lines[:, 2].tobytes())
-    for _, start, length in lines.tolist():
-        end = start + length
-        for at in range(max(start, end - _END_BYTES) if by_checksum else start, end, at_once):
-            digest.update(view.read(at, min(at_once, end - at)))
+    for span in spans:
+        digest.update(view.read(*span))
     return digest.hexdigest()
 
 

@@ -7,20 +7,26 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any, BinaryIO, cast
 
+type Span = tuple[int, int]
+"""An offset and a length."""
 type Fetch = Callable[[int, int], Buffer]
 """From an offset and a length, which lie within the view, to those bytes."""
+type FetchEach = Callable[[Sequence[Span]], Sequence[Buffer]]
 
 _BLOCK = 1 << 14
 _KEPT_BLOCKS = 1 << 10
 _LARGEST_KEPT_READ = 1 << 20
+_MOST_BYTES_AHEAD = 1 << 26
 
 
 class View:
     """A file, a member of a tar, an object in a bucket or unzipped bytes. Offsets start at 0."""
 
-    def __init__(self, size: int, fetch: Fetch, *, is_remote: bool = False) -> None:
-        self.size, self.is_remote = size, is_remote
-        self._fetch = fetch
+    def __init__(
+        self, size: int, fetch: Fetch, fetch_ahead: Callable[[Sequence[Span]], None] | None = None
+    ) -> None:
+        self.size, self.is_remote = size, fetch_ahead is not None
+        self._fetch, self._fetch_ahead = fetch, fetch_ahead
         self._failure: BaseException | None = None
 
     @classmethod
@@ -35,13 +41,28 @@ class View:
         return cls(size, lambda offset, length: os.pread(descriptor, length, offset))
 
     @classmethod
-    def of_remote(cls, size: int, fetch: Fetch) -> "View":
-        """Each call of `fetch` is a request, so small reads share blocks, which are kept."""
-        return cls(size, _Blocks(size, fetch).read, is_remote=True)
+    def of_remote(cls, size: int, fetch: Fetch, fetch_each: FetchEach | None = None) -> "View":
+        """Each fetch is a request, so small reads share blocks, which are kept.
+
+        `fetch_each` fetches many spans at once.
+        """
+        blocks = _Blocks(size, fetch, fetch_each or (lambda spans: [fetch(*one) for one in spans]))
+        return cls(size, blocks.read, blocks.fetch_ahead)
 
     def part(self, start: int, size: int) -> "View":
-        size = max(0, min(size, self.size - start))
-        return View(size, lambda at, count: self.read(start + at, count), is_remote=self.is_remote)
+        def fetch_ahead(spans: Sequence[Span]) -> None:
+            self.expect([(start + offset, length) for offset, length in spans])
+
+        return View(
+            max(0, min(size, self.size - start)),
+            lambda offset, length: self.read(start + offset, length),
+            fetch_ahead if self.is_remote else None,
+        )
+
+    def expect(self, spans: Sequence[Span]) -> None:
+        """Name the next reads. From a bucket they come together, and without blocks around them."""
+        if self._fetch_ahead and sum(length for _, length in spans) <= _MOST_BYTES_AHEAD:
+            self._fetch_ahead([(at, length) for at, length in spans if at + length <= self.size])
 
     def read(self, offset: int, length: int) -> bytes:
         """At most `length` bytes: fewer only where the view ends."""
@@ -73,23 +94,39 @@ class View:
 
 
 class _Blocks:
-    def __init__(self, size: int, fetch: Fetch) -> None:
-        self._size, self._fetch = size, fetch
+    def __init__(self, size: int, fetch: Fetch, fetch_each: FetchEach) -> None:
+        self._size, self._fetch, self._fetch_each = size, fetch, fetch_each
         self._kept: dict[int, bytes] = {}
+        self._ahead: dict[Span, Buffer] = {}
+
+    def fetch_ahead(self, spans: Sequence[Span]) -> None:
+        wanted = [span for span in spans if span not in self._ahead and self._lacking(*span)]
+        if sum(map(len, map(memoryview, self._ahead.values()))) > _MOST_BYTES_AHEAD:
+            self._ahead.clear()
+        if wanted:
+            self._ahead.update(zip(wanted, self._fetch_each(wanted), strict=True))
+
+    def _lacking(self, offset: int, length: int) -> list[int]:
+        return [start for start in _block_starts(offset, length) if start not in self._kept]
 
     def read(self, offset: int, length: int) -> Buffer:
+        if (offset, length) in self._ahead:
+            return self._ahead[offset, length]
         if length > _LARGEST_KEPT_READ:
             return self._fetch(offset, length)
         if len(self._kept) > _KEPT_BLOCKS:
             self._kept.clear()
-        starts = range(offset - offset % _BLOCK, offset + length, _BLOCK)
-        if lacking := [start for start in starts if start not in self._kept]:
+        if lacking := self._lacking(offset, length):
             first, end = lacking[0], min(lacking[-1] + _BLOCK, self._size)
             data = bytes(self._fetch(first, end - first))
             for start in lacking:
                 self._kept[start] = data[start - first : start - first + _BLOCK]
-        within = offset - starts[0]
-        return b"".join(self._kept[start] for start in starts)[within : within + length]
+        joined = b"".join(self._kept[start] for start in _block_starts(offset, length))
+        return joined[offset % _BLOCK : offset % _BLOCK + length]
+
+
+def _block_starts(offset: int, length: int) -> range:
+    return range(offset - offset % _BLOCK, offset + length, _BLOCK)
 
 
 class _File(io.RawIOBase):

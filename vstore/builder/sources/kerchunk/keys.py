@@ -31,7 +31,7 @@ def split_settings(source: Location) -> tuple[str, str]:
     if not match or os.path.exists(source.path):
         return source.path, ""
     # Making the path absolute has joined the two slashes of an endpoint.
-    return match[1].rstrip("/"), re.sub(r"(=https?:)/(?!/)", r"\1//", match[2])
+    return match[1].rstrip("/"), re.sub(r"(=https?(:|%3[Aa]))/(?!/)", r"\1//", match[2])
 
 
 def is_references(source: Location) -> bool:

@@ -167,6 +167,9 @@ class ClassicSource:
         """Equally spaced ranges; those that lie close together share a read."""
         distance = starts[1] - starts[0] if len(starts) > 1 else length
         together = max(1, _JOINED_BYTES // distance) if distance - length <= _SKIPPED_GAP else 1
-        for batch in batched(starts, together):
-            data = memoryview(self._view.read(batch[0], batch[-1] - batch[0] + length))
+        batches = list(batched(starts, together))
+        spans = [(batch[0], batch[-1] - batch[0] + length) for batch in batches]
+        self._view.expect(spans)
+        for batch, span in zip(batches, spans, strict=True):
+            data = memoryview(self._view.read(*span))
             yield from (data[start - batch[0] :][:length] for start in batch)

@@ -49,6 +49,8 @@ class HDF5Source:
         if any(part.stop <= part.start for part in present):
             return values
         into = tuple(slice(0, part.stop - part.start) for part in present)
+        if self._view.is_remote:
+            self._view.expect(references.spans_within(stored, present))
         if not variable.is_number:
             texts = np.asarray(h5py.Dataset(stored.id)[present])
             values[into or ...] = texts if variable.dtype == "S1" else _decoded(texts)

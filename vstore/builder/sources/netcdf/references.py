@@ -16,7 +16,7 @@ from h5py import h5d, h5t
 
 from vstore.builder.sources.netcdf.header import Stored
 from vstore.builder.sources.source import Chunks, FileVariable, empty_table, within_view
-from vstore.builder.sources.view import View
+from vstore.builder.sources.view import Span, View
 from vstore.schema.catalog import NATIVE
 from vstore.schema.layout import Codecs
 from vstore.schema.records import unreadable
@@ -63,6 +63,16 @@ def locate(view: View, stored: Stored) -> Chunks:
         chunks = _parse(view, stored)
         _parsed_kinds[kind] = chunks.codecs
     return within_view(view, variable, _checked(stored, chunks, index))
+
+
+def spans_within(stored: Stored, region: Sequence[slice]) -> list[Span]:
+    """Where the chunks of a region lie. Those of time bounds are often strewn among the data's."""
+    if stored.properties.get_layout() != h5d.CHUNKED:
+        return []
+    index = _ChunkIndex(stored)
+    starts, stops = [part.start for part in region], [part.stop for part in region]
+    within = ((index.corners < stops) & (index.corners + index.shape > starts)).all(axis=1)
+    return list(zip(index.offsets[within].tolist(), index.sizes[within].tolist(), strict=True))
 
 
 def _obstacle(stored: Stored, filters: Sequence[_Filter]) -> str:
