@@ -269,6 +269,18 @@ def test_counts_that_contradict_the_grid_are_refused():
         parsed(data.replace(packing, packing[:5] + (25).to_bytes(4) + packing[9:]))
 
 
+@pytest.mark.parametrize(
+    ("packing", "section", "octet"),
+    [("jpeg", 7, 16), ("png", 5, 20), *(("complex", 5, octet) for octet in (33, 36, 37, 47))],
+)
+def test_counts_that_would_crash_eccodes_are_an_error(packing, section, octet):
+    data = message(np.tile(cells(0), (5, 5)), packingType=f"grid_{packing}")
+    damaged = bytearray(data)
+    damaged[data.index(sections(data)[section]) + octet - 1] = 64
+    with pytest.raises(ValueError, match="not as its header describes"):
+        decode_into(damaged, np.empty((20, 30), "f4"))
+
+
 def test_the_codec_takes_one_message_of_the_right_size():
     data, out = message(cells(0)), np.empty((1, 4, 6), "f4")
     decode_into(b"header\n" + data + b"\0\0", out)

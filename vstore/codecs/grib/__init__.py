@@ -5,11 +5,11 @@ So one array can hold fields from any place in their messages.
 """
 
 from collections.abc import Buffer
-from typing import Any
 
 import numpy as np
 
 from vstore.codecs.grib import framing, library
+from vstore.codecs.grib.soundness import require_sound
 from vstore.schema.values import Array
 
 # For other packings, ecCodes' float32 path is absent or rounds more than once.
@@ -18,7 +18,9 @@ _EXACT_IN_FLOAT32 = ("grid_simple", "grid_ccsds")
 
 def decode_into(data: Buffer, out: Array) -> None:
     """Fill `out` with the field's rows in the file's order. Missing cells are NaN."""
-    with library.opened(framing.last_field(memoryview(data).cast("B"))) as message:
+    field = framing.last_field(memoryview(data).cast("B"))
+    require_sound(field)
+    with library.opened(field) as message:
         if (cells := message.size("values")) != out.size:
             raise ValueError(f"its GRIB field has {cells:,} cells, not {out.size:,}")
         # The default, 9999, is also a real height.
@@ -29,7 +31,7 @@ def decode_into(data: Buffer, out: Array) -> None:
         np.copyto(out.reshape(values.shape), values, casting="same_kind")
 
 
-def _in_rows(message: library.Message, values: Any) -> Any:
+def _in_rows(message: library.Message, values: Array) -> Array:
     """ecCodes gives cells as they were scanned: maybe by column, and every second line mirrored."""
     by_column = message.integer("jPointsAreConsecutive")
     is_alternating = message.integer("alternativeRowScanning")

@@ -41,7 +41,7 @@ class Frame:
     stop: int
     sections: tuple[Section, ...]
 
-    def message(self, read: Read, *, headers_only: bool = False) -> bytearray:
+    def message(self, read: Read, *, headers_only: bool = False) -> memoryview:
         """A message of this field alone. With `headers_only`, zeros stand for the bulk."""
         at = _INDICATOR_BYTES[self.edition]
         message = bytearray(at + sum(section.length for section in self.sections) + len(END))
@@ -55,7 +55,7 @@ class Frame:
             message[at : at + length] = _exactly(read, section.offset, length)
             at += section.length
         message[at:] = END
-        return message
+        return memoryview(message)
 
 
 def _exactly(read: Read, offset: int, length: int) -> bytes | memoryview:
@@ -153,13 +153,13 @@ def frames(read: Read) -> Iterator[Frame]:
             yield frame
 
 
-def last_field(chunk: memoryview) -> memoryview | bytearray:
+def reader_of(data: memoryview) -> Read:
+    return lambda offset, length: data[offset : offset + length]
+
+
+def last_field(chunk: memoryview) -> memoryview:
     """The field that a chunk means, as a message of its own."""
-
-    def read(offset: int, length: int) -> memoryview:
-        return chunk[offset : offset + length]
-
-    found = []
+    read, found = reader_of(chunk), []
     for frame in frames(read):
         found.append(frame)
         if frame.stop == len(chunk):

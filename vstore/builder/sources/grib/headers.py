@@ -6,8 +6,9 @@ from datetime import datetime, timedelta
 
 from vstore.builder.sources.grib.grids import Grid, grid_of
 from vstore.builder.sources.grib.names import Identity
-from vstore.codecs.grib.framing import Frame
-from vstore.codecs.grib.library import Message
+from vstore.codecs.grib.framing import Frame, Read
+from vstore.codecs.grib.library import Message, opened
+from vstore.codecs.grib.soundness import require_sound
 from vstore.schema.values import Attrs
 
 _EPOCH, _SECOND = datetime(1970, 1, 1), timedelta(seconds=1)
@@ -143,25 +144,27 @@ def _refusal(message: Message, edition: int) -> str:
     return ""
 
 
-def _require_consistent(message: Message, frame: Frame) -> None:
-    """ecCodes trusts these counts while it decodes, which happens in the user's process."""
-    cells, packed = message.integer("numberOfPoints") or 0, message.integer("numberOfValues") or 0
-    if message.integer("bitmapPresent"):
-        fits = packed <= cells <= (frame.sections[-2].length - 6) * 8
-    else:
-        fits = packed == cells
-    if frame.edition == 2 and message.text("packingType") == "grid_simple":
-        bits = message.integer("bitsPerValue") or 0
-        fits = fits and bits <= 64 and packed * bits <= (frame.sections[-1].length - 5) * 8
-    if not fits:
-        raise ValueError(f"damaged: its values do not fit its grid of {cells:,} cells")
+def _require_all_cells(message: Message) -> None:
+    """Edition 1 states no count of values: ecCodes takes it from the length of the data."""
+    cells = message.integer("numberOfPoints")
+    if not message.integer("bitmapPresent") and message.size("values") != cells:
+        raise ValueError(f"damaged: its values do not fit its grid of {cells or 0:,} cells")
 
 
-def describe(message: Message, frame: Frame) -> Field:
+def describe(frame: Frame, read: Read) -> Field:
+    headers = frame.message(read, headers_only=True)
+    with opened(headers) as message:
+        field = _describe(message, frame)
+    if not field.refusal:
+        require_sound(headers, headers_only=True)
+    return field
+
+
+def _describe(message: Message, frame: Frame) -> Field:
     level_type = _level_type(message, frame.edition)
     refusal = _refusal(message, frame.edition)
-    if not refusal:
-        _require_consistent(message, frame)
+    if not refusal and frame.edition == 1:
+        _require_all_cells(message)
     run, valid, window = _times(message)
     place = _place(message, level_type)
     is_layer = message.number("bottomLevel") != message.number("topLevel")

@@ -85,7 +85,7 @@ def _unreadable(found: str) -> UnfitFileError:
     return UnfitFileError("Files cannot be read as GRIB", found)
 
 
-def _headers(view: View, frame: framing.Frame) -> bytearray:
+def _headers(view: View, frame: framing.Frame) -> memoryview:
     return frame.message(view.read, headers_only=True)
 
 
@@ -93,8 +93,7 @@ def _fields(view: View) -> list[Field]:
     fields = []
     for frame in framing.frames(view.read):
         try:
-            with library.opened(_headers(view, frame)) as message:
-                fields.append(headers.describe(message, frame))
+            fields.append(headers.describe(frame, view.read))
         except ValueError as error:
             raise ValueError(f"{error} (in the message at byte {frame.start:,})") from None
     if not fields:
