@@ -5,7 +5,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from vstore.sample.epochs import shuffled_order
-from vstore.sample.sliding import Extent, Schedule
+from vstore.sample.schedule import Extent, Schedule
 from vstore.schema import dates
 from vstore.schema.timeaxis import TimeAxis
 
@@ -52,12 +52,13 @@ def test_windows_are_those_of_the_definition(distances, schedule):
     assume(2 * distances.count(1) >= len(distances))
     stored = (50 + STEP * np.cumsum([0, *distances])).tolist()
     axis = TimeAxis(np.array(stored), 1000, "standard")
+    assume(len(axis.periods) == 1)
     found = []
-    for first, stop in zip(*schedule.slots(axis, schedule.begins(axis)), strict=True):
-        slots = np.arange(first, stop)
-        found.append(axis.ticks_at(slots).tolist())
+    for first, stop in zip(*schedule.positions(axis, schedule.begins(axis)), strict=True):
+        positions = np.arange(first, stop)
+        found.append(axis.ticks_at(positions).tolist())
         indices = [stored.index(stamp) if stamp in stored else -1 for stamp in found[-1]]
-        assert axis.indices_at(slots).tolist() == indices
+        assert axis.steps_at(positions).tolist() == indices
     assert found == list(enumerated(list(range(50, stored[-1] + 1, STEP)), stored, schedule))
 
 

@@ -39,8 +39,8 @@ def run_demo(folder: Path) -> Iterator[str]:
     yield f"{served / 1e6:.0f} MB in {seconds:.2f} s, straight from the NetCDF files."
     yield f"Mean rain: {reader.stats()['RR'].mean:.3f} kg m-2 an hour."
     try:
-        fields = GroupReader.open(store)
-        plot.plot_window(fields, picture, "RR", "2010-01-02", "2010-01-02T13:00", 5)
+        group = GroupReader.open(store)
+        plot.plot_window(group, picture, "RR", "2010-01-02", "2010-01-02T13:00", 5)
         yield f"\n4. Drew a window to {picture}"
     except MissingExtraError as error:
         yield f"\n4. No picture. {error}"

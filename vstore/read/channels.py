@@ -1,37 +1,59 @@
-"""Channels: each level of each variable."""
+"""Channels: each level of each variable, named like `t_850`."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 
 from vstore.read.blocks import Span
 from vstore.read.group import GroupReader
+from vstore.schema.values import decode_text
+from vstore.storage.snapshot import Snapshot
 
 
 @dataclass(frozen=True)
 class Channel:
     name: str
     variable: str
-    level: int
-    """Counted through the variable's dimensions ahead of the grid's."""
+    place: tuple[tuple[str, int], ...] = ()
+    """Its index in each dimension along which the variable's channels lie."""
 
 
 def channels_of(
-    fields: GroupReader, names: Sequence[str], rank: int, spans: Mapping[str, Span]
+    group: GroupReader, name: str, shared: Collection[str], spans: Mapping[str, Span]
 ) -> list[Channel]:
-    """Named like `t_850`. The grid is the last `rank` dimensions."""
+    """One for each place in the dimensions other than `shared`, which are at least the grid's."""
+    dims = [dim for dim in group.variables[name].dims if dim not in shared]
+    labels = {dim: labels_of(group, name, dim) for dim in dims}
     channels = []
-    for name in names:
-        dims = fields.variables[name].dims
-        labels = [level_labels(fields, dim, spans) for dim in dims[: len(dims) - rank]]
-        for level, parts in enumerate(itertools.product(*labels)):
-            channels.append(Channel("_".join([name, *parts]), name, level))
+    for indices in itertools.product(*(range(*spans[dim]) for dim in dims)):
+        place = tuple(zip(dims, indices, strict=True))
+        channels.append(Channel("_".join([name, *(labels[d][i] for d, i in place)]), name, place))
     return channels
 
 
-def level_labels(fields: GroupReader, dim: str, spans: Mapping[str, Span]) -> list[str]:
-    coordinate = fields.variables.get(dim)
-    if coordinate is None or coordinate.dims != (dim,) or coordinate.time_axis is not None:
-        return [str(index) for index in range(*spans[dim])]
-    values = fields.read(dim, [0], spans)[0].tolist()
-    return [f"{value:g}" if isinstance(value, float) else str(value) for value in values]
+def labels_of(group: GroupReader, name: str, dim: str) -> tuple[str, ...]:
+    """A different text for each index of a variable's dimension: its coordinate, or the index."""
+    variable = group.variables[name]
+    return _labels(group.snapshot, group.group, dim, variable.shape[variable.dims.index(dim)])
+
+
+@lru_cache(maxsize=64)
+def _labels(snapshot: Snapshot, path: str, dim: str, size: int) -> tuple[str, ...]:
+    group = GroupReader(snapshot, path, threads=1, cache_bytes=0)
+    coordinate = group.variables.get(dim)
+    if coordinate and coordinate.dims[:1] == (dim,) and coordinate.time_axis is None:
+        values = group.read(dim, [0])[0]
+        if values.dtype.kind == "S":
+            values = values.reshape(size, -1).view(f"S{values[0].size * values.itemsize}")[:, 0]
+        if values.ndim == 1:
+            for labels in (tuple(map(_short_label, values.tolist())), tuple(map(str, values))):
+                if len(set(labels)) == size:
+                    return labels
+    return tuple(map(str, range(size)))
+
+
+def _short_label(value: object) -> str:
+    if isinstance(value, bytes):
+        return decode_text(value).strip()
+    return f"{value:g}" if isinstance(value, float) else str(value)

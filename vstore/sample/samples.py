@@ -1,227 +1,366 @@
-"""Training samples: input and target frames as channels, static fields, and crops."""
+"""`Samples`: streams from any number of stores, joined at common instants."""
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
-from vstore.errors import UsageError, counted
-from vstore.read.blocks import Span
-from vstore.read.channels import channels_of
-from vstore.read.group import GroupReader
-from vstore.sample.crops import CropJudge
-from vstore.sample.epochs import Items, Locality
-from vstore.sample.sliding import Extent, Schedule
+from vstore.errors import UsageError, counted, unknown_name
+from vstore.sample.design import Design, Options
+from vstore.sample.epochs import Footprint, Items, Plan, Workspace
+from vstore.sample.streams.recipe import Frames, describe
+from vstore.sample.streams.stream import Stream
+from vstore.sample.streams.treatment import INVERSES
 from vstore.schema import dates
 from vstore.schema.values import Array
-from vstore.stats.stored import StoredStats
 
-type Sample = dict[str, Array]
-
-_JUDGED_AT_ONCE = 256
+type Sample = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """What a sample is made of. Offsets count steps from the window's first."""
+def samples(
+    streams: Mapping[str, Stream],
+    *,
+    every: int | dates.Duration | None = None,
+    start: dates.Instant | None = None,
+    end: dates.Instant | None = None,
+    crop: Mapping[str, int] | None = None,
+    crops_per_window: int = 1,
+    min_valid: float = 0.0,
+    weight_by: str | None = None,
+    seed: int = 0,
+) -> "Samples":
+    """Join streams, from any number of stores, into training samples.
 
-    inputs: Sequence[str]
-    targets: Sequence[str]
-    static: Sequence[str]
-    input_offsets: range
-    target_offsets: range
-    spans: dict[str, Span]
-    crop: dict[str, int]
-    crops_per_window: int
-    min_valid: float
-    judged_by: str
-    is_weighted: bool
-    seed: int
+    A sample has one instant, its anchor. A candidate for it is served if every stream has every
+    frame that it asks for, variable by variable.
 
-    @property
-    def offsets(self) -> list[int]:
-        return [*self.input_offsets, *self.target_offsets]
+    Parameters
+    ----------
+    streams
+        `Reader.stream`s, by the key that each gets in a sample. The first gives the candidates
+        and the grid on which crops are drawn.
+    every
+        The candidates are `start + i * every`; by default, the first stream's stamps. An `int`
+        takes every so many of its steps.
+    start, end
+        The anchors lie in [start, end). `start` defaults to the first stream's first stamp. To
+        keep whole samples within periods, use `Samples.split`.
+    crop
+        Sizes by dimension, such as `{"y": 256, "x": 256}`. Streams on the first one's grid get the
+        same cells. Others get their own crop, centred on the same place, or their whole region.
+    crops_per_window
+        The number of samples for each anchor.
+    min_valid
+        The least share of cells with a value, for each variable of each stream on the first one's
+        grid. Needs `vstore stats`.
+    weight_by
+        Draw anchors and crops, with replacement, in proportion to this variable's positive values.
+        Needs `vstore stats`.
+    seed
+        With the epoch and the index, it fixes crops, members and draws.
 
+    Returns
+    -------
+    Samples
+        Dictionaries with, for each stream, float32 `NAME` of (step, channel, *grid) and its stamps
+        `NAME_times` in microseconds since 1970; and the `corner` of the crop.
 
-def in_steps(fields: GroupReader, given: int | dates.Duration, name: str) -> int:
-    axis = fields.axis
-    extent = Extent.parse(given, name, axis)
-    if extent.in_steps:
-        return extent.amount
-    if not axis.is_regular or axis.months_per_step or extent.amount % axis.cadence:
-        raise UsageError(
-            f"{name}={given!r} is no whole number of the data's steps ({axis.describe_cadence()}). "
-            "Give a number of steps."
-        )
-    return extent.amount // axis.cadence
-
-
-def plane_of(fields: GroupReader, names: Sequence[str]) -> tuple[str, ...]:
-    """The last dimensions, which all channels share; any ahead of them are levels."""
-    dims = {name: fields.variables[name].dims for name in names}
-    plane = min(dims.values(), key=len)[-2:]
-    numeric = all(fields.dtype(name).kind in "iuf" for name in names)
-    if not numeric or any(own[len(own) - len(plane) :] != plane for own in dims.values()):
-        listed = ", ".join(f"{name}({', '.join(own)})" for name, own in dims.items())
-        raise UsageError(f"Channels must be numbers that end in the same dimensions: {listed}.")
-    return plane
+    Examples
+    --------
+    >>> radar = vstore.Reader("radklim.icechunk")
+    >>> samples = vstore.samples(
+    ...     {
+    ...         "past": radar.stream("RR", at=["-2h", "-1h", "0h"], transform="log1p", fill=0),
+    ...         "total": radar.stream("RR", at="6h", over="6h", reduce="sum"),
+    ...         "ground": radar.stream(["lat", "lon"], at=None),
+    ...     },
+    ...     every="3h",
+    ...     crop={"y": 64, "x": 64},
+    ... )
+    >>> [samples[7][key].shape for key in ("past", "total", "ground", "past_times")]
+    [(3, 1, 64, 64), (1, 1, 64, 64), (2, 64, 64), (3,)]
+    """
+    is_named = isinstance(streams, Mapping) and all(isinstance(name, str) for name in streams)
+    if not is_named or not streams:
+        raise UsageError("Give the streams by name, as in {'past': reader.stream('RR')}.")
+    for name, stream in streams.items():
+        if not isinstance(stream, Stream):
+            raise UsageError(
+                f"The stream {name!r} must be a reader.stream(...), not {type(stream).__name__}."
+            )
+    options = Options(
+        every=every,
+        start=start,
+        end=end,
+        crop=crop,
+        crops_per_window=crops_per_window,
+        min_valid=min_valid,
+        weight_by=weight_by,
+        seed=seed,
+    )
+    recipes = {name: stream.recipe for name, stream in streams.items()}
+    return Samples(Design(recipes, options).require_samples())
 
 
 class Samples(Items[Sample]):
-    """A map-style dataset of dictionaries of arrays; `Reader.samples` describes them."""
+    """A map-style dataset of dictionaries of arrays, as `vstore.samples` describes them.
 
-    def __init__(self, fields: GroupReader, recipe: Recipe, schedule: Schedule) -> None:
-        self._fields, self._recipe, self._schedule = fields, recipe, schedule
-        self._plane = plane_of(fields, [*recipe.inputs, *recipe.targets, *recipe.static])
-        self._weights: Array | None = None
-        if recipe.min_valid or recipe.is_weighted:
-            self._weights = self._weigh()
+    An index gives one sample, and a slice gives `Samples`. They pickle to a few kB.
 
-    def __getstate__(self) -> dict[str, Any]:
-        """The weights travel, since they took a pass over the summaries; the rest is derived."""
-        derived = ("_all_firsts", "_firsts", "_judge", "_cumulative")
-        return {name: value for name, value in vars(self).items() if name not in derived}
+    Examples
+    --------
+    >>> samples = vstore.Reader("radklim.icechunk").samples(4, 2)
+    >>> len(samples), len(samples[:100]), samples[0]["target"].shape
+    (235, 100, (2, 1, 220, 180))
+    """
 
-    @cached_property
-    def _all_firsts(self) -> Array:
-        axis = self._fields.axis
-        return axis.stamps_before(self._schedule.slots(axis, self._schedule.begins(axis))[0])
-
-    @cached_property
-    def _firsts(self) -> Array:
-        """The first step of each window that may be served."""
-        return self._all_firsts if self._weights is None else self._all_firsts[self._weights > 0]
+    def __init__(
+        self,
+        design: Design,
+        functions: Sequence[Callable[[Any], Any]] = (),
+        chosen: range | None = None,
+    ) -> None:
+        self._design, self._functions, self._chosen = design, tuple(functions), chosen
 
     @cached_property
-    def _cumulative(self) -> Array:
-        assert self._weights is not None
-        return np.cumsum(self._weights[self._weights > 0], dtype="f8")
-
-    @cached_property
-    def _judge(self) -> CropJudge:
-        recipe, name = self._recipe, self._recipe.judged_by
-        if len(self._plane) != 2:
-            raise UsageError(f"min_valid and weight_by need a 2-D grid, which {name} lacks.")
-        down, across = (recipe.spans[dim] for dim in self._plane)
-        height, width = (
-            recipe.crop.get(d, recipe.spans[d][1] - recipe.spans[d][0]) for d in self._plane
-        )
-        shape = self._fields.variables[name].shape
-        return CropJudge(StoredStats(self._fields, name), shape, (down, across), (height, width))
-
-    def _crop_weights(self, firsts: Array) -> Array:
-        recipe = self._recipe
-        steps = firsts[:, None] + recipe.offsets
-        return self._judge.weights(steps, recipe.min_valid, recipe.is_weighted)
-
-    def _weigh(self) -> Array:
-        batches = range(0, len(self._all_firsts), _JUDGED_AT_ONCE)
-        parts = [
-            self._crop_weights(self._all_firsts[at : at + _JUDGED_AT_ONCE]).sum(1) for at in batches
-        ]
-        weights = np.concatenate([[], *parts]).astype("f4")
-        if len(weights) and not weights.any():
-            needs = " and any positive value" if self._recipe.is_weighted else ""
-            raise UsageError(
-                f"No window has a crop with a valid share of {self._recipe.min_valid}{needs} in "
-                f"{self._recipe.judged_by}. Lower min_valid, or choose a smaller crop."
-            )
-        return weights
+    def _indices(self) -> range:
+        return range(len(self._design)) if self._chosen is None else self._chosen
 
     def __len__(self) -> int:
-        return len(self._firsts) * self._recipe.crops_per_window
+        return len(self._indices)
 
-    def _first_step(self, index: int, rng: np.random.Generator) -> int:
-        window = index // self._recipe.crops_per_window
-        if self._recipe.is_weighted:
-            # Each index draws from its own stratum, so that neighbours stay neighbours in time.
-            share = (index + rng.random()) / len(self) * self._cumulative[-1]
-            window = min(
-                int(np.searchsorted(self._cumulative, share, "right")), len(self._firsts) - 1
-            )
-        return int(self._firsts[window])
+    @overload
+    def __getitem__(self, index: int) -> Sample: ...
 
-    def _cropped(self, first: int, rng: np.random.Generator) -> dict[str, Span]:
-        spans, crop = self._recipe.spans, self._recipe.crop
-        corner = {
-            dim: int(rng.integers(spans[dim][0], spans[dim][1] - size + 1))
-            for dim, size in crop.items()
-        }
-        if self._weights is not None and crop:
-            weights = self._crop_weights(np.array([first]))[0]
-            corner |= dict(zip(self._plane, self._judge.draw(weights, rng), strict=True))
-        return spans | {dim: (corner[dim], corner[dim] + size) for dim, size in crop.items()}
+    @overload
+    def __getitem__(self, index: slice) -> "Samples": ...
 
-    def _stack(
-        self, names: Sequence[str], steps: Array, spans: dict[str, Span]
-    ) -> tuple[Array, list[tuple[str, Array, Array]]]:
-        """An array of (step, channel, *plane), and each variable's view of it."""
-        shapes = [self._fields.shape(name, spans) for name in names]
-        levels = [math.prod(shape[: len(shape) - len(self._plane)]) for shape in shapes]
-        plane = [spans[dim][1] - spans[dim][0] for dim in self._plane]
-        buffers = self._fields.arrays.get().buffers
-        stack = buffers.empty((len(steps), sum(levels), *plane), np.dtype("f4"))
-        parts = np.split(stack, np.cumsum(levels)[:-1], axis=1)
-        return stack, [
-            (name, steps, part.reshape(len(steps), *shape, copy=False))
-            for name, part, shape in zip(names, parts, shapes, strict=True)
-        ]
+    def __getitem__(self, index: int | slice) -> "Sample | Samples":
+        if isinstance(index, slice):
+            return Samples(self._design, self._functions, self._indices[index])
+        return self.get(index)
 
-    def _item(self, index: int, epoch: int) -> Sample:
-        recipe, axis = self._recipe, self._fields.axis
-        rng = np.random.default_rng([recipe.seed, epoch, index])
-        first = self._first_step(index, rng)
-        spans = self._cropped(first, rng)
-        sample = {"corner": np.array([spans[dim][0] for dim in self._plane], np.int64)}
-        views = []
-        for key, names, offsets in (
-            ("input", recipe.inputs, recipe.input_offsets),
-            ("target", recipe.targets, recipe.target_offsets),
-        ):
-            if offsets:
-                steps = first + np.array(offsets)
-                sample[key], parts = self._stack(names, steps, spans)
-                sample[f"{key}_times"] = axis.microseconds(axis.ticks[steps])
-                views += parts
-        if recipe.static:
-            stack, parts = self._stack(recipe.static, np.zeros(1, int), spans)
-            sample["static"] = stack[0]
-            views += parts
-        self._fields.fill(views, spans)
-        return sample
+    def _anchors(self) -> Array:
+        indices = self._indices
+        numbers = np.arange(indices.start, indices.stop, indices.step)
+        return self._design.anchors_of(numbers)
+
+    @property
+    def times(self) -> Array:
+        """The anchor of each sample. With `weight_by`, the anchors that are drawn from.
+
+        Returns
+        -------
+        numpy.ndarray
+            As long as the samples, and of the type of `Reader.times`.
+
+        Examples
+        --------
+        >>> reader = vstore.Reader("radklim.icechunk")
+        >>> samples = vstore.samples({"past": reader.stream(at=["-6h", "0h"])}, every="6h")
+        >>> samples.times[:2].astype("M8[h]").astype(str).tolist()
+        ['2010-01-01T06', '2010-01-01T12']
+        """
+        axis, anchors = self._design.axis, self._anchors()
+        # Anchors are microseconds; one that is a stamp gets the stamp's nanoseconds back.
+        steps = np.minimum(axis.in_microseconds.steps_before(anchors), len(axis) - 1)
+        is_stamp = axis.in_microseconds.ticks[steps] == anchors
+        return axis.to_dates(
+            np.where(is_stamp, axis.ticks[steps], anchors * (1000 // axis.tick_ns))
+        )
 
     @property
     def channels(self) -> dict[str, list[str]]:
-        """The name of each channel of `input`, `target` and `static`."""
-        recipe, rank = self._recipe, len(self._plane)
-        parts = {"input": recipe.inputs, "target": recipe.targets, "static": recipe.static}
-        return {
-            key: [c.name for c in channels_of(self._fields, names, rank, recipe.spans)]
-            for key, names in parts.items()
-            if names
-        }
+        """The names of each stream's channels, in order.
 
-    def _locality(self) -> Locality:
-        recipe, firsts = self._recipe, self._firsts
-        advance = float(np.median(np.diff(firsts))) if len(firsts) > 1 else 1
-        names = list(dict.fromkeys([*recipe.inputs, *recipe.targets]))
-        length = max(recipe.offsets) + 1
-        return Locality.of(
-            self._fields, names, recipe.spans, advance / recipe.crops_per_window, length
-        )
+        Returns
+        -------
+        dict
+
+        Examples
+        --------
+        >>> vstore.Reader("radklim.icechunk").samples(2, 1, static=["lat", "lon"]).channels
+        {'input': ['RR'], 'target': ['RR'], 'static': ['lat', 'lon']}
+        """
+        return {name: recipe.channels for name, recipe in self._design.recipes.items()}
+
+    def _plan(self, index: int, epoch: int) -> Plan[Sample]:
+        design, functions = self._design, self._functions
+        anchor, corner, members = design.draw(self._indices[index], epoch)
+        cells = {name: design.placement.cells(name, corner) for name in design.recipes}
+        shares = {
+            name: Frames(recipe, anchor, cells[name], members.get(name))
+            for name, recipe in design.recipes.items()
+        }
+        first, recipe = next(iter(design.recipes.items()))
+        starts = [cells[first][dim][0] % size for dim, size in recipe.selection.sizes.items()]
+
+        def assemble(space: Workspace) -> Sample:
+            space = space.detached() if functions else space
+            item: Sample = {"corner": np.array(starts, np.int64)}
+            targets, finishers = [], []
+            for name, frames in shares.items():
+                item[name], fills, finishes = frames.start(space, name)
+                targets += fills
+                finishers += finishes
+                if design.recipes[name].has_steps:
+                    item[f"{name}_times"] = frames.times.copy()
+            space.fill(targets)
+            for finish in finishers:
+                finish()
+            for function in functions:
+                item = function(item)
+            return item
+
+        return Plan([read for frames in shares.values() for read in frames.reads], assemble)
+
+    def _footprints(self) -> Sequence[Footprint]:
+        return self._design.footprints(abs(self._indices.step))
+
+    def _identity(self) -> object:
+        return self._design.identity(), self._chosen
+
+    def _basis(self) -> Design:
+        """A slice goes on with the anchors that it has."""
+        return self._design if self._chosen is None else self._design.among(self._anchors())
+
+    def map(self, function: Callable[[Any], Any]) -> "Samples":
+        """Serve each sample through a function, still shuffled, split, batched and resumed.
+
+        Parameters
+        ----------
+        function
+            Takes a sample, which is its own to change, and returns what is served. It may be
+            called from several threads, and must pickle if workers are spawned.
+
+        Returns
+        -------
+        Samples
+
+        Examples
+        --------
+        >>> samples = vstore.Reader("radklim.icechunk").samples(2, 1)
+        >>> wet = samples.map(lambda item: item | {"wet": item["target"] > 0.1})
+        >>> wet[0]["wet"].dtype
+        dtype('bool')
+        """
+        if not callable(function):
+            raise UsageError(f"map takes a function of a sample, not {function!r}.")
+        return Samples(self._design, [*self._functions, function], self._chosen)
+
+    def replace(self, **options: Any) -> "Samples":
+        """The same streams, period and functions, with other options.
+
+        Parameters
+        ----------
+        **options
+            Any keywords of `vstore.samples`.
+
+        Returns
+        -------
+        Samples
+
+        Examples
+        --------
+        >>> reader = vstore.Reader("radklim.icechunk")
+        >>> drawn = reader.samples(2, 1, crop={"y": 64, "x": 64}, weight_by="RR")
+        >>> training, validation = drawn.split("2010-01-09")
+        >>> validation.replace(weight_by=None, crop=None)[0]["input"].shape
+        (2, 1, 220, 180)
+        """
+        return Samples(self._basis().replace(options).require_samples(), self._functions)
 
     def split(self, *boundaries: dates.Instant) -> list["Samples"]:
-        """Periods that share no step, such as train, validation and test for two boundaries."""
-        schedules = self._schedule.split(self._fields.axis, boundaries)
-        return [Samples(self._fields, self._recipe, part) for part in schedules]
+        """Periods that share no frame. Each has those samples that lie wholly within it.
+
+        Parameters
+        ----------
+        *boundaries
+            Rising times, such as the starts of validation and of test.
+
+        Returns
+        -------
+        list of Samples
+            One more than there are boundaries.
+
+        Examples
+        --------
+        >>> samples = vstore.Reader("radklim.icechunk").samples(2, 1, stride="6h", step="6h")
+        >>> [len(part) for part in samples.split("2010-01-07", "2010-01-09")]
+        [22, 6, 6]
+        """
+        return [Samples(part, self._functions) for part in self._basis().split(boundaries)]
+
+    def denormalize(self, name: str, values: Any) -> Any:
+        """Undo a stream's `normalize` and `transform`, channel by channel.
+
+        Parameters
+        ----------
+        name
+            The stream.
+        values
+            An array or a tensor that ends in (channel, *grid), batched or not. It is not changed.
+
+        Returns
+        -------
+        numpy.ndarray or torch.Tensor
+            Physical values, of the same shape. Gradients pass through.
+
+        Examples
+        --------
+        >>> reader = vstore.Reader("radklim.icechunk")
+        >>> rain = reader.stream("RR", transform="log1p", normalize={"RR": (0.1, 0.3)})
+        >>> samples = vstore.samples({"rain": rain})
+        >>> physical = samples.denormalize("rain", samples[0]["rain"])[:, 0]
+        >>> np.allclose(physical, reader.windows(1)[0]["RR"], atol=1e-5, equal_nan=True)
+        True
+        """
+        if name not in self._design.recipes:
+            raise UsageError(unknown_name("stream", name, self._design.recipes))
+        recipe = self._design.recipes[name]
+        is_tensor, grid = hasattr(values, "new_tensor"), recipe.selection.grid
+        values = values if is_tensor else np.asarray(values)
+        if values.ndim <= len(grid) or values.shape[-1 - len(grid)] != len(recipe.channels):
+            raise UsageError(
+                f"The values of the stream {name!r} end in ({', '.join(['channel', *grid])}) with "
+                f"{counted(len(recipe.channels), 'channel')}, but these are {tuple(values.shape)}."
+            )
+        figures = [
+            pair for part in recipe.parts for pair in part.figures or [(0, 1)] * len(part.channels)
+        ]
+        mean, std = np.array(figures, "f8").T.reshape(2, -1, *[1] * len(grid))
+        if is_tensor:
+            # Half precision cannot hold a pressure, nor its figures.
+            values = values if values.element_size() > 2 else values.float()
+            values = values * values.new_tensor(std) + values.new_tensor(mean)
+        else:
+            dtype = np.promote_types(values.dtype, "f4")
+            values = values * std.astype(dtype) + mean.astype(dtype)
+        at = 0
+        for part in recipe.parts:
+            own = (..., slice(at, at + len(part.channels)), *[slice(None)] * len(grid))
+            at += len(part.channels)
+            if inverse := INVERSES.get(str(part.treatment.transform)):
+                if is_tensor:
+                    values[own] = getattr(values[own].clone(), inverse)()
+                else:
+                    values[own] = getattr(np, inverse)(values[own])
+        return values
 
     def __repr__(self) -> str:
-        recipe = self._recipe
-        frames = f"{counted(len(recipe.input_offsets), 'step')} of {', '.join(recipe.inputs)}"
-        if recipe.target_offsets:
-            frames += f" -> {len(recipe.target_offsets)} of {', '.join(recipe.targets)}"
-        crop = f", crops of {' x '.join(map(str, recipe.crop.values()))}" if recipe.crop else ""
-        return f"<vstore Samples: {len(self):,} of {frames}{crop}>"
+        design, anchors = self._design, self._design.complete
+        covered = ""
+        if len(self):
+            ends = design.anchors_of(np.array([self._indices[0], self._indices[-1]]))
+            covered = ", {} to {}".format(*map(design.axis.in_microseconds.format, ends))
+        candidates = counted(anchors.candidate_count, "candidate")
+        lines = [f"<vstore Samples: {len(self):,}{covered}; {candidates}>"]
+        for name, recipe in design.recipes.items():
+            cells = design.placement.cells(name, design.placement.first_corner)
+            lines.append(
+                f"  {name}: {describe(recipe, cells)}; ruled out {anchors.ruled_out[name]:,}"
+            )
+        if dropped := len(anchors.times) - len(design.served):
+            lines.append(f"  min_valid and weight_by: ruled out {dropped:,}")
+        return "\n".join(lines)

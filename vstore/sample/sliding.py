@@ -1,218 +1,237 @@
-"""Sliding windows along time, found by searching the stored time stamps."""
+"""`Windows`: the sliding windows of a reader, as a dataset."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise
-from typing import Any, Literal
+from typing import Any, overload
 
 import numpy as np
 
-from vstore.errors import UsageError, counted, unknown_name
-from vstore.read.blocks import Span
-from vstore.read.group import GroupReader, whole_number
-from vstore.sample.epochs import Items, Locality
-from vstore.sample.window import Window, read_window, window_dtype
+from vstore.errors import UsageError, unknown_name
+from vstore.sample.epochs import Footprint, Items, Plan
+from vstore.sample.regions import unwrapped
+from vstore.sample.schedule import BLOCK, Gaps, Schedule
+from vstore.sample.schedule import Extent as Extent
+from vstore.sample.stamps import Stamps, stamps_of_all, stamps_of_any
+from vstore.sample.window import Contents, Window
 from vstore.schema import dates
-from vstore.schema.timeaxis import TimeAxis
-from vstore.schema.values import Array
-
-type Gaps = Literal["skip", "fill", "keep"]
-
-_MOST_WINDOWS = 200_000_000
-_BLOCK = 1 << 14
+from vstore.schema.values import Array, Ints, signature
 
 
-@dataclass(frozen=True)
-class Extent:
-    """A length or a step: a number of time steps, or of ticks."""
-
-    amount: int
-    in_steps: bool
-
-    @classmethod
-    def parse(cls, given: int | dates.Duration, name: str, axis: TimeAxis) -> "Extent":
-        if isinstance(given, int | np.integer) and not isinstance(given, np.timedelta64):
-            return cls(whole_number(given, name, 1), True)
-        ticks, rest = divmod(dates.parse_duration(given), axis.tick_ns)
-        if ticks <= 0 or rest:
-            raise UsageError(
-                f"{name} must be a positive number of steps or microseconds, not {given!r}."
-            )
-        return cls(ticks, False)
-
-    def describe(self, axis: TimeAxis) -> str:
-        if self.in_steps:
-            return counted(self.amount, "step")
-        return dates.format_duration(self.amount * axis.tick_ns)
+def _stamps_of(contents: Contents, gaps: Gaps) -> Stamps:
+    """A window that skips gaps needs every variable at every step; the others lose no step."""
+    group, names = contents.group, contents.names
+    if gaps == "skip":
+        return stamps_of_all(group, [(name, contents.spans) for name in names])
+    recorded = [name for name in names if group.variables[name].origins]
+    return stamps_of_any(group, recorded or names)
 
 
-@dataclass(frozen=True)
-class Schedule:
-    """Which windows there are. `start` and `end` are ticks."""
-
-    length: Extent
-    step: Extent
-    start: int
-    end: int
-    gaps: Gaps
-
-    def begins(self, axis: TimeAxis) -> Array:
-        """Where each complete window begins: a slot if `step` counts steps, else a tick."""
-        earliest, latest = axis.span
-        low, end, step = max(self.start, earliest), min(self.end, latest), self.step.amount
-        low_slot, end_slot = axis.slots_before(np.array([low, end])).tolist()
-        if self.step.in_steps:
-            candidates = range(low_slot, end_slot, step)
-        else:
-            candidates = range(low + (self.start - low) % step, end, step)
-        if len(candidates) > _MOST_WINDOWS:
-            raise UsageError(
-                f"That would be {len(candidates):,} windows. Choose a longer step or less time."
-            )
-        kept = [np.zeros(0, np.int64)]
-        # In blocks, since temporaries for millions of windows cost more than the arithmetic.
-        for at in range(0, len(candidates), _BLOCK):
-            block = candidates[at : at + _BLOCK]
-            begins = block.start + np.arange(len(block)) * (step if len(block) > 1 else 0)
-            if self.length.in_steps:
-                first, stop = self.slots(axis, begins)
-                wanted = stop <= end_slot
-            else:
-                begins = begins[self._start_ticks(axis, begins) <= end - self.length.amount]
-                first, stop = self.slots(axis, begins)
-                wanted = np.ones(len(begins), bool)
-            if self.gaps == "skip":
-                stored = axis.stamps_before(stop) - axis.stamps_before(first)
-                wanted &= (stored == stop - first) & (stored > 0)
-            kept.append(begins[wanted])
-        return np.concatenate(kept)
-
-    def _start_ticks(self, axis: TimeAxis, begins: Array) -> Array:
-        return axis.ticks_at(begins) if self.step.in_steps else begins
-
-    def slots(self, axis: TimeAxis, begins: Array) -> tuple[Array, Array]:
-        """The first slot and the stop slot of windows."""
-        first = begins if self.step.in_steps else axis.slots_before(begins)
-        if self.length.in_steps:
-            return first, first + min(self.length.amount, axis.slot_count + 1)
-        length = self.length.amount if len(begins) else 0
-        return first, axis.slots_before(self._start_ticks(axis, begins) + length)
-
-    def bounds(self, axis: TimeAxis, begin: Array) -> Array:
-        """The start tick and the end tick of one window."""
-        (start,), (_, stop) = self._start_ticks(axis, begin), self.slots(axis, begin)
-        if not self.length.in_steps:
-            return np.array([start, start + self.length.amount])
-        end = axis.ticks_at(stop)[0] if stop[0] < axis.slot_count else axis.span[1]
-        return np.array([start, end])
-
-    def split(self, axis: TimeAxis, boundaries: Sequence[dates.Instant]) -> list["Schedule"]:
-        edges = [self.start, *map(axis.tick_of, boundaries), self.end]
-        if not boundaries or any(a >= b for a, b in pairwise(edges)):
-            low, high = max(self.start, axis.span[0]), min(self.end, axis.span[1])
-            raise UsageError(
-                f"Give rising boundaries between {axis.format(low)} and {axis.format(high)}, "
-                f"not {list(boundaries)}."
-            )
-        return [replace(self, start=start, end=end) for start, end in pairwise(edges)]
-
-
-def make_schedule(
-    fields: GroupReader,
+def make_windows(
+    contents: Contents,
     length: int | dates.Duration,
     step: int | dates.Duration,
     period: tuple[dates.Instant | None, dates.Instant | None],
     gaps: Gaps,
-) -> Schedule:
+) -> "Windows":
     if gaps not in ("skip", "fill", "keep"):
         raise UsageError(unknown_name("choice for gaps", gaps, ["skip", "fill", "keep"]))
-    extents = Extent.parse(length, "length", fields.axis), Extent.parse(step, "step", fields.axis)
-    return Schedule(*extents, *fields.period(*period), gaps)
+    axis, (start, end) = _stamps_of(contents, gaps).axis, contents.group.period(*period)
+    schedule = Schedule(
+        Extent.parse(length, "length", axis),
+        Extent.parse(step, "step", axis),
+        int(axis.ticks[0]) if period[0] is None else start,
+        axis.span[1] if period[1] is None else end,
+        gaps,
+    )
+    return Windows(contents, schedule)
 
 
 class Windows(Items[Window]):
-    """The windows of a `Reader`: a map-style dataset that pickles to a few kB."""
+    """The windows of a `Reader`: a map-style dataset that pickles to a few kB.
 
-    def __init__(
-        self, fields: GroupReader, names: Sequence[str], spans: dict[str, Span], schedule: Schedule
-    ) -> None:
-        self._fields, self._names, self._spans, self._schedule = fields, names, spans, schedule
+    An index gives a `Window`, and a slice gives `Windows`. `Reader.windows` makes them.
+
+    Examples
+    --------
+    >>> windows = vstore.Reader("radklim.icechunk").windows("12h", "1h")
+    >>> len(windows), len(windows[::10]), windows[3]["RR"].shape
+    (229, 23, (12, 220, 180))
+    """
+
+    def __init__(self, contents: Contents, schedule: Schedule, chosen: Ints | None = None) -> None:
+        self._contents, self._schedule, self._chosen = contents, schedule, chosen
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Windows, (self._fields, self._names, self._spans, self._schedule)
+        return Windows, (self._contents, self._schedule, self._chosen)
+
+    @cached_property
+    def _stamps(self) -> Stamps:
+        return _stamps_of(self._contents, self._schedule.gaps)
 
     @cached_property
     def _begins(self) -> Array:
-        return self._schedule.begins(self._fields.axis)
+        if self._chosen is not None:
+            return self._chosen.unpack()
+        return self._schedule.begins(self._stamps.axis)
 
     def __len__(self) -> int:
         return len(self._begins)
 
-    def _slots(self, which: slice | list[int]) -> tuple[Array, Array]:
-        return self._schedule.slots(self._fields.axis, self._begins[which])
+    @overload
+    def __getitem__(self, index: int) -> Window: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> "Windows": ...
+
+    def __getitem__(self, index: int | slice) -> "Window | Windows":
+        if isinstance(index, slice):
+            return Windows(self._contents, self._schedule, Ints.pack(self._begins[index]))
+        return self.get(index)
+
+    def _positions(self, which: slice | list[int]) -> tuple[Array, Array]:
+        return self._schedule.positions(self._stamps.axis, self._begins[which])
 
     def _bounds(self, index: int) -> Array:
-        return self._schedule.bounds(self._fields.axis, self._begins[[index]])
+        return self._schedule.bounds(self._stamps.axis, self._begins[[index]])
 
     def bounds(self, index: int) -> tuple[Any, Any]:
-        """The [start, end) of a window, without reading it."""
-        start, end = self._fields.axis.to_dates(self._bounds(index))
+        """The period of a window, without reading it.
+
+        Parameters
+        ----------
+        index
+            Which window.
+
+        Returns
+        -------
+        tuple
+            Its start and its end, which it excludes; dates like `Reader.times`.
+
+        Examples
+        --------
+        >>> start, end = vstore.Reader("radklim.icechunk").windows("12h", "1h").bounds(3)
+        >>> str(start)[:16], str(end)[:16]
+        ('2010-01-01T03:00', '2010-01-01T15:00')
+        """
+        start, end = self._contents.group.axis.to_dates(self._bounds(index))
         return start, end
 
     @property
     def variables(self) -> list[str]:
-        return list(self._names)
+        """The variables in each window.
+
+        Returns
+        -------
+        list of str
+
+        Examples
+        --------
+        >>> vstore.Reader("radklim.icechunk").windows(2).variables
+        ['RR']
+        """
+        return list(self._contents.names)
 
     @cached_property
     def nbytes(self) -> int:
-        """The size of all windows' arrays together."""
-        fills = self._schedule.gaps == "fill"
-        step_bytes = sum(
-            int(np.prod(self._fields.shape(name, self._spans)))
-            * window_dtype(self._fields, name, fills_gaps=fills).itemsize
-            for name in self._names
-        )
-        first, stop = self._slots(slice(None))
-        return int((stop - first).sum()) * step_bytes
+        """The size of all windows' arrays together.
+
+        Returns
+        -------
+        int
+
+        Examples
+        --------
+        >>> vstore.Reader("radklim.icechunk").windows(2)[:10].nbytes == 10 * 2 * 220 * 180 * 4
+        True
+        """
+        first, stop = self._positions(slice(None))
+        if self._schedule.gaps == "keep":
+            first, stop = map(self._stamps.axis.stamps_before, (first, stop))
+        return int((stop - first).sum()) * self._contents.step_bytes
 
     def _steps(self, index: int) -> tuple[Array, Array]:
-        """A window's steps, with -1 for a filled one, and their ticks."""
-        axis, ends = self._fields.axis, np.concatenate(self._slots([index]))
+        """A window's steps in the store, with -1 for a filled one, and their ticks."""
+        axis, ends = self._stamps.axis, np.concatenate(self._positions([index]))
         if self._schedule.gaps == "fill":
-            slots = np.arange(*ends)
-            return axis.indices_at(slots), axis.ticks_at(slots)
+            positions = np.arange(*ends)
+            return self._stamps.store_steps(axis.steps_at(positions)), axis.ticks_at(positions)
         steps = np.arange(*axis.stamps_before(ends))
-        return steps, axis.ticks[steps]
+        return self._stamps.store_steps(steps), axis.ticks[steps]
 
     def microseconds(self, index: int) -> Array:
-        """A window's times as numbers since 1970, without reading it."""
-        return self._fields.axis.microseconds(self._steps(index)[1])
+        """A window's times as numbers, without reading it.
 
-    def _item(self, index: int, epoch: int) -> Window:
-        fills = self._schedule.gaps == "fill"
-        return read_window(
-            self._fields, self._names, *self._steps(index), self._spans, fills_gaps=fills
-        )
+        Parameters
+        ----------
+        index
+            Which window.
 
-    def _locality(self) -> Locality:
-        first, stop = self._slots(slice(_BLOCK))
-        advance = float(np.median(np.diff(first))) if len(first) > 1 else 1
+        Returns
+        -------
+        numpy.ndarray
+            Microseconds since 1970 in the store's calendar, one for each step.
+
+        Examples
+        --------
+        >>> vstore.Reader("radklim.icechunk").windows(2).microseconds(0).tolist()
+        [1262304000000000, 1262307600000000]
+        """
+        return self._stamps.axis.microseconds(self._steps(index)[1])
+
+    def _plan(self, index: int, epoch: int) -> Plan[Window]:
+        return self._contents.plan(*self._steps(index))
+
+    def _footprints(self) -> Sequence[Footprint]:
+        contents, (first, stop) = self._contents, self._positions(slice(BLOCK))
+        advance = abs(float(np.median(np.diff(first)))) if len(first) > 1 else 1
         length = float(np.median(stop - first))
-        return Locality.of(self._fields, self._names, self._spans, advance, length)
+        stamps, spans = self._stamps, unwrapped(contents.group, contents.names, contents.spans)
+        apart = 1.0
+        if stamps.steps is not None and len(stamps.steps) > 1:
+            apart = float(np.median(np.diff(stamps.steps[:BLOCK])))
+        length = (length - 1) * apart + 1
+        return [Footprint(contents.group, contents.names, spans, advance * apart, length)]
+
+    def _identity(self) -> object:
+        contents, group = self._contents, self._contents.group
+        chosen = self._chosen and signature(self._chosen)
+        store = group.snapshot.address.snapshot_id, group.group
+        return store, tuple(contents.names), sorted(contents.spans.items()), self._schedule, chosen
 
     def split(self, *boundaries: dates.Instant) -> list["Windows"]:
-        """Periods that share no step, such as train, validation and test for two boundaries."""
-        schedules = self._schedule.split(self._fields.axis, boundaries)
-        return [Windows(self._fields, self._names, self._spans, part) for part in schedules]
+        """Periods that share no step. Each has those of these windows that lie wholly within it.
+
+        Parameters
+        ----------
+        *boundaries
+            Rising times, such as the starts of validation and of test.
+
+        Returns
+        -------
+        list of Windows
+            One more than there are boundaries.
+
+        Examples
+        --------
+        >>> windows = vstore.Reader("radklim.icechunk").windows("12h", "6h")
+        >>> [len(part) for part in windows.split("2010-01-07", "2010-01-09")]
+        [23, 7, 7]
+        """
+        axis, parts = self._stamps.axis, []
+        for schedule in self._schedule.split(axis, boundaries):
+            chosen = None
+            if self._chosen is not None:
+                chosen = Ints.pack(self._begins[np.isin(self._begins, schedule.begins(axis))])
+            parts.append(Windows(self._contents, schedule, chosen))
+        return parts
 
     def __repr__(self) -> str:
-        axis, schedule = self._fields.axis, self._schedule
+        axis, schedule = self._stamps.axis, self._schedule
         covered = ""
         if len(self):
             covered = f", {axis.format(self._bounds(0)[0])} to {axis.format(self._bounds(-1)[1])}"
         return (
             f"<vstore Windows: {len(self):,} of {schedule.length.describe(axis)} every "
             f"{schedule.step.describe(axis)}{covered}, gaps={schedule.gaps}; "
-            f"{', '.join(self._names)}>"
+            f"{', '.join(self._contents.names)}>"
         )

@@ -1,27 +1,24 @@
 """Statistics by channel, as WeatherGenerator asks for them."""
 
-import itertools
 from collections.abc import Sequence
 
-import numpy as np
-
-from vstore.read.channels import level_labels
+from vstore.read.channels import channels_of
 from vstore.read.group import GroupReader
-from vstore.schema.values import Array
+from vstore.schema.dimensions import dimensions_of
 from vstore.stats.stored import StoredStats
 
 
 def channel_statistics(
-    fields: GroupReader, names: Sequence[str], steps: range
+    group: GroupReader, names: Sequence[str], steps: range
 ) -> dict[str, list[object]]:
     """Lists `channels`, `mean` and `std`, one entry a level. A constant field gets a `std` of 1."""
     listed: dict[str, list[object]] = {"channels": [], "mean": [], "std": []}
     for name in names:
-        stored, spans = StoredStats(fields, name), fields.spans([name], None)
-        dims = [fields.variables[name].dims[axis] for axis in stored.level_axes]
-        levels = itertools.product(*(level_labels(fields, dim, spans) for dim in dims))
-        listed["channels"] += ["_".join([name, *parts]) for parts in levels]
-        figures: tuple[Array, Array] = stored.between(steps.start, steps.stop).shift_and_scale()
-        for key, values in zip(("mean", "std"), figures, strict=True):
-            listed[key] += np.ravel(values).tolist()
+        scaling = StoredStats(group, name).scaling(steps)
+        grid = dimensions_of(group.snapshot.catalog, group.group, group.variables[name]).grid
+        for channel in channels_of(group, name, grid, group.spans([name], None)):
+            mean, spread = scaling.of_channel(channel)
+            listed["channels"].append(channel.name)
+            listed["mean"].append(mean)
+            listed["std"].append(spread)
     return listed

@@ -12,8 +12,9 @@ from vstore.processes.progress import tracked
 from vstore.read.group import GroupReader
 from vstore.schema import statistics
 from vstore.schema.catalog import ROOT_SLOT, STATS, decode_record, slot_key
+from vstore.schema.dimensions import dimensions_of
 from vstore.schema.statistics import BlockEntry, BlockStats, StatsIndex
-from vstore.schema.values import Array, Floats, join_path
+from vstore.schema.values import Array, Floats, boxes, join_path
 from vstore.stats.stored import stats_index
 from vstore.storage import repository, sessions
 from vstore.storage.commits import Draft, RecordArray
@@ -23,70 +24,71 @@ from vstore.storage.lock import exclusive
 from vstore.storage.snapshot import Snapshot
 
 _BATCH_CELLS = 1 << 20
+_MOST_STEP_CELLS = 1 << 24
 _MOST_READ_CELLS = 1 << 26
 
 type _Task = tuple[str, str, range]
 
 
-def _moments(values: Array) -> Array:
-    """From (step, level, cell) to (step, level, moment), in float64."""
-    valid = np.isfinite(values)
-    count = valid.sum(axis=-1)
-    blanked = np.where(valid, values, np.nan).astype("f8", copy=False)
-    least, greatest = np.fmin.reduce(blanked, axis=-1), np.fmax.reduce(blanked, axis=-1)
-    with np.errstate(invalid="ignore"):
-        mean = np.clip(blanked.sum(axis=-1, where=valid) / count, least, greatest)
-    blanked -= mean[..., None]
-    squares = np.square(blanked, out=blanked).sum(axis=-1, where=valid)
-    return np.stack([count, mean, squares, least, greatest], axis=-1)
+def _pieces(
+    group: GroupReader, name: str, steps: range, layers: Sequence[str]
+) -> Iterator[tuple[tuple[slice, ...], Array]]:
+    """Values as (step, *layers, *grid), and their place among those steps and layers.
+
+    Whole chunks are read at once, and handed on in pieces that fit the processor's cache.
+    """
+    variable, whole = group.variables[name], group.spans([name], None)
+    axes = [variable.dims.index(dim) + 1 for dim in layers]
+    sizes = [whole[dim][1] for dim in layers]
+    grid_cells = math.prod(variable.shape) // math.prod(sizes)
+    time_chunk = group.snapshot.catalog.entries(variable)[0].layout.time_chunk
+    for box in boxes(sizes, max(1, _MOST_STEP_CELLS // grid_cells)):
+        spans = whole | {d: (part.start, part.stop) for d, part in zip(layers, box, strict=True)}
+        cells = math.prod(group.shape(name, spans))
+        piece = max(1, _BATCH_CELLS // cells)
+        length = max(piece, min(time_chunk, _MOST_READ_CELLS // cells))
+        for at in range(0, len(steps), length):
+            values = group.read(name, steps[at : at + length], spans)
+            values = np.moveaxis(values, axes, range(1, len(axes) + 1))
+            for first in range(0, len(values), piece):
+                part = values[first : first + piece]
+                yield (slice(at + first, at + first + len(part)), *box), part
 
 
-def _tile_sums(planes: Array, size: int) -> Array:
-    """From (step, level, y, x) to (step, tile, tile), averaged over levels."""
-    for axis in (3, 2):
-        planes = np.add.reduceat(planes, np.arange(0, planes.shape[axis], size), axis, dtype="f4")
-    means: Array = planes.mean(axis=1)
-    return means
-
-
-def _batches(fields: GroupReader, name: str, steps: range) -> Iterator[Array]:
-    """Whole chunks are read at once, and handed on in pieces that fit the processor's cache."""
-    variable = fields.variables[name]
-    cells = max(1, math.prod(variable.shape))
-    piece = max(1, _BATCH_CELLS // cells)
-    time_chunk = fields.snapshot.catalog.entries(variable)[0].layout.time_chunk
-    length = max(piece, min(time_chunk, _MOST_READ_CELLS // cells))
-    for at in range(0, len(steps), length):
-        values = fields.read(name, steps[at : at + length])
-        yield from (values[first : first + piece] for first in range(0, len(values), piece))
-
-
-def summarize_block(snapshot: Snapshot, group: str, name: str, steps: range) -> BlockStats:
-    fields = GroupReader(snapshot, group, threads=1, cache_bytes=0)
-    shape = fields.variables[name].shape
-    levels = statistics.level_axes(snapshot.catalog, group, fields.variables[name])
-    level_count = math.prod(shape[axis] for axis in levels)
-    moments, missing, amounts = [], [], []
-    for values in _batches(fields, name, steps):
-        by_level = np.moveaxis(values, [axis + 1 for axis in levels], range(1, len(levels) + 1))
-        moments.append(_moments(by_level.reshape(len(values), level_count, -1)))
-        if len(shape) >= 2:
-            planes, size = values.reshape(len(values), -1, *shape[-2:]), statistics.tile_size(shape)
-            valid = np.isfinite(planes)
-            missing.append(_tile_sums(~valid, size))
-            amounts.append(_tile_sums(np.where(valid & (planes > 0), planes, 0), size))
-    return BlockStats(*(Floats.pack(np.concatenate(p)) for p in (moments, missing, amounts) if p))
+def summarize_block(snapshot: Snapshot, path: str, name: str, steps: range) -> BlockStats:
+    group = GroupReader(snapshot, path, threads=1, cache_bytes=0)
+    variable = group.variables[name]
+    dimensions = dimensions_of(snapshot.catalog, path, variable)
+    sizes = dict(zip(variable.dims, variable.shape, strict=True))
+    layers = [dim for dim in variable.dims if dim not in dimensions.grid]
+    shape = (len(steps), *(sizes[dim] for dim in layers))
+    tile = statistics.tile_size([sizes[dim] for dim in dimensions.grid])
+    tiles = [-(-sizes[dim] // tile) for dim in dimensions.grid]
+    moments = np.empty((*shape, 5))
+    missing, amounts = np.empty((2, *shape, *tiles), "f4")
+    for place, values in _pieces(group, name, steps, layers):
+        moments[place] = statistics.moments_of(values.reshape(*values.shape[: len(shape)], -1))
+        missing[place], amounts[place] = statistics.tiles_of(values, len(tiles))
+    for axis, dim in enumerate(layers, 1):
+        if dim not in dimensions.levels:
+            moments = np.expand_dims(statistics.joined(np.moveaxis(moments, axis, 0)), axis)
+        if dim != dimensions.lead:
+            amounts = amounts.mean(axis, keepdims=True)
+        if (missing == (first := missing.take([0], axis))).all():
+            missing = first
+    by_level = Floats.pack(moments.reshape(len(steps), -1, 5))
+    return BlockStats(by_level, Floats.pack(missing), Floats.pack(amounts), is_layered=True)
 
 
 def _blocks(snapshot: Snapshot) -> dict[int, _Task]:
-    """Every block of every field, by the signature of its source data."""
+    """Every block of every field, by the key that it is filed under."""
     catalog = snapshot.catalog
     return {
-        origin: (path, name, range(start, start + count))
+        key: (path, name, range(start, start + count))
         for path, group in catalog.groups.items()
         for name, variable in group.variables.items()
         if variable.origins and catalog.is_field(variable)
-        for start, count, origin in variable.origins.unpack().tolist()
+        for start, count, key in statistics.filed_blocks(catalog, path, variable).tolist()
     }
 
 

@@ -1,6 +1,7 @@
 """Statistics for any period, from the summaries in the store: no data is read."""
 
 import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -8,11 +9,14 @@ from typing import Any
 import numpy as np
 
 from vstore.errors import UsageError, VstoreError
+from vstore.read.blocks import Span
 from vstore.read.group import GroupReader
 from vstore.schema import statistics
 from vstore.schema.catalog import ROOT_SLOT, STATS, decode_record, slot_key
+from vstore.schema.dimensions import dimensions_of
 from vstore.schema.statistics import BlockEntry, BlockStats, StatsIndex
 from vstore.schema.values import Array
+from vstore.stats.scaling import Scaling
 from vstore.storage.snapshot import Snapshot
 
 
@@ -20,7 +24,8 @@ from vstore.storage.snapshot import Snapshot
 class Stats:
     """Over all finite values. `std` is the population's. With a `count` of 0, the rest are NaN.
 
-    `levels` holds the same figures as arrays over the level dimensions, if there are any.
+    `levels` holds the same figures as arrays over the level dimensions, if there are any. Leads
+    and members are no levels: the figures are over all of them.
     """
 
     mean: Any
@@ -46,6 +51,17 @@ class Stats:
         return np.nan_to_num(np.asarray(figures.mean)), np.where(std > 0, std, 1.0)
 
 
+@dataclass(frozen=True, eq=False)
+class Tiles:
+    """For the fields at `places`: (field, *tiles), and the range of the values at their steps."""
+
+    places: slice
+    missing: Array
+    amounts: Array
+    least: Array
+    greatest: Array
+
+
 @lru_cache(maxsize=4)
 def stats_index(snapshot: Snapshot) -> StatsIndex:
     (data,) = snapshot.get([slot_key(STATS, ROOT_SLOT)])
@@ -58,23 +74,24 @@ def _block(snapshot: Snapshot, slot: int) -> BlockStats:
 
 
 @lru_cache(maxsize=16)
-def _tiles(snapshot: Snapshot, slot: int) -> tuple[Array, Array]:
+def _unpacked(snapshot: Snapshot, slot: int) -> tuple[Array, Array, Array]:
     block = _block(snapshot, slot)
     assert block.missing is not None
     assert block.amounts is not None
-    return block.missing.unpack(), block.amounts.unpack()
+    return block.moments.unpack(), block.missing.unpack(), block.amounts.unpack()
 
 
 class StoredStats:
     """The summaries of one variable."""
 
-    def __init__(self, fields: GroupReader, name: str) -> None:
-        snapshot, variable = fields.snapshot, fields.variables[name]
+    def __init__(self, group: GroupReader, name: str) -> None:
+        snapshot, variable = group.snapshot, group.variables[name]
         if variable.origins is None or not snapshot.catalog.is_field(variable):
             raise UsageError(f"{name} is no numeric field along time, so it has no statistics.")
         self._snapshot, self._name, self._variable = snapshot, name, variable
-        self._origins = variable.origins.unpack()
-        self.level_axes = statistics.level_axes(snapshot.catalog, fields.group, variable)
+        self._origins = statistics.filed_blocks(snapshot.catalog, group.group, variable)
+        self._dimensions = dimensions_of(snapshot.catalog, group.group, variable)
+        self._sizes = dict(zip(variable.dims, variable.shape, strict=True))
 
     def _entry(self, origin: int) -> BlockEntry:
         if (
@@ -96,7 +113,7 @@ class StoredStats:
         return list(self._origins[(starts < stop) & (starts + counts > first)].tolist())
 
     def between(self, first: int, stop: int) -> Stats:
-        shape = [self._variable.shape[axis] for axis in self.level_axes]
+        shape = [self._sizes[dim] for dim in self._dimensions.levels]
         parts = [np.empty((0, math.prod(shape), 5))]
         for start, count, origin in self._overlapping(first, stop):
             entry = self._entry(origin)
@@ -109,15 +126,65 @@ class StoredStats:
         levels = Stats.of(by_level.reshape(*shape, 5)) if shape else None
         return Stats.of(statistics.joined(by_level), levels)
 
-    def tiles(self, steps: Array) -> tuple[Array, Array]:
-        """Missing cells and amounts by tile, for rising steps. An absent step has only missing."""
-        size = statistics.tile_size(self._variable.shape)
-        sides = [np.diff([*range(0, n, size), n]) for n in self._variable.shape[-2:]]
-        missing = np.tile(np.outer(*sides).astype("f4"), (len(steps), 1, 1))
-        amounts = np.zeros_like(missing)
+    def scaling(self, steps: range) -> Scaling:
+        """What normalises by the figures of these steps."""
+        levels = self._dimensions.levels
+        shape = [size if dim in levels else 1 for dim, size in self._sizes.items()]
+        mean, spread = self.between(steps.start, steps.stop).shift_and_scale()
+        return Scaling(self._variable.dims, mean.reshape(shape), spread.reshape(shape))
+
+    def tiles(self, steps: Array, leads: Array, box: Mapping[str, Span]) -> Iterator[Tiles]:
+        """Block by block, for fields in rising order of steps; averaged over a box of the layers.
+
+        Fields are passed over if their summary has no tiles on the variable's grid.
+        """
+        grid, dims = self._dimensions.grid, self._variable.dims
+        layers = [dim for dim in dims if dim not in grid]
         for start, count, origin in self._overlapping(steps[0], steps[-1] + 1):
-            inside = (steps >= start) & (steps < start + count)
-            if inside.any():
-                stored = _tiles(self._snapshot, self._entry(origin).slot)
-                missing[inside], amounts[inside] = (part[steps[inside] - start] for part in stored)
-        return missing, amounts
+            places = slice(*np.searchsorted(steps, [start, start + count]))
+            if places.start == places.stop:
+                continue
+            slot, own = self._entry(origin).slot, steps[places] - start
+            is_layered = _block(self._snapshot, slot).is_layered
+            if not is_layered and (len(grid) != 2 or dims[-2:] != grid):
+                continue
+            moments, missing, amounts = _unpacked(self._snapshot, slot)
+            if is_layered:
+                missing, amounts = (
+                    self._averaged(part, own, leads[places], layers, box)
+                    for part in (missing, amounts)
+                )
+            else:
+                # Only the mean of all layers is known: the box may hold all that they lack.
+                share = math.prod((box[d][1] - box[d][0]) / self._sizes[d] for d in layers)
+                missing, amounts = missing[own] / share, amounts[own]
+            least = np.fmin.reduce(moments[own, :, statistics.LEAST], axis=1)
+            greatest = np.fmax.reduce(moments[own, :, statistics.GREATEST], axis=1)
+            yield Tiles(places, missing, amounts, least, greatest)
+
+    def _averaged(
+        self, tiles: Array, steps: Array, leads: Array, layers: list[str], box: Mapping[str, Span]
+    ) -> Array:
+        lead = self._dimensions.lead
+        others = [dim for dim in layers if dim != lead]
+        tiles = np.moveaxis(tiles, layers.index(lead) + 1, 1) if lead else tiles[:, None]
+        cut = (
+            slice(*box[dim]) if size > 1 else slice(None)
+            for dim, size in zip(others, tiles.shape[2:], strict=False)
+        )
+        taken = tiles[(steps, np.minimum(leads, tiles.shape[1] - 1), *cut)]
+        means: Array = taken.mean(axis=tuple(range(1, len(others) + 1)))
+        return means
+
+
+def stored_scaling(group: GroupReader, name: str, period: Any) -> Scaling:
+    """For the `normalize` of a reader or a stream: True, or the training period."""
+    period = (None, None) if period is True else period
+    if not isinstance(period, tuple | list) or len(period) != 2:
+        raise UsageError(
+            f"normalize takes the (start, end) of the training period, not {period!r}."
+        )
+    stored, steps = StoredStats(group, name), group.step_range(*period)
+    if not stored.between(steps.start, steps.stop).count:
+        raise UsageError(f"{name} has no value from {period[0]} to {period[1]} to normalise by.")
+    return stored.scaling(steps)

@@ -1,0 +1,106 @@
+"""The time stamps of some variables, which may be fewer than their store's."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from vstore.errors import UsageError
+from vstore.read.blocks import Span
+from vstore.read.group import GroupReader
+from vstore.schema.catalog import Presence
+from vstore.schema.coverage import held_steps
+from vstore.schema.timeaxis import TimeAxis
+from vstore.schema.values import Array
+from vstore.storage.snapshot import Snapshot
+
+
+@dataclass(frozen=True, eq=False)
+class Stamps:
+    """An axis with cadences and gaps of its own."""
+
+    axis: TimeAxis
+    steps: Array | None
+    """The store's step for each stamp; None if they are all the store's stamps."""
+
+    def store_steps(self, own: Array) -> Array:
+        """-1, for a lacking step, stays."""
+        return own if self.steps is None else np.where(own < 0, -1, self.steps[own])
+
+
+def stamps_at(group: GroupReader, held: Array) -> Stamps:
+    """Variables that hold the same steps share one axis, and what has been worked out about it."""
+    return _stamps(group.snapshot, group.group, np.packbits(held).tobytes())
+
+
+@lru_cache(maxsize=16)
+def _stamps(snapshot: Snapshot, path: str, bits: bytes) -> Stamps:
+    axis = snapshot.axis(path)
+    held = np.unpackbits(np.frombuffer(bits, "u1"), count=len(axis))
+    if held.all():
+        return Stamps(axis, None)
+    steps = np.flatnonzero(held)
+    return Stamps(TimeAxis(axis.ticks[steps], axis.tick_ns, axis.calendar), steps)
+
+
+@lru_cache(maxsize=16)
+def _unpacked(presence: Presence) -> tuple[Array, Array]:
+    held = presence.unpack()
+    return held, held.any(axis=0)
+
+
+def held_fields(
+    group: GroupReader, name: str, spans: Mapping[str, Span], along: str | None = None
+) -> Array:
+    """For each step, and each index of `along`, whether all levels and members in `spans` are held.
+
+    Those that the variable has at no step are not missed.
+    """
+    variable = group.variables[name]
+    presence = variable.presence
+    if presence is None:
+        held = held_steps(variable, len(group.axis))
+    else:
+        cut = tuple(slice(None) if dim == along else slice(*spans[dim]) for dim in presence.dims)
+        everything, ever = _unpacked(presence)
+        fields, others = (
+            everything[:, *cut],
+            tuple(axis for axis, dim in enumerate(presence.dims, 1) if dim != along),
+        )
+        held = (fields | ~ever[cut]).all(axis=others) & fields.any(axis=others)
+    if along is None or held.ndim == 2:
+        return np.asarray(held)
+    size = variable.shape[variable.dims.index(along)] if along in variable.dims else 1
+    return np.broadcast_to(held[:, None], (len(held), size))
+
+
+def is_ever_held(group: GroupReader, name: str, place: Mapping[str, int]) -> bool:
+    """Variables share a dimension of levels, and need not each have all of them."""
+    presence = group.variables[name].presence
+    if presence is None:
+        return True
+    ever = _unpacked(presence)[1]
+    return bool(ever[tuple(place.get(dim, slice(None)) for dim in presence.dims)].any())
+
+
+def stamps_of_any(group: GroupReader, names: Iterable[str]) -> Stamps:
+    held = np.zeros(len(group.axis), bool)
+    for name in names:
+        held |= held_steps(group.variables[name], len(held))
+    return stamps_at(group, held)
+
+
+def stamps_of_all(group: GroupReader, parts: Iterable[tuple[str, Mapping[str, Span]]]) -> Stamps:
+    """Where each variable is whole within its spans."""
+    held, names = np.ones(len(group.axis), bool), []
+    for name, spans in parts:
+        held &= held_fields(group, name, spans)
+        names.append(name)
+        if not held.any():
+            raise UsageError(
+                f"No time stamp holds all of {', '.join(dict.fromkeys(names))}. Read fewer "
+                "variables, take windows with gaps='fill', or give each a stream with "
+                "match='previous'."
+            )
+    return stamps_at(group, held)

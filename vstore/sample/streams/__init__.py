@@ -1,0 +1,1 @@
+"""Streams, and what turns them into samples: which frames, which cells, and which values."""

@@ -1,0 +1,30 @@
+"""Which steps of its store a variable holds; at the others it reads as missing."""
+
+import numpy as np
+
+from vstore.schema.catalog import Variable
+from vstore.schema.values import Array
+
+
+def held_steps(variable: Variable, steps: int) -> Array:
+    """For each step, whether a file holds any field of the variable there.
+
+    Small coordinates and texts keep no record of that, and count as held throughout.
+    """
+    if variable.origins is None:
+        return np.ones(steps, bool)
+    starts, counts, _ = variable.origins.unpack().T
+    if counts.sum() == steps:
+        return np.ones(steps, bool)
+    changes = np.zeros(steps + 1, np.int8)
+    changes[starts] += 1
+    changes[starts + counts] -= 1
+    return np.cumsum(changes[:-1], dtype=np.int8) > 0
+
+
+def lacking_fields(variable: Variable) -> int:
+    """How many leads, members and levels are lacking at steps that hold others."""
+    if variable.presence is None:
+        return 0
+    held = variable.presence.unpack().reshape(variable.presence.shape[0], -1)
+    return int(held.any(axis=1).sum() * held.any(axis=0).sum() - held.sum())
