@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from vstore.errors import Problem, counted, describe_problems
+from vstore.errors import Problem, counted, describe_problems, printable
 from vstore.schema.catalog import Axis, Catalog, Group, Variable
 from vstore.schema.coverage import held_steps, lacking_fields
 from vstore.schema.timeaxis import TimeAxis
@@ -118,7 +118,7 @@ class Summary(Struct, frozen=True, kw_only=True):
         return lines
 
     def __repr__(self) -> str:
-        return "\n".join(self.lines())
+        return printable(*self.lines())
 
 
 class BuildReport(Summary, frozen=True, kw_only=True):

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import DTypeLike
 
-from vstore.errors import UsageError, counted, unknown_name
+from vstore.errors import UsageError, counted, printable, unknown_name
 from vstore.read.geography import grid_of
 from vstore.read.group import GroupReader, Region, names_of, whole_number
 from vstore.sample.design import Design, Options
@@ -562,4 +562,4 @@ class Reader:
             )
             units = "normalised" if name in self._scalings else variable.attrs.get("units", "")
             lines.append(f"  {name}(time{sizes}) {group.served_dtype(name)} {units}".rstrip())
-        return "\n".join(lines)
+        return printable(*lines)

@@ -6,7 +6,7 @@ from typing import Any, overload
 
 import numpy as np
 
-from vstore.errors import UsageError, counted, unknown_name
+from vstore.errors import UsageError, counted, printable, unknown_name
 from vstore.sample.design import Design, Options
 from vstore.sample.epochs import Footprint, Items, Plan, Workspace
 from vstore.sample.streams.recipe import Frames, describe
@@ -363,4 +363,4 @@ class Samples(Items[Sample]):
             )
         if dropped := len(anchors.times) - len(design.served):
             lines.append(f"  min_valid and weight_by: ruled out {dropped:,}")
-        return "\n".join(lines)
+        return printable(*lines)

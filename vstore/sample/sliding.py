@@ -6,7 +6,7 @@ from typing import Any, overload
 
 import numpy as np
 
-from vstore.errors import UsageError, unknown_name
+from vstore.errors import UsageError, printable, unknown_name
 from vstore.sample.epochs import Footprint, Items, Plan
 from vstore.sample.regions import unwrapped
 from vstore.sample.schedule import BLOCK, Gaps, Schedule
@@ -230,7 +230,7 @@ class Windows(Items[Window]):
         covered = ""
         if len(self):
             covered = f", {axis.format(self._bounds(0)[0])} to {axis.format(self._bounds(-1)[1])}"
-        return (
+        return printable(
             f"<vstore Windows: {len(self):,} of {schedule.length.describe(axis)} every "
             f"{schedule.step.describe(axis)}{covered}, gaps={schedule.gaps}; "
             f"{', '.join(self._contents.names)}>"

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from vstore.errors import UsageError, unknown_name
+from vstore.errors import UsageError, printable, unknown_name
 from vstore.read.group import GroupReader
 from vstore.sample import labelled
 from vstore.sample.epochs import Plan, Workspace
@@ -194,9 +194,9 @@ class Window(MutableMapping[str, Any]):
     def __repr__(self) -> str:
         arrays = ", ".join(f"{n} {a.dtype}{list(a.shape)}" for n, a in self._arrays.items())
         if self._times is None or not len(self._times):
-            return f"<vstore Window: {arrays}>"
+            return printable(f"<vstore Window: {arrays}>")
         first, last = (str(time)[:19] for time in self._times[[0, -1]])
-        return f"<vstore Window {first} to {last}: {arrays}>"
+        return printable(f"<vstore Window {first} to {last}: {arrays}>")
 
 
 def _coordinates(contents: Contents, steps: Array) -> Iterator[tuple[str, Any]]:

@@ -92,28 +92,36 @@ def _blocks(snapshot: Snapshot) -> dict[int, _Task]:
     }
 
 
+def _wanted(snapshot: Snapshot, variables: Sequence[str]) -> dict[int, _Task]:
+    """The blocks of these variables, or none if all of them have their summaries."""
+    blocks = _blocks(snapshot)
+    names = {n for path, name, _ in blocks.values() for n in (name, join_path(path, name))}
+    if unknown := set(variables) - names:
+        raise UsageError(unknown_name("field", min(unknown), names))
+    wanted = {
+        origin: (path, name, steps)
+        for origin, (path, name, steps) in blocks.items()
+        if not variables or name in variables or join_path(path, name) in variables
+    }
+    return {} if wanted.keys() <= stats_index(snapshot).blocks.keys() else wanted
+
+
 def update_stats(
     store: Location, variables: Sequence[str], jobs: int | None, scheduler: str | None
 ) -> int:
     """Compute and commit what is lacking. Returns the number of steps that were read."""
-    Snapshot.open(str(store))
+    # With nothing to do, there is no need to wait for a build that holds the lock.
+    if not _wanted(Snapshot.open(str(store)), variables):
+        return 0
     with repository.translate_errors(store), exclusive(store):
         snapshot = Snapshot.open(str(store))
-        blocks = _blocks(snapshot)
-        names = {n for path, name, _ in blocks.values() for n in (name, join_path(path, name))}
-        if unknown := set(variables) - names:
-            raise UsageError(unknown_name("field", min(unknown), names))
-        wanted = {
-            origin: (path, name, steps)
-            for origin, (path, name, steps) in blocks.items()
-            if not variables or name in variables or join_path(path, name) in variables
-        }
-        if wanted.keys() <= stats_index(snapshot).blocks.keys():
+        stats_index.cache_clear()
+        if not (wanted := _wanted(snapshot, variables)):
             return 0
         draft: Draft | Folder = Folder(store.path)
         if not sessions.is_copy(store):
             draft = Draft(repository.open_repository(store), snapshot.address.snapshot_id, "stats")
-        return _fill(draft, snapshot, set(blocks), wanted, jobs, scheduler)
+        return _fill(draft, snapshot, set(_blocks(snapshot)), wanted, jobs, scheduler)
 
 
 def _fill(

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from vstore.errors import UsageError, counted
+from vstore.errors import UsageError, counted, printable
 from vstore.read.channels import labels_of
 from vstore.sample.schedule import MOST_ITEMS, Extent, Schedule
 from vstore.sample.streams import offsets
@@ -178,4 +178,4 @@ class Anchors:
             "Ask for times that the variables have, or let match='previous' or 'nearest' take "
             "other stamps. With `every`, the candidates count from `start`."
         )
-        return UsageError("\n".join(lines))
+        return UsageError(printable(*lines))

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from vstore.errors import UsageError
+from vstore.errors import UsageError, printable
 from vstore.processes.progress import tracked
 from vstore.read.group import whole_number
 from vstore.sample.streams import forcings
@@ -132,7 +132,7 @@ class Stream:
                 yield member, matcher.fields(found)[:, 0], wanted[some]
 
     def __repr__(self) -> str:
-        return f"<vstore Stream: {describe(self.recipe, self.recipe.selection.spans)}>"
+        return printable(f"<vstore Stream: {describe(self.recipe, self.recipe.selection.spans)}>")
 
 
 def _spread(count: int, most: int | None, part: Part) -> Array:
