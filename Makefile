@@ -10,7 +10,7 @@ PINNED := -c constraints/main.txt
 TESTED := -e ".[cluster,grib,parquet,plot]"
 PYTEST := pytest --quiet --numprocesses auto --maxprocesses 4
 # Their examples need PyTorch, Ray or a checkout of WeatherGenerator.
-ADAPTERS := vstore/torch.py vstore/ray.py
+ADAPTERS := vstore/torch vstore/ray.py
 CORE := $(addprefix --ignore ,tests/heavy $(ADAPTERS) vstore/weathergen.py)
 INPUTS := pyproject.toml $(wildcard constraints/*.txt)
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from vstore.errors import (
     BuildError,
     MissingExtraError,
+    OutageError,
     Problem,
     SourceError,
     StoreError,
@@ -21,20 +22,25 @@ if TYPE_CHECKING:
     from vstore.api import build, open_dataset
     from vstore.builder.report import BuildReport
     from vstore.read.store import open_store
+    from vstore.sample.loading.loader import Loader
     from vstore.sample.reader import Reader
-    from vstore.sample.samples import Samples
+    from vstore.sample.samples import Samples, samples
     from vstore.sample.sliding import Windows
+    from vstore.sample.streams.stream import Stream
     from vstore.sample.window import Window
 
 __all__ = [
     "BuildError",
     "BuildReport",
+    "Loader",
     "MissingExtraError",
+    "OutageError",
     "Problem",
     "Reader",
     "Samples",
     "SourceError",
     "StoreError",
+    "Stream",
     "UsageError",
     "VstoreError",
     "Window",
@@ -42,18 +48,22 @@ __all__ = [
     "build",
     "open_dataset",
     "open_store",
+    "samples",
 ]
 __version__ = "0.2.0"
 
 _HOMES = {
     "BuildReport": "vstore.builder.report",
+    "Loader": "vstore.sample.loading.loader",
     "Reader": "vstore.sample.reader",
     "Samples": "vstore.sample.samples",
+    "Stream": "vstore.sample.streams.stream",
     "Window": "vstore.sample.window",
     "Windows": "vstore.sample.sliding",
     "build": "vstore.api",
     "open_dataset": "vstore.api",
     "open_store": "vstore.read.store",
+    "samples": "vstore.sample.samples",
 }
 _ADAPTERS = ("ray", "torch", "weathergen")
 
