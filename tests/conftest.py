@@ -28,7 +28,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def warm_workers(tmp_path_factory):
-    """In-process builds share real helpers, which take seconds to start.
+    """In-process builds share one real helper, which keeps what it has imported and parsed.
 
     Builds on a cluster, and those of the command line's tests, start their own.
     """
@@ -40,8 +40,14 @@ def warm_workers(tmp_path_factory):
             "start_workers",
             lambda jobs, scheduler: start(jobs, scheduler) if scheduler else nullcontext(shared),
         )
-        yield
+        yield start
     shared.close()
+
+
+@pytest.fixture
+def own_workers(warm_workers, monkeypatch):
+    """Each build starts its own helpers, which see the test's environment variables."""
+    monkeypatch.setattr(workers, "start_workers", warm_workers)
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from support import killable
-from support.files import rain_file
+from support.files import rain_file, tree
 from support.oracle import assert_exact, open_plain, same, truth
 from support.processes import VSTORE, cli, cli_json, python, run, running, wait_until
 
@@ -149,3 +149,39 @@ def test_a_process_may_exit_while_icechunk_is_still_handing_over_a_result(built)
         print(len(inside))
     """
     assert python(code, built).stdout == "0\n"
+
+
+@pytest.mark.parametrize("first_build", [True, False])
+def test_a_refusal_keeps_its_scans_outside_the_store(first_build, source, store, monkeypatch):
+    cache = source.parent / "cache"
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
+    if not first_build:
+        rain_file(source, 0)
+        vstore.build(source, store)
+    before = tree(store)
+    for day in (1, 2, 3):
+        rain_file(source, day)
+    (source / "bad.nc").write_text("<html>404</html>")
+    for _ in range(2):
+        cli("build", source, store, status=1)
+        assert (store.exists(), tree(store)) == (not first_build, before)
+    (source / "bad.nc").unlink()
+    rain_file(source, 3, version=1)
+    assert vstore.build(source, store).scanned == 1
+    assert_exact(store, source)
+    assert not tree(cache)
+
+
+def test_kept_scans_do_not_serve_other_options(source, store):
+    rain_file(source, 0)
+    (source / "bad.nc").touch()
+    cli("build", source, store, status=1)
+    assert vstore.build(source, store, exclude="bad.nc", variables="RR").scanned == 1
+
+
+def test_a_refusal_needs_no_cache(source, store, monkeypatch):
+    rain_file(source, 0)
+    (source / "bad.nc").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(source / "bad.nc"))
+    assert "bad.nc" in cli("build", source, store, status=1).stderr
+    assert not store.exists()

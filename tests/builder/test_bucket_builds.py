@@ -1,0 +1,143 @@
+"""Builds whose files are in a bucket."""
+
+import numpy as np
+import pytest
+from support.bucket import serve_bucket
+from support.files import cube, deflated, rain_file
+from support.oracle import same, truth
+from support.tars import by_name, write_tar
+
+import vstore
+from vstore.builder import survey, workers
+from vstore.builder.scan.journal import Journal
+from vstore.builder.state import load_state
+from vstore.errors import OutageError
+from vstore.storage.location import Location
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bucket")
+    with serve_bucket(folder) as bucket:
+        yield folder, bucket
+
+
+@pytest.fixture
+def bucket(served):
+    served[1].reset()
+    return served[1]
+
+
+@pytest.fixture
+def folder(served, tmp_path):
+    (served[0] / tmp_path.name).mkdir()
+    return served[0] / tmp_path.name
+
+
+@pytest.fixture
+def url(folder):
+    return f"s3://bucket/{folder.name}"
+
+
+def large_file(folder, hour):
+    shape = (500, 500)
+    return cube(folder / f"{hour}.nc", [hour], shape=shape, create=deflated(1, *shape))
+
+
+def size(files):
+    return sum(file.stat().st_size for file in files)
+
+
+def digests(store):
+    return [record.fingerprint.digest for record in load_state(Location.parse(store)).records.values()]
+
+
+def test_data_is_downloaded_only_for_a_checksum(bucket, folder, url, store):
+    files = [large_file(folder, hour) for hour in range(2)]
+    vstore.build(url, store)
+    assert bucket.bytes_sent < 0.15 * size(files)
+    assert digests(store) == ["", ""]
+    bucket.reset()
+    vstore.build(url, store, checksum=True)
+    assert size(files) <= bucket.bytes_sent < 1.15 * size(files)
+    assert all(digests(store))
+    same(vstore.Reader(store).read()["v"], truth(files, "v"))
+
+
+def test_a_store_with_digests_is_rescanned_and_updated_without_downloads(
+    bucket, folder, url, store, monkeypatch
+):
+    files = [large_file(folder, hour) for hour in range(2)]
+    vstore.build(url, store, checksum=True)
+    before = digests(store)
+    files[1].write_bytes(large_file(folder.parent / "other", 5).read_bytes())
+    files.append(large_file(folder, 7))
+    monkeypatch.setattr(survey, "SCAN_VERSION", -1)
+    bucket.reset()
+    assert vstore.build(url, store, checksum=False).scanned == 3
+    assert bucket.bytes_sent < 0.15 * size(files)
+    assert sorted(digests(store)) == ["", "", before[0]]
+    same(vstore.Reader(store).read()["v"], truth(files, "v"))
+
+
+def test_a_tar_in_a_bucket(bucket, folder, url, store, tmp_path):
+    files = [large_file(tmp_path, hour) for hour in range(3)]
+    write_tar(folder / "a.tar", by_name(files[:2]))
+    vstore.build(url, store)
+    assert bucket.bytes_sent < 0.15 * size(files[:2])
+    bucket.reset()
+    assert not vstore.build(url, store).committed
+    assert bucket.bytes_sent == 0
+    write_tar(folder / "a.tar", by_name(files[::-1]))
+    assert vstore.build(url, store).changes == {"replaced": 2, "added": 1}
+    same(vstore.Reader(store).read()["v"], truth(files, "v"))
+
+
+def test_small_members_are_listed_with_few_requests(bucket, folder, url, store, tmp_path):
+    notes = {f"{n}.txt": np.random.default_rng(n).bytes(20_000) for n in range(300)}
+    write_tar(folder / "a.tar", notes | by_name([rain_file(tmp_path, 0)]))
+    assert vstore.build(url, store).passed_over == 300
+    assert len(bucket.log) < 40
+
+
+@pytest.mark.usefixtures("own_workers")
+def test_an_outage_is_blamed_on_no_file_and_loses_no_scan(bucket, folder, url, store, monkeypatch):
+    for day in range(40):
+        rain_file(folder, day, steps=1)
+    monkeypatch.setenv("VSTORE_RETRY_SECONDS", "0")
+    kept, add = [], Journal.add
+
+    def add_and_fail(journal, record):
+        add(journal, record)
+        kept.append(record)
+        if len(kept) == 3:
+            bucket.go_down(60)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Journal, "add", add_and_fail)
+        with pytest.raises(OutageError) as failure:
+            vstore.build(url, store, jobs=2)
+    assert "exclude" not in str(failure.value)
+    bucket.reset()
+    assert vstore.build(url, store, jobs=2).scanned == 40 - len(kept) < 38
+    same(vstore.Reader(store).read()["RR"], truth(folder))
+
+
+def test_a_slow_bucket_does_not_use_up_a_scans_time(bucket, folder, url, store, monkeypatch):
+    rain_file(folder, 0)
+    vstore.build(url, store)
+    rain_file(folder, 1)
+    monkeypatch.setattr(workers, "BASE_SECONDS", 1)
+    bucket.set(spared=2, latency=1.2)
+    assert vstore.build(url, store).changes == {"added": 1}
+
+
+def test_the_bare_url_keeps_anonymous_and_the_region(bucket, folder, url, store):
+    bucket.set(key_ids=[""])
+    rain_file(folder, 0)
+    vstore.build(f"{url}/rain_00?.nc?anonymous=true&region=eu-west-3", store)
+    rain_file(folder, 1)
+    rain_file(folder, 10)
+    assert vstore.build(f"{url}/rain_00?.nc", store).changes == {"added": 1}
+    saved = load_state(Location.parse(store)).source
+    assert (saved.anonymous, saved.region) == (True, "eu-west-3")

@@ -1,0 +1,26 @@
+"""Tars of given bytes, written by Python's tarfile."""
+
+import io
+import tarfile
+
+
+def tar_bytes(members, **keywords):
+    """`members` maps names to bytes or files, or is a list of such pairs."""
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w", **keywords) as archive:
+        for name, content in members.items() if isinstance(members, dict) else members:
+            data = content if isinstance(content, bytes) else content.read_bytes()
+            info = tarfile.TarInfo(name)
+            info.size = len(data)
+            archive.addfile(info, io.BytesIO(data))
+    return buffer.getvalue()
+
+
+def write_tar(path, members, **keywords):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(tar_bytes(members, **keywords))
+    return path
+
+
+def by_name(files):
+    return {file.name: file for file in files}
