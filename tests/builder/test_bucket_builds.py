@@ -5,7 +5,7 @@ import pytest
 from support.bucket import serve_bucket
 from support.files import cube, deflated, rain_file
 from support.oracle import same, truth
-from support.tars import by_name, write_tar
+from support.tars import by_name, values_of, write_tar
 
 import vstore
 from vstore.builder import survey, workers
@@ -49,7 +49,9 @@ def size(files):
 
 
 def digests(store):
-    return [record.fingerprint.digest for record in load_state(Location.parse(store)).records.values()]
+    return [
+        record.fingerprint.digest for record in load_state(Location.parse(store)).records.values()
+    ]
 
 
 def test_data_is_downloaded_only_for_a_checksum(bucket, folder, url, store):
@@ -61,7 +63,7 @@ def test_data_is_downloaded_only_for_a_checksum(bucket, folder, url, store):
     vstore.build(url, store, checksum=True)
     assert size(files) <= bucket.bytes_sent < 1.15 * size(files)
     assert all(digests(store))
-    same(vstore.Reader(store).read()["v"], truth(files, "v"))
+    same(vstore.Reader(store).read()["v"], values_of(files, "v"))
 
 
 def test_a_store_with_digests_is_rescanned_and_updated_without_downloads(
@@ -77,7 +79,7 @@ def test_a_store_with_digests_is_rescanned_and_updated_without_downloads(
     assert vstore.build(url, store, checksum=False).scanned == 3
     assert bucket.bytes_sent < 0.15 * size(files)
     assert sorted(digests(store)) == ["", "", before[0]]
-    same(vstore.Reader(store).read()["v"], truth(files, "v"))
+    same(vstore.Reader(store).read()["v"], values_of(files, "v"))
 
 
 def test_a_tar_in_a_bucket(bucket, folder, url, store, tmp_path):
@@ -90,7 +92,7 @@ def test_a_tar_in_a_bucket(bucket, folder, url, store, tmp_path):
     assert bucket.bytes_sent == 0
     write_tar(folder / "a.tar", by_name(files[::-1]))
     assert vstore.build(url, store).changes == {"replaced": 2, "added": 1}
-    same(vstore.Reader(store).read()["v"], truth(files, "v"))
+    same(vstore.Reader(store).read()["v"], values_of(files, "v"))
 
 
 def test_small_members_are_listed_with_few_requests(bucket, folder, url, store, tmp_path):

@@ -4,9 +4,9 @@ import os
 
 import pytest
 from support.files import cube
-from support.oracle import open_plain, same, truth
+from support.oracle import open_plain, same
 from support.processes import cli
-from support.tars import write_tar
+from support.tars import values_of, write_tar
 
 import vstore
 
@@ -26,8 +26,8 @@ def place(file, path):
 
 
 def assert_holds(store, files):
-    same(vstore.Reader(store).read()["v"], truth(files, "v"))
-    same(open_plain(store).v, truth(files, "v"))
+    same(vstore.Reader(store).read()["v"], values_of(files, "v"))
+    same(open_plain(store).v, values_of(files, "v"))
 
 
 def test_usable_names(files, source, store):

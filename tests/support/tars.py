@@ -1,7 +1,11 @@
-"""Tars of given bytes, written by Python's tarfile."""
+"""Tars of given bytes, written by Python's tarfile, and the values of their members."""
 
 import io
 import tarfile
+
+import numpy as np
+
+from support.oracle import open_file
 
 
 def tar_bytes(members, **keywords):
@@ -24,3 +28,8 @@ def write_tar(path, members, **keywords):
 
 def by_name(files):
     return {file.name: file for file in files}
+
+
+def values_of(files, name):
+    """One variable of these files, each read directly, in the order given."""
+    return np.concatenate([open_file(file)[name].values for file in files])

@@ -66,10 +66,10 @@ class Listing[T]:
     def pass_over(self, path: str, other: _Other) -> None:
         self.passed_over += 1
         if other.packing:
-            self.packed[printable(path)] = other.packing
+            self.packed[_escaped(path)] = other.packing
 
 
-def printable(path: str) -> str:
+def _escaped(path: str) -> str:
     """A path with escapes for the bytes that are not UTF-8."""
     return os.fsencode(path).decode(errors="backslashreplace")
 
@@ -83,7 +83,7 @@ def select(source: Location) -> Selection:
     selection = _split(source)
     if not is_fit_for_urls(selection.root.path):
         raise SourceError(
-            f"The name of {printable(selection.root.path)} has control characters or bytes that "
+            f"The name of {_escaped(selection.root.path)} has control characters or bytes that "
             "are not UTF-8, which a URL cannot hold. Rename the folder, or give a link to it."
         )
     return selection
@@ -101,7 +101,7 @@ def _split(source: Location) -> Selection:
         parts.insert(0, name)
     if source.is_local and not os.path.isdir(folder):
         raise SourceError(
-            f"The source {printable(source.path)} does not exist. Give a folder, a file or a glob."
+            f"The source {_escaped(source.path)} does not exist. Give a folder, a file or a glob."
         )
     return Selection(replace(source, path=folder), "/".join(parts) or "**")
 
@@ -253,7 +253,7 @@ def new_files(
 def _unusable_name(path: str) -> Problem:
     return Problem(
         cause="File names cannot be put in a URL",
-        file=printable(path),
+        file=_escaped(path),
         found="a name with control characters or bytes that are not UTF-8",
         way_out="Rename the files, or leave them out with --exclude.",
     )
@@ -270,7 +270,7 @@ def nothing_found(selection: Selection, listing: Listing[Fingerprint]) -> list[P
             )
             for path, packing in listing.packed.items()
         ]
-    pattern = "" if selection.pattern == "**" else printable(selection.pattern)
+    pattern = "" if selection.pattern == "**" else _escaped(selection.pattern)
     return [
         Problem(
             cause="No NetCDF files were found, and no GRIB or radar files",

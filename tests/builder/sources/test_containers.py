@@ -13,10 +13,10 @@ import h5py
 import numpy as np
 import pytest
 from support.files import Var, cube, noise, rain_file, write
-from support.oracle import assert_exact, open_plain, same, truth
+from support.oracle import assert_exact, open_plain, same
 from support.processes import cli, cli_json
 from support.radar import NOON, radolan
-from support.tars import by_name, tar_bytes, write_tar
+from support.tars import by_name, tar_bytes, values_of, write_tar
 
 import vstore
 
@@ -105,7 +105,7 @@ def test_globs_reach_into_tars_also_in_an_update(days, source, store):
     report = vstore.build(source, store, include="2010/a.tar")
     assert (report.changes, report.scanned) == ({"added": 1}, 1)
     assert vstore.build(source, store, exclude="b.nc").changes == {"added": 1, "removed": 1}
-    same(vstore.Reader(store).read()["RR"], np.concatenate([truth([days[n]]) for n in (0, 2)]))
+    same(vstore.Reader(store).read()["RR"], values_of([days[0], days[2]], "RR"))
 
 
 def test_a_replaced_tar_costs_only_the_members_that_changed(days, source, store, tmp_path):
@@ -126,7 +126,7 @@ def test_a_replaced_tar_costs_only_the_members_that_changed(days, source, store,
     assert problems(source, store) == {"a.tar/rain_000.nc": "missing from SOURCE"}
     vstore.build(source, store, prune=True)
     assert_exact(store, [other, days[2]])
-    assert vstore.Reader(store).stats()["RR"].max == np.nanmax(truth([other, days[2]]))
+    assert vstore.Reader(store).stats()["RR"].max == np.nanmax(values_of([other, days[2]], "RR"))
 
 
 def test_a_tar_moves(days, source, store, tmp_path):

@@ -1,6 +1,5 @@
 """Scan results on disk as they arrive, so that no file is scanned twice for one commit."""
 
-import logging
 import os
 import shutil
 import time
@@ -10,14 +9,13 @@ from typing import BinaryIO
 
 import msgspec
 
+from vstore.errors import log
 from vstore.schema.records import FileRecord
 from vstore.schema.values import signature
 from vstore.storage.location import Location
 
 _KEPT_SECONDS = 30 * 86400
 _SUFFIX = ".scans"
-
-log = logging.getLogger("vstore")
 
 
 class Journal:

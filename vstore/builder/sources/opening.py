@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -24,9 +25,8 @@ def open_view(root: Location, fingerprint: Fingerprint) -> Iterator[View]:
     if not root.is_local:
         # With a digest, another ETag would have the whole object downloaded to compare it.
         by_etag = replace(fingerprint, digest="")
-        view = View.of_remote(
-            fingerprint.size, lambda *span: files.read_ranges(root, by_etag, [span])[0]
-        )
+        fetch_each = partial(files.read_ranges, root, by_etag)
+        view = View.of_remote(fingerprint.size, lambda *span: fetch_each([span])[0], fetch_each)
         with view.failures_first():
             yield view
         return

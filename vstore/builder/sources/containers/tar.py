@@ -86,4 +86,4 @@ def reading_ahead(view: View) -> View:
             start, window = offset, view.read(offset, max(length, _READ_AHEAD))
         return window[offset - start : offset - start + length]
 
-    return View(view.size, fetch, is_remote=True)
+    return View(view.size, fetch)
