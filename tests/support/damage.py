@@ -6,8 +6,10 @@
 import bz2
 import gzip
 import io
+import math
 import re
 import tarfile
+import zlib
 from contextlib import suppress
 from datetime import datetime, timedelta
 from functools import cache
@@ -157,9 +159,9 @@ def served(path):
             with open_scanned(Location.parse(path.parent), record) as source:
                 for variable in map(source.variables.get, names):
                     values = cf.declared_coding(variable).decode(_stored(path, source, variable))
-                    steps = variable.shape[0] if "time" in variable.dims else 1
-                    fields += [f for f in values.reshape(steps, -1) if not np.isnan(f).all()]
-        except SourceError as error:
+                    frames = values.reshape(-1, math.prod(variable.shape[-2:]))
+                    fields += [frame for frame in frames if not np.isnan(frame).all()]
+        except (SourceError, zlib.error) as error:
             return f"on reading: {error}"
     return times, fields
 

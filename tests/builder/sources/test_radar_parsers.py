@@ -239,7 +239,7 @@ def test_odim_that_cannot_be_read_exactly_is_refused(path, attrs, message):
 
 def test_odim_counts_without_a_gain_are_not_served():
     data = radar.odim(io.BytesIO(), {"dataset1/data1": (COUNTS, {"quantity": "DBZH"})})
-    with pytest.raises(UnfitFileError, match="its counts lack gain and nodata and offset"):
+    with pytest.raises(UnfitFileError, match="it lacks gain and nodata and offset"):
         parsed(OdimParser(), data)
 
 

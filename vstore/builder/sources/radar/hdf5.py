@@ -1,9 +1,10 @@
 """What ODIM and KNMI files share: HDF5 attributes in many forms, and checked chunk references."""
 
 import math
+import operator
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import h5py
@@ -22,17 +23,31 @@ class RefusedFieldError(Exception):
 
 
 def attributes(group: Any, path: str = ".") -> Attrs:
-    """The single texts and numbers of a subgroup, if it exists. Many are arrays of one item."""
-    owner = group.get(path)
-    found: Attrs = {}
-    for name, stored in owner.attrs.items() if owner is not None else ():
-        items = np.ravel(stored).tolist()
-        if len(items) == 1 and isinstance(items[0], bytes | str):
-            text = decode_text(items[0]) if isinstance(items[0], bytes) else items[0]
-            found[name] = text.partition("\0")[0].strip()
-        elif len(items) == 1 and isinstance(items[0], int | float):
-            found[name] = items[0]
-    return found
+    """Those of a subgroup, if it exists, as numbers and texts. Many are arrays of one item."""
+    # `group.get` would take a damaged subgroup for one that is absent.
+    if path not in group:
+        return {}
+    return {_text(name): _plain(stored) for name, stored in group[path].attrs.items()}
+
+
+def _text(value: object) -> str:
+    text = decode_text(value) if isinstance(value, bytes) else str(value)
+    return text.partition("\0")[0].strip()
+
+
+def _plain(stored: Any) -> float | str:
+    items = np.ravel(stored).tolist()
+    value = items[0] if len(items) == 1 else items
+    return value if isinstance(value, int | float) else _text(value)
+
+
+def require_spelled(attrs: Attrs, optional: Iterable[str]) -> None:
+    """An attribute with a damaged name must not pass for one that the producer left out."""
+    for wanted in set(optional) - attrs.keys():
+        for name in attrs:
+            is_misspelled = len(name) == len(wanted) and sum(map(operator.ne, name, wanted)) == 1
+            if is_misspelled or wanted.startswith(name):
+                raise unreadable(f"damaged: it has the attribute {name!r}, but no {wanted}")
 
 
 def number(attrs: Attrs, name: str) -> float:
@@ -94,7 +109,7 @@ def linear_coding(gain: float, offset: float, missing: Sequence[float | None]) -
 def locate(view: View, dataset: Any) -> tuple[Layout, Array] | None:
     """An image's layout and each chunk's offset and length; None if it has to be copied."""
     chunks = references.of_dataset(view, dataset)
-    if dataset.file.userblock_size or chunks.table is None or (chunks.table[..., 0] < 0).any():
+    if chunks.table is None or (chunks.table[..., 0] < 0).any():
         return None
     layout = Layout(dataset.dtype.str, ("y", "x"), chunks.shape, None, 1, codecs=chunks.codecs)
     return layout, chunks.table[..., 1:]

@@ -91,6 +91,7 @@ def _coding(calibration: Attrs, dtype: np.dtype[Any]) -> Coding:
     match = _FORMULA.fullmatch(formula.upper().replace(" ", ""))
     if not match:
         raise RefusedFieldError(f"its calibration {formula!r} is not of the form GEO=a*PV+b")
+    hdf5.require_spelled(calibration, _MISSING)
     missing = [hdf5.code(number(calibration, n), dtype) for n in _MISSING if n in calibration]
     return hdf5.linear_coding(float(match[1] or 1), float(match[2] or 0), missing)
 
@@ -125,6 +126,8 @@ def _arrange(file: Any) -> tuple[Frame, dict[str, list[Any]]]:
     """The file's times, and the images of each field."""
     images, overview = numbered(file, "image"), attributes(file, "overview")
     labels = [attributes(image) for image in images]
+    for label in labels:
+        hdf5.require_spelled(label, ["image_datetime_valid"])
     if len({label.get("image_datetime_valid") for label in labels} - {None}) <= 1:
         choices = [(_parameter(image)[0], image.name) for image in images]
         fields = {n: [image] for n, image in zip(hdf5.unique_names(choices), images, strict=True)}

@@ -43,6 +43,7 @@ _MEANINGS: dict[str, Attrs] = {
     "ZDR": {"units": "dB"},
     "VIL": {"units": "kg m-2"},
 }
+_DEFAULT_CODING: Attrs = {"gain": 1, "offset": 0, "nodata": math.nan, "undetect": math.nan}
 _DWD_NOWCASTS = re.compile(r"(RV|RS|WN)_")
 
 
@@ -158,10 +159,12 @@ def _meaning(layer: _Layer) -> Attrs:
 def _field(url: str, view: View, layer: _Layer, attrs: Attrs) -> ManifestArray:
     dataset = _image(layer)
     is_float = dataset.dtype.kind == "f"
-    lacking = {"gain", "offset", "nodata"} - layer.what.keys()
-    if lacking and not is_float and not layer.is_quality:
-        raise RefusedFieldError(f"its counts lack {' and '.join(sorted(lacking))}")
-    what = {"gain": 1, "offset": 0, "nodata": math.nan, "undetect": math.nan} | layer.what
+    hdf5.require_spelled(layer.what, _DEFAULT_CODING)
+    # Some producers write physical floats with no coding at all.
+    needed = {"quantity"} if is_float else {"quantity", "gain", "offset", "nodata"}
+    if not layer.is_quality and (lacking := needed - layer.what.keys()):
+        raise RefusedFieldError(f"it lacks {' and '.join(sorted(lacking))}")
+    what = _DEFAULT_CODING | layer.what
     gain, offset = number(what, "gain"), number(what, "offset")
     nodata = hdf5.code(number(what, "nodata"), dataset.dtype)
     undetect = hdf5.code(number(what, "undetect"), dataset.dtype)
