@@ -134,7 +134,7 @@ def _digest(view: View, lines: Array, codecs: Codecs) -> str | None:
     view.expect(spans)
     digest = xxhash.xxh3_128(lines[:, 2].tobytes())
     for span in spans:
-        digest.update(view.read(*span))
+        digest.update(view.buffer(*span))
     return digest.hexdigest()
 
 

@@ -55,7 +55,7 @@ class View:
 
         return View(
             max(0, min(size, self.size - start)),
-            lambda offset, length: self.read(start + offset, length),
+            lambda offset, length: self.buffer(start + offset, length),
             fetch_ahead if self.is_remote else None,
         )
 
@@ -66,6 +66,10 @@ class View:
 
     def read(self, offset: int, length: int) -> bytes:
         """At most `length` bytes: fewer only where the view ends."""
+        return bytes(self.buffer(offset, length))
+
+    def buffer(self, offset: int, length: int) -> Buffer:
+        """As `read`, without a copy of bytes that are in memory."""
         if offset < 0:
             raise ValueError(f"cannot read at byte {offset}")
         length = min(length, self.size - offset)
@@ -74,7 +78,7 @@ class View:
         if self._failure:
             raise self._failure
         try:
-            return bytes(self._fetch(offset, length))
+            return self._fetch(offset, length)
         except BaseException as error:
             self._failure = error
             raise
@@ -143,8 +147,9 @@ class _File(io.RawIOBase):
         return self._position
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        base = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._view.size}[whence]
-        self._position = base + offset
+        if whence != os.SEEK_SET:
+            offset += self._position if whence == os.SEEK_CUR else self._view.size
+        self._position = offset
         return self._position
 
     def read(self, size: int = -1) -> bytes:
@@ -154,8 +159,9 @@ class _File(io.RawIOBase):
 
     def readinto(self, buffer: Buffer) -> int:
         target = memoryview(buffer).cast("B")
-        data = self.read(len(target))
+        data = memoryview(self._view.buffer(self._position, len(target)))
         target[: len(data)] = data
+        self._position += len(data)
         return len(data)
 
 

@@ -5,6 +5,7 @@ otherwise, and take ten times as long as h5py's low-level interface, which is us
 """
 
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import h5py
@@ -64,31 +65,41 @@ def _text(raw: bytes) -> str:
     return decode_text(raw.replace(b"\0", b""))
 
 
-def _value(attribute: h5a.AttrID) -> Any:
-    """Numbers, bytes or a list of bytes; None for a user-defined type, which decodes nothing."""
-    kind, shape = attribute.get_type(), attribute.shape
+@dataclass(frozen=True)
+class _Type:
+    dtype: np.dtype[Any] | None
+    """None for a user-defined type."""
+    is_raw: bool
+    """Whether its stored bytes are values of `dtype` as they are."""
+
+
+@lru_cache(maxsize=1024)
+def _decoded_type(encoded: bytes) -> _Type:
+    kind = h5t.decode(encoded)
     if isinstance(kind, h5t.TypeStringID):
-        if shape is None:
-            return b""
         if kind.is_variable_str():
-            attribute.read(texts := np.empty(shape, h5py.string_dtype()))
-        else:
-            attribute.read(texts := np.empty(shape, f"S{kind.get_size()}"), mtype=kind)
-        return texts.item() if texts.size == 1 else texts.ravel().tolist()
-    if (dtype := _number_type(kind)) is None:
-        return None
-    numbers = np.empty(0 if shape is None else shape, dtype.newbyteorder("="))
-    if numbers.size:
-        attribute.read(numbers)
-    return numbers.flat[0] if numbers.size == 1 else numbers.ravel()
-
-
-def _number_type(kind: h5t.TypeID) -> np.dtype[Any] | None:
+            return _Type(h5py.string_dtype(), is_raw=False)
+        return _Type(np.dtype(f"S{kind.get_size()}"), is_raw=True)
     if isinstance(kind, h5t.TypeEnumID):
         kind = kind.get_super()
     if isinstance(kind, h5t.TypeIntegerID | h5t.TypeFloatID) and kind.get_size() in (1, 2, 4, 8):
-        return np.dtype(kind.dtype.str)
-    return None
+        dtype = np.dtype(kind.dtype.str)
+        return _Type(dtype, is_raw=kind == h5t.py_create(dtype))
+    return _Type(None, is_raw=False)
+
+
+def _value(attribute: h5a.AttrID) -> Any:
+    """Numbers, bytes or a list of bytes; None for a user-defined type, which decodes nothing."""
+    kind, shape = attribute.get_type(), attribute.shape
+    known = _decoded_type(kind.encode())
+    if known.dtype is None:
+        return None
+    values = np.empty(0 if shape is None else shape, known.dtype)
+    if values.size:
+        attribute.read(values, mtype=kind if known.is_raw else None)
+    if known.dtype.kind in "SO":
+        return values.ravel().tolist() if values.size > 1 else b"".join(values.flat)
+    return values.flat[0] if values.size == 1 else values.ravel().astype(known.dtype.str[1:])
 
 
 def _attributes(owner: Any) -> tuple[Attrs, bool]:
@@ -97,7 +108,7 @@ def _attributes(owner: Any) -> tuple[Attrs, bool]:
     h5a.iterate(owner, names.append, index_type=h5.INDEX_CRT_ORDER)
     attrs, is_plain = {}, True
     for name in names:
-        if name in _NEVER_READ:
+        if name in _NEVER_READ or (name == _DIMENSION_ID.encode() and _SCALE.encode() not in names):
             continue
         value = _value(h5a.open(owner, name))
         if isinstance(value, bytes):
@@ -112,10 +123,10 @@ def _attributes(owner: Any) -> tuple[Attrs, bool]:
     return attrs, is_plain and isinstance(attrs.get("coordinates", ""), str)
 
 
-def _dtype(kind: h5t.TypeID) -> np.dtype[Any] | None:
-    if isinstance(kind, h5t.TypeStringID):
-        return np.dtype("S1" if kind.get_size() == 1 else object)
-    return _number_type(kind)
+def _variable_dtype(known: _Type) -> np.dtype[Any] | None:
+    if known.dtype is not None and known.dtype.kind in "SO" and known.dtype != "S1":
+        return np.dtype(object)
+    return known.dtype
 
 
 def _links(group: h5g.GroupID) -> list[tuple[bytes, int]]:
@@ -187,11 +198,13 @@ class Header:
             if str(reserved.get(_SCALE_NAME)).startswith(_ONLY_A_DIMENSION):
                 return
         name = name.removeprefix(_NOT_A_COORDINATE)
-        variable = FileVariable(path, name, (), shape, _dtype(kind), attrs)
+        known = _decoded_type(kind.encode())
+        variable = FileVariable(path, name, (), shape, _variable_dtype(known), attrs)
         properties = dataset.get_create_plist()
         if properties.get_layout() == h5d.VIRTUAL or properties.get_external_count():
             variable.refusal = _ELSEWHERE
-        stored = Stored(variable, dataset, shape, properties, is_plain and group.is_plain)
+        is_plain &= group.is_plain
+        stored = Stored(variable, dataset, shape, properties, is_plain=is_plain)
         self.variables[variable.path], self.stored[variable.path] = variable, stored
         group.members.append((stored, reserved))
 
