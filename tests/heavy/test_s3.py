@@ -13,7 +13,7 @@ import pytest
 import xarray as xr
 from support.files import cube, deflated, rain_file, tree
 from support.oracle import open_file, same, truth
-from support.processes import VSTORE, cli, cli_json, free_port, python
+from support.processes import VSTORE, cli, cli_json, free_port, python, run
 from torch.utils.data import DataLoader
 
 import vstore
@@ -77,6 +77,56 @@ def test_build_update_verify_and_forked_reads(
     )
     same([batch["RR"][0] for batch in loader], expected.values.reshape(6, 12, 12, 10))
     assert_plain_lines_work(store, source, tmp_path)
+
+
+def test_expire_in_a_bucket(endpoint, s3, source):
+    def size():
+        objects = minio_server.bucket(endpoint).list(s3.removeprefix("s3://bucket/")).collect()
+        return sum(meta["size"] for meta in objects)
+
+    for day in range(8):
+        rain_file(source, day)
+        vstore.build(source, s3, tag="paper" if day == 1 else None)
+    before = size()
+    foreseen = cli_json("expire", s3, "--older-than", "0s", "--dry-run")
+    done = cli_json("expire", s3, "--older-than", "0s")
+    assert foreseen["expired"] == done["expired"]
+    assert size() < before / 2
+    rain_file(source, 8)
+    vstore.build(source, s3)
+    same(vstore.Reader(s3).read()["RR"], truth(source))
+    same(vstore.Reader(s3, ref="paper").read()["RR"], truth(source)[:48])
+
+
+def test_an_upload_in_parts_is_recognised_after_a_download(endpoint, s3, source, store):
+    cube(source / "a.nc", [0, 1], shape=(1000, 1000))
+    upload(endpoint, source, s3)
+    key = f"{s3.removeprefix('s3://bucket/')}/a.nc"
+    assert minio_server.bucket(endpoint).head(key)["e_tag"].endswith('-2"')
+    vstore.build(s3, store)
+    minio_server.bucket(endpoint).delete(key)
+    assert "MD5" in cli("relocate", store, source).stdout
+    same(vstore.Reader(store).read()["v"], truth(source, "v"))
+
+
+def test_a_profile_serves_builds_and_forked_workers(endpoint, s3, source, tmp_path, monkeypatch):
+    rain_file(source, 0)
+    upload(endpoint, source, f"{s3}/in")
+    (tmp_path / "credentials").write_text(
+        f"[lab]\naws_access_key_id={minio_server.USER}\naws_secret_access_key={minio_server.SECRET}"
+    )
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
+    monkeypatch.setenv("AWS_PROFILE", "lab")
+    monkeypatch.setenv("AWS_EC2_METADATA_SERVICE_ENDPOINT", endpoint)
+    monkeypatch.setenv("AWS_METADATA_ENDPOINT", endpoint)
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    assert not run([*VSTORE, "build", f"{s3}/in", f"{s3}/store"]).stderr
+    windows = vstore.Reader(f"{s3}/store").windows(24)
+    (batch,) = DataLoader(windows, num_workers=1, multiprocessing_context="fork", timeout=120)
+    same(batch["RR"][0], truth(source))
+    (tmp_path / "credentials").write_text("[lab]\naws_access_key_id=a\naws_secret_access_key=b")
+    assert "InvalidAccessKeyId" in run([*VSTORE, "info", f"{s3}/store"], 1).stderr
 
 
 def test_misfits_are_copied_from_a_bucket(endpoint, s3, source, store):
@@ -161,12 +211,13 @@ def proxy(endpoint):
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             self.server.signed.add("Authorization" in self.headers)
             self.server.requests += 1
             if self.server.fails():
                 return self.send_error(503)
             upstream = http.client.HTTPConnection(endpoint.removeprefix("http://"), timeout=30)
-            upstream.request(self.command, self.path, headers=dict(self.headers))
+            upstream.request(self.command, self.path, body, dict(self.headers))
             answer = upstream.getresponse()
             self.send_response_only(answer.status)
             for name, value in answer.getheaders():
@@ -176,8 +227,7 @@ def proxy(endpoint):
             self.wfile.write(answer.read())
             return upstream.close()
 
-        def do_HEAD(self):
-            self.do_GET()
+        do_HEAD = do_PUT = do_GET  # noqa: N815
 
         def log_message(self, *_):
             pass
@@ -189,7 +239,7 @@ def proxy(endpoint):
         server.shutdown()
 
 
-def test_transient_errors_are_retried_a_bounded_number_of_times(endpoint, s3, source, store):
+def test_transient_errors_are_retried_for_a_bounded_time(endpoint, s3, source, store, monkeypatch):
     rain_file(source, 0)
     upload(endpoint, source, s3)
     with proxy(endpoint) as (address, server):
@@ -197,12 +247,26 @@ def test_transient_errors_are_retried_a_bounded_number_of_times(endpoint, s3, so
         vstore.build(f"{s3}?endpoint={address}", store)
         same(vstore.Reader(store).read()["RR"], truth(source))
         server.requests, server.fails = 0, lambda: True
+        monkeypatch.setenv("VSTORE_RETRY_SECONDS", "2")
         with pytest.raises(vstore.VstoreError, match=r"Cannot read .*rain_000\.nc"):
             vstore.Reader(store).read()
-        assert server.requests == 5
+        assert 5 <= server.requests <= 8
+
+
+def test_a_build_outlasts_outages_of_the_stores_bucket(endpoint, s3, source):
+    for day in range(2):
+        rain_file(source, day)
+        with proxy(endpoint) as (address, server):
+            # Runs of failures that are longer than Icechunk's own tries.
+            server.fails = lambda server=server: server.requests % 40 >= 30
+            assert vstore.build(source, f"{s3}?endpoint={address}").committed
+            assert server.requests > 40 or day
+    same(vstore.Reader(s3).read()["RR"], truth(source))
+    assert len(cli_json("info", s3)["history"]) == 2
 
 
 def test_a_server_that_is_down_or_refuses(s3, monkeypatch):
+    monkeypatch.setenv("VSTORE_RETRY_SECONDS", "0")
     down = f"{s3}?endpoint=http://127.0.0.1:{free_port()}"
     assert "Cannot use the store" in cli("info", down, status=1).stderr
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "not-the-secret")

@@ -38,7 +38,7 @@ def relocate(store: Location, new_source: str) -> Relocation:
         with exclusive(store), worker_pool.start_workers(None, "") as workers:
             state = load_built(store)
             root = Location.parse(new_source, state.source)
-            root.require_utf8()
+            root.require_fit_for_urls()
             records = [record for _, record in sorted(state.records.items())]
             if any(record.targets for record in records):
                 raise StoreError(

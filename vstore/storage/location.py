@@ -100,12 +100,12 @@ class Location(Struct, frozen=True):
     def below(self, folder: str) -> Self:
         return replace(self, path=self.child(folder))
 
-    def require_utf8(self) -> None:
+    def require_fit_for_urls(self) -> None:
         """Icechunk names stores and sources by URL."""
-        if re.search(r"[\ud800-\udfff]", str(self)):
+        if re.search(r"[\x00-\x1f\x7f\ud800-\udfff]", self.path):
             raise UsageError(
-                f"The path {self} has bytes that are not UTF-8, so it cannot be put in a URL. "
-                "Rename it, or make a link to it (ln -s) and give the link."
+                f"The path {self} has control characters or bytes that are not UTF-8, so it cannot "
+                "be put in a URL. Rename it, or make a link to it (ln -s) and give the link."
             )
 
     def show(self, relative: str) -> str:

@@ -148,7 +148,7 @@ def container_prefixes(source: Location) -> list[str]:
 
     Icechunk parses an expanded reference as a URL, but looks its container up in decoded form.
     """
-    escaped = re.sub(r"[%#?\\\x00-\x1f\x7f]", lambda match: quote(match[0]), source.url_prefix)
+    escaped = re.sub(r"[%#?\\]", lambda match: quote(match[0]), source.url_prefix)
     return list(dict.fromkeys([escaped, source.url_prefix]))
 
 
@@ -168,7 +168,7 @@ def _set_containers(config: icechunk.RepositoryConfig, source: Location) -> None
 
 
 def exists(store: Location) -> bool:
-    store.require_utf8()
+    store.require_fit_for_urls()
     if store.is_local and not os.path.isfile(store.child("repo")):
         return False
     return ask(icechunk.Repository.exists_async, _storage(store), _storage_settings())

@@ -1,0 +1,83 @@
+"""Real waits for a bucket that is down or silent, and ending them."""
+
+import signal
+import subprocess
+import sys
+
+import pytest
+from support.bucket import serve_bucket
+from support.files import rain_file
+from support.oracle import same, truth
+from support.processes import running, wait_until
+from torch.utils.data import DataLoader
+
+import vstore
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
+
+# A background job inherits an ignored SIGINT, which a terminal's does not.
+PRELUDE = "from signal import *; signal(SIGINT, default_int_handler); import asyncio, sys, vstore\n"
+WAITS = {
+    "reader": "vstore.Reader(sys.argv[1]).read()",
+    "dask": "vstore.open_dataset(sys.argv[1], chunks={}).RR.sum().compute()",
+    "notebook": "async def cell(): vstore.Reader(sys.argv[1]).read()\n"
+    "asyncio.new_event_loop().run_until_complete(cell())",
+    "store": "vstore.Reader('s3://bucket/store')",
+    "verify": "sys.argv[1:1] = ['verify']; import vstore.__main__",
+}
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bucket")
+    for day in range(3):
+        rain_file(folder / "source", day)
+    with serve_bucket(folder) as bucket:
+        vstore.build("s3://bucket/source", folder / "store")
+        yield folder, bucket
+
+
+@pytest.fixture
+def bucket(served):
+    served[1].reset()
+    return served[1]
+
+
+@pytest.mark.parametrize("wait", WAITS)
+def test_ctrl_c_ends_a_wait(wait, served, bucket):
+    bucket.set(silent=10_000)
+    command = [sys.executable, "-c", PRELUDE + WAITS[wait], served[0] / "store"]
+    with running(command, stderr=subprocess.PIPE) as process:
+        wait_until(lambda: bucket.log)
+        process.send_signal(signal.SIGINT)
+        message = process.communicate(timeout=15)[1]
+    assert process.returncode in (130, -signal.SIGINT), message
+
+
+def test_a_store_in_a_bucket_outlasts_an_outage(served, bucket, caplog, monkeypatch):
+    monkeypatch.setattr("vstore.storage.retries._last_warning", {})
+    bucket.go_down(4)
+    same(vstore.Reader("s3://bucket/store").read()["RR"], truth(served[0] / "source"))
+    assert caplog.text.count("not answering") == 1
+
+
+@pytest.mark.parametrize("fault", ["silent", "cut", "busy"])
+def test_a_store_in_a_bucket_outlasts_other_faults(fault, bucket, monkeypatch):
+    monkeypatch.setenv("VSTORE_TIMEOUT_SECONDS", "0.3")
+    bucket.set(**{fault: 8})
+    assert len(vstore.Reader("s3://bucket/store").times) == 72
+
+
+def test_forked_workers_outlast_an_outage_or_name_it(served, bucket, monkeypatch, capfd):
+    windows = vstore.Reader("s3://bucket/store").windows(24, 24)
+    loader = DataLoader(windows, num_workers=1, multiprocessing_context="fork", timeout=120)
+    bucket.set(busy=8)
+    same(
+        [batch["RR"][0] for batch in loader],
+        truth(served[0] / "source").values.reshape(3, 24, 12, 10),
+    )
+    assert "not answering" in capfd.readouterr().err
+    monkeypatch.setenv("VSTORE_RETRY_SECONDS", "0")
+    bucket.go_down(60)
+    with pytest.raises(vstore.errors.OutageError, match="No file is at fault"):
+        list(loader)
