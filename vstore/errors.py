@@ -20,6 +20,9 @@ class _Printable(str):
 
     __slots__ = ()
 
+    def __str__(self) -> str:
+        return self
+
 
 def _escape(match: re.Match[str]) -> str:
     code = ord(match[0])
