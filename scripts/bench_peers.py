@@ -1,27 +1,29 @@
-"""vstore and its peers, each at its best fair settings, behind one interface.
+"""vstore and its peers, each at its best fair settings, behind two interfaces.
 
-A way to read takes a `Setup` and returns `read(first step, region) -> one array per variable`,
-decoded and with NaN where missing. A way to serve an epoch yields first step and arrays.
+A way to read takes a `Setup` and returns `read(key) -> one array per variable`, decoded and with
+NaN where missing. A way to serve an epoch takes a seed last, and yields keys and batched arrays.
 """
 
 import itertools
-import multiprocessing
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import numpy as np
+from bench_contest import Key
 
 import vstore
 from vstore.processes.parallel import core_count
 
 LENGTH = 12
+BATCH = 4
 CROP = 256
+PAST = 3
+AIR_REGION = {"y": slice(100, 164), "x": slice(0, 64)}
 CORES = core_count()
 
-type Read = Callable[[int, tuple], list]
+type Read = Callable[[Key], list]
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ class Setup:
     store: str
     names: tuple[str, ...]
     steps: int
+    opening: str
+    """The lines that `vstore info` prints, which open the store with Icechunk and xarray alone."""
 
     def beside(self, suffix: str) -> Path:
         return self.source.with_name(f"{self.source.name}.{suffix}")
@@ -38,24 +42,34 @@ class Setup:
     def files(self) -> list[Path]:
         return sorted(self.source.rglob("*.nc"))
 
+    @property
+    def windows(self) -> int:
+        return self.steps - LENGTH + 1
+
 
 def session_store(setup: Setup):
-    """By the lines that `vstore info` prints, so with Icechunk and xarray alone."""
-    from vstore.commands.info import info
-
     names = {}
-    exec(info(setup.store, "main", None, {}).open_without_vstore, names)
+    exec(setup.opening, names)
     return names["session"].store
+
+
+def _box(key: Key) -> tuple[slice, ...]:
+    return slice(key[0], key[0] + LENGTH), *(slice(at, at + CROP) for at in key[1:])
 
 
 def _from_dataset(dataset, setup: Setup) -> Read:
     variables = [dataset[name].variable for name in setup.names]
-    return lambda at, region: [v[(slice(at, at + LENGTH), *region)].values for v in variables]
+    return lambda key: [variable[_box(key)].values for variable in variables]
 
 
-def reader(setup: Setup) -> Read:
-    windows = vstore.Reader(setup.store, setup.names, cache_bytes=0).windows(LENGTH)
-    return lambda at, _: list(windows[at].values())
+def windows_of(setup: Setup, cache_bytes: int, dtype: str | None = None):
+    reader = vstore.Reader(setup.store, setup.names, cache_bytes=cache_bytes, dtype=dtype)
+    return reader.windows(LENGTH)
+
+
+def reader(setup: Setup, dtype: str | None = None) -> Read:
+    windows = windows_of(setup, 0, dtype)
+    return lambda key: list(windows[key[0]].values())
 
 
 def open_zarr(setup: Setup) -> Read:
@@ -73,7 +87,7 @@ def xbatcher(setup: Setup) -> Read:
     )
     sizes = dict(dataset.sizes) | {"time": LENGTH}
     batches = BatchGenerator(dataset, sizes, input_overlap={"time": LENGTH - 1})
-    return lambda at, _: [variable.values for variable in batches[at].data_vars.values()]
+    return lambda key: [variable.values for variable in batches[key[0]].data_vars.values()]
 
 
 def kerchunk(setup: Setup) -> Read:
@@ -86,7 +100,7 @@ def kerchunk(setup: Setup) -> Read:
     )
 
 
-def netcdf4(setup: Setup) -> Read:
+def netcdf4(setup: Setup, dtype: str = "float64") -> Read:
     """Files stay open, and masking by hand spares the masked arrays."""
     import netCDF4
 
@@ -95,9 +109,9 @@ def netcdf4(setup: Setup) -> Read:
     for file in files:
         file.set_auto_maskandscale(False)
 
-    def one(name: str, at: int, region: tuple) -> np.ndarray:
+    def one(name: str, at: int) -> np.ndarray:
         parts = [
-            file[name][(slice(max(at - start, 0), at + LENGTH - start), *region)]
+            file[name][max(at - start, 0) : at + LENGTH - start]
             for file, (start, stop) in zip(files, itertools.pairwise(starts), strict=True)
             if start < at + LENGTH and at < stop
         ]
@@ -105,12 +119,12 @@ def netcdf4(setup: Setup) -> Read:
         variable = files[0][name]
         missing = values == variable.getncattr("_FillValue")
         if "scale_factor" in variable.ncattrs():
-            values = values * variable.scale_factor
-            values += variable.add_offset
+            values = values * np.array(variable.scale_factor, dtype)
+            values += np.array(variable.add_offset, dtype)
         np.copyto(values, np.nan, where=missing)
         return values
 
-    return lambda at, region: [one(name, at, region) for name in setup.names]
+    return lambda key: [one(name, key[0]) for name in setup.names]
 
 
 def write_zarr_copy(setup: Setup, shuffle: str, path: Path) -> None:
@@ -129,12 +143,29 @@ def write_zarr_copy(setup: Setup, shuffle: str, path: Path) -> None:
             array[at : at + 24] = variable[at : at + 24].values
 
 
-def zarr_copy(shuffle: str, setup: Setup) -> Read:
+def zarr_copy(setup: Setup, shuffle: str = "noshuffle") -> Read:
     """Read by zarr itself, without xarray."""
     import zarr
 
     arrays = [zarr.open_array(setup.beside(shuffle) / name, mode="r") for name in setup.names]
-    return lambda at, region: [a[(slice(at, at + LENGTH), *region)] for a in arrays]
+    return lambda key: [array[_box(key)] for array in arrays]
+
+
+def zarrs_copy(setup: Setup, shuffle: str = "noshuffle") -> Read:
+    """The setting holds for the whole process, which is this contestant's own."""
+    import zarr
+
+    zarr.config.set({"codec_pipeline.path": "zarrs.ZarrsCodecPipeline"})
+    return zarr_copy(setup, shuffle)
+
+
+def tensorstore_copy(setup: Setup, shuffle: str = "noshuffle") -> Read:
+    import tensorstore
+
+    paths = (setup.beside(shuffle) / name for name in setup.names)
+    specs = ({"driver": "zarr3", "kvstore": path.as_uri()} for path in paths)
+    arrays = [tensorstore.open(spec, read=True).result() for spec in specs]
+    return lambda key: [read.result() for read in [array[_box(key)].read() for array in arrays]]
 
 
 def floor(setup: Setup) -> Read:
@@ -156,7 +187,8 @@ def floor(setup: Setup) -> Read:
     lanes = CORES if chunk_bytes > 1 << 16 else 1
     pool = ThreadPoolExecutor(lanes)
 
-    def read(at: int, _: tuple) -> list:
+    def read(key: Key) -> list:
+        (at,) = key
         chunks = list(itertools.chain(*rows[at // sides[0] : (at + LENGTH - 1) // sides[0] + 1]))
 
         def inflate(lane: int) -> None:
@@ -169,20 +201,62 @@ def floor(setup: Setup) -> Read:
     return read
 
 
-def reader_epoch(setup: Setup, seed: int) -> Iterator:
-    epoch = vstore.Reader(setup.store, setup.names).windows(LENGTH).shuffled(seed)
+def shuffled(setup: Setup, cache_bytes: int, seed: int) -> Iterator:
+    epoch = windows_of(setup, cache_bytes).shuffled(seed)
     for at, window in zip(epoch.indices.tolist(), epoch, strict=True):
-        yield (at,), list(window.values())
+        yield [(at,)], [values[None] for values in window.values()]
 
 
-def _crops(setup: Setup):
-    return vstore.Reader(setup.store, setup.names).samples(LENGTH, crop={"y": CROP, "x": CROP})
+def _keyed(batches, names: tuple[str, ...]) -> Iterator:
+    for batch in batches:
+        yield [(at,) for at in batch["index"].tolist()], [np.asarray(batch[n]) for n in names]
 
 
-def crop_epoch(setup: Setup, seed: int) -> Iterator:
-    epoch = _crops(setup).shuffled(seed)
-    for at, sample in zip(epoch.indices.tolist(), epoch, strict=True):
-        yield (at, *sample["corner"].tolist()), [sample["input"][:, 0]]
+def loader(setup: Setup, cache_bytes: int, seed: int, *, tensors: bool = False) -> Iterator:
+    """Without a cache, the shuffle is a full one."""
+    kind = vstore.torch.Loader if tensors else vstore.Loader
+    mixing = "cache" if cache_bytes else "full"
+    return _keyed(
+        kind(windows_of(setup, cache_bytes), BATCH, seed=seed, mixing=mixing), setup.names
+    )
+
+
+def crop_loader(setup: Setup, cache_bytes: int, seed: int) -> Iterator:
+    reader = vstore.Reader(setup.store, setup.names, cache_bytes=cache_bytes)
+    samples = reader.samples(LENGTH, crop={"y": CROP, "x": CROP})
+    for batch in vstore.Loader(samples, BATCH, seed=seed):
+        keys = np.column_stack([batch["index"], batch["corner"]]).tolist()
+        yield list(map(tuple, keys)), [batch["input"]]
+
+
+def two_store_loader(radar: Setup, air: Setup, cache_bytes: int, seed: int) -> Iterator:
+    """A crop of the last frames of rain, its peak over six hours ahead, and a region of the air."""
+    rain, fields = (vstore.Reader(s.store, cache_bytes=cache_bytes) for s in (radar, air))
+    streams = {
+        "past": rain.stream("RR", at=[f"{hours}h" for hours in range(1 - PAST, 1)]),
+        "ahead": rain.stream("RR", at="6h", over="6h", reduce="max"),
+        "air": fields.stream(air.names, match="previous", region=AIR_REGION),
+    }
+    samples = vstore.samples(streams, crop={"y": CROP, "x": CROP})
+    firsts = np.searchsorted(rain.times, samples.times) - (PAST - 1)
+    for batch in vstore.Loader(samples, BATCH, seed=seed):
+        keys = np.column_stack([firsts[batch["index"]], batch["corner"]]).tolist()
+        yield list(map(tuple, keys)), [batch[name] for name in streams]
+
+
+def two_store_xarray(radar: Setup, air: Setup) -> Read:
+    import xarray as xr
+
+    rain = xr.open_zarr(session_store(radar), chunks=None).RR
+    fields = xr.open_zarr(session_store(air), chunks=None)[list(air.names)].isel(AIR_REGION)
+
+    def read(key: Key) -> list:
+        frames = rain.variable[(slice(key[0], key[0] + PAST + 6), *_box(key)[1:])].values
+        now = fields.sel(time=rain.time.values[key[0] + PAST - 1], method="pad")
+        stacked = np.stack([now[name].values for name in air.names], dtype="f4")
+        return [frames[:PAST], frames[PAST:].max(axis=0), stacked]
+
+    return read
 
 
 def insitubatch_epoch(setup: Setup, seed: int) -> Iterator:
@@ -216,49 +290,67 @@ def insitubatch_epoch(setup: Setup, seed: int) -> Iterator:
         stacks = [batch.stack([f"{n}{k}" for k in range(LENGTH)])[0] for n in setup.names]
         if is_packed:
             stacks = [unpacked(n, stack) for n, stack in zip(setup.names, stacks, strict=True)]
-        yield (int(batch.sample_indices[0]),), stacks
+        yield [(int(batch.sample_indices[0]),)], [stack[None] for stack in stacks]
 
 
-class XarrayWindows:
+class PeerWindows:
     """The usual dataset: each worker opens the store for itself."""
 
-    def __init__(self, setup: Setup) -> None:
-        self.setup, self.read = setup, None
+    def __init__(self, way: Callable[[Setup], Read], setup: Setup) -> None:
+        self.way, self.setup, self.read = way, setup, None
 
     def __len__(self) -> int:
-        return self.setup.steps - LENGTH + 1
+        return self.setup.windows
 
     def __getitem__(self, at: int) -> dict:
-        self.read = self.read or open_zarr(self.setup)
-        return {"index": at, **dict(zip(self.setup.names, self.read(at, ()), strict=True))}
+        self.read = self.read or self.way(self.setup)
+        return {"index": at, **dict(zip(self.setup.names, self.read((at,)), strict=True))}
 
 
-def loader_epoch(kind: str, setup: Setup, seed: int) -> Iterator:
-    """Spawned workers, since Icechunk hangs in forked ones. The clock starts at the first batch."""
+def _in_workers(dataset, setup: Setup, **options) -> Iterator:
     from torch.utils.data import DataLoader
 
-    from vstore.torch import ShuffledDataset
+    batches = DataLoader(
+        dataset, BATCH, num_workers=2, multiprocessing_context="fork", timeout=120, **options
+    )
+    return _keyed(batches, setup.names)
 
-    options = {
-        "batch_size": 1,
-        "num_workers": 2,
-        "multiprocessing_context": "spawn",
-        "timeout": 120,
-    }
-    if kind == "vstore":
-        windows = vstore.Reader(setup.store, setup.names).windows(LENGTH)
-        loader = DataLoader(ShuffledDataset(windows, seed), **options)
-    else:
-        loader = DataLoader(XarrayWindows(setup), shuffle=True, **options)
-    for batch in loader:
-        yield (int(batch["index"]),), [batch[name][0].numpy() for name in setup.names]
+
+def xarray_dataloader(setup: Setup, seed: int) -> Iterator:
+    """Forking is safe, since only the workers import Icechunk."""
+    import torch
+    import xarray  # noqa: F401  Or each epoch's workers would load it again.
+
+    generator = torch.Generator().manual_seed(seed)
+    return _in_workers(PeerWindows(open_zarr, setup), setup, shuffle=True, generator=generator)
+
+
+def vstore_dataloader(setup: Setup, cache_bytes: int, seed: int) -> Iterator:
+    return _in_workers(vstore.torch.ShuffledDataset(windows_of(setup, cache_bytes), seed), setup)
+
+
+def zarrs_batches(setup: Setup, seed: int) -> Iterator:
+    """Read straight into one batch that is used again and again, so that no page is ever fresh."""
+    import zarr
+    from zarr.buffer.cpu import NDBuffer
+
+    zarr.config.set({"codec_pipeline.path": "zarrs.ZarrsCodecPipeline"})
+    (name,) = setup.names
+    array = zarr.open_array(setup.beside("noshuffle") / name, mode="r")
+    batch = np.empty((BATCH, LENGTH, *array.shape[1:]), array.dtype)
+    order = np.random.default_rng(seed).permutation(setup.windows).tolist()
+    for keys in itertools.batched(zip(order), BATCH):
+        for key, row in zip(keys, batch, strict=False):
+            array.get_basic_selection(_box(key), out=NDBuffer.from_numpy_array(row))
+        yield keys, [batch]
 
 
 def reader_points(setup: Setup) -> Read:
     reader = vstore.Reader(setup.store, setup.names, cache_bytes=0)
     times = reader.times
 
-    def read(at: int, _: tuple) -> list:
+    def read(key: Key) -> list:
+        (at,) = key
         points = reader.points(times[at], times[at] + np.timedelta64(LENGTH, "h"))
         return [points.coords, points.data[:, 0], points.datetimes.view("i8")]
 
@@ -272,54 +364,11 @@ def xarray_points(setup: Setup) -> Read:
     field = xr.open_zarr(session_store(setup), chunks=None)[setup.names[0]]
     coords = np.stack([field.lat.values.ravel(), field.lon.values.ravel()], axis=1).astype("f4")
 
-    def read(at: int, _: tuple) -> list:
+    def read(key: Key) -> list:
+        (at,) = key
         window = field[at : at + LENGTH].reset_coords(drop=True)
         data = window.stack(row=("time", "y", "x"), create_index=False).values
         valid, times = np.isfinite(data), np.repeat(window.time.values, len(coords))
         return [np.tile(coords, (LENGTH, 1))[valid], data[valid], times[valid].view("i8")]
 
     return read
-
-
-def build_by_hand(processes: bool, source: Path, store: Path) -> None:
-    import icechunk
-    from obspec_utils.registry import ObjectStoreRegistry
-    from obstore.store import LocalStore
-    from virtualizarr import open_virtual_mfdataset
-    from virtualizarr.parsers import HDFParser
-
-    class Pool(ProcessPoolExecutor):
-        def __init__(self, **_: object) -> None:
-            super().__init__(CORES, multiprocessing.get_context("spawn"))
-
-    dataset = open_virtual_mfdataset(
-        [path.as_uri() for path in sorted(source.rglob("*.nc"))],
-        ObjectStoreRegistry({"file://": LocalStore()}),
-        HDFParser(),
-        combine="nested",
-        concat_dim="time",
-        data_vars="minimal",
-        coords="minimal",
-        compat="override",
-        parallel=Pool if processes else False,
-    )
-    config, prefix = icechunk.RepositoryConfig(), f"{source.as_uri()}/"
-    container = icechunk.VirtualChunkContainer(prefix, icechunk.local_filesystem_store(str(source)))
-    config.set_virtual_chunk_container(container)
-    icechunk.set_logs_filter("error")
-    repo = icechunk.Repository.create(icechunk.local_filesystem_storage(str(store)), config)
-    session = repo.writable_session("main")
-    dataset.vz.to_icechunk(session.store)
-    session.commit("By hand")
-
-
-READS = {
-    "vstore": reader,
-    "xr.open_zarr": open_zarr,
-    "netCDF4": netcdf4,
-    "Kerchunk": kerchunk,
-    "xbatcher": xbatcher,
-    "Zarr copy, LZ4": partial(zarr_copy, "noshuffle"),
-    "Zarr copy, LZ4 + shuffle": partial(zarr_copy, "shuffle"),
-    "floor": floor,
-}

@@ -1,337 +1,349 @@
-"""vstore against its peers in one run: `make bench`, or `python scripts/benchmark.py [WORK ...]`.
+"""Reading and loading, against the peers in one run: `python scripts/benchmark.py [ROW ...]`.
 
-Each contestant has a process of its own, and they take turns in rounds. All must give the same
-values. docs/performance.md holds the current figures and explains the rows.
+It ends with a table of the targets that its rows bear on. docs/performance.md holds the current
+figures and explains them.
 """
 
 import argparse
-import itertools
-import multiprocessing
+import json
 import os
-import resource
 import shutil
-import statistics
+import subprocess
 import sys
 import tempfile
-import time
-import warnings
-from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack, redirect_stdout, suppress
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 
 import bench_archives as archives
 import bench_peers as peers
-import minio_server
 import numpy as np
-import psutil
-import xxhash
-from bench_peers import CROP, LENGTH, Setup
+from bench_contest import Contestant, Score, contest, epoch, part_of_epoch, random_reads
+from bench_peers import BATCH, LENGTH, Setup
 
 import vstore
-from vstore.sample.epochs import CACHE_HEADROOM, Locality, shuffled_order
+from vstore.sample.epochs import shuffled_order
+from vstore.sample.locality import grouping_of
 
-ROUNDS = 3
-WINDOWS_A_ROUND = 15
-LOADER_WINDOWS, SLOW_LOADER_WINDOWS = 300, 50
-SAMPLED_CELLS = 997
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from support.bucket import serve_bucket
 
-type Key = tuple[int, ...]
-"""A window's first step and, for a crop, its corner."""
+MB = 10**6
+RAIN_CACHE, AIR_CACHE = 40 * MB, 200 * MB
+BATCH_BYTES = BATCH * LENGTH * 1100 * 900 * 4
+RADKLIM_RW_STEPS = 201_600
+RANDOM, FULL = "random, no cache", "full shuffle, no cache"
 
-
-@dataclass
-class Round:
-    seconds: list[float] = field(default_factory=list)
-    cpu_seconds: float = 0
-    peak_bytes: int = 0
-    digests: dict[Key, int] = field(default_factory=dict)
-
-
-def digest(arrays: list, stride: int) -> int:
-    """Of every `stride`-th cell. Epochs are sampled, or hashing would give prefetchers time."""
-    cells = (array.reshape(-1)[::stride] for array in arrays)
-    return xxhash.xxh3_64_intdigest(b"".join(np.where(c == c, c, -7).tobytes() for c in cells))
-
-
-def family() -> list[psutil.Process]:
-    return [psutil.Process(), *psutil.Process().children(recursive=True)]
-
-
-def cpu_seconds() -> float:
-    total = 0.0
-    for child in family()[1:]:
-        with suppress(psutil.NoSuchProcess):
-            total += sum(child.cpu_times()[:2])
-    return total + time.process_time() + sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-
-
-def peak_bytes() -> int:
-    """Of the largest single process."""
-    peaks = [resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024]
-    for process in family():
-        with suppress(OSError, IndexError):
-            status = Path(f"/proc/{process.pid}/status").read_text()
-            peaks.append(int(status.split("VmHWM:")[1].split()[0]) * 1024)
-    return max(peaks)
-
-
-def region_of(key: Key) -> tuple:
-    return tuple(slice(corner, corner + CROP) for corner in key[1:])
-
-
-@cache
-def opened(name: str, setup: Setup) -> peers.Read:
-    ways = peers.READS | {
-        "vstore points": peers.reader_points,
-        "xarray points": peers.xarray_points,
-    }
-    read = ways[name](setup)
-    read(0, ())
-    return read
-
-
-def time_reads(name: str, setup: Setup, keys: list[Key], stride: int) -> Round:
-    read, result = opened(name, setup), Round()
-    for key in keys:
-        started, cpu = time.perf_counter(), time.process_time()
-        arrays = read(key[0], region_of(key))
-        result.seconds.append(time.perf_counter() - started)
-        result.cpu_seconds += (time.process_time() - cpu) / len(keys)
-        if arrays:
-            result.digests[key] = digest(arrays, stride)
-        del arrays
-    result.peak_bytes = peak_bytes()
-    return result
-
-
-def time_epoch(serve: Callable[..., Iterator], setup: Setup, seed: int, limit: int | None) -> Round:
-    """From a cold cache. The clock starts with the first item, so opening counts for no one."""
-    items, result = serve(setup, seed), Round()
-    next(items)
-    started, cpu = time.perf_counter(), cpu_seconds()
-    for key, arrays in itertools.islice(items, limit):
-        result.digests[key] = digest(arrays, SAMPLED_CELLS)
-    result.seconds = [(time.perf_counter() - started) / len(result.digests)]
-    result.cpu_seconds = (cpu_seconds() - cpu) / len(result.digests)
-    result.peak_bytes = peak_bytes()
-    return result
-
-
-def time_build(build: Callable[[Path, Path], object], source: Path) -> Round:
-    import icechunk
-    import virtualizarr  # noqa: F401  Loaded before the clock starts, for all alike.
-    import xarray as xr
-
-    with tempfile.TemporaryDirectory() as folder:
-        started, cpu = time.perf_counter(), cpu_seconds()
-        build(source, Path(folder, "store"))
-        result = Round([time.perf_counter() - started], cpu_seconds() - cpu, peak_bytes())
-        access = {f"{source.as_uri()}/": icechunk.credentials.LocalFileSystemAccess}
-        storage = icechunk.local_filesystem_storage(f"{folder}/store")
-        session = icechunk.Repository.open(storage, None, access).readonly_session("main")
-        rain = xr.open_zarr(session.store, chunks=None).RR
-        result.digests[()] = digest([rain.time.values.view("i8"), rain[::5001].values], 1)
-    return result
-
-
-def quiet() -> None:
-    warnings.simplefilter("ignore")
-
-
-def contest(title: str, entries: dict[str, Callable[[dict[str, list[Round]]], Callable]]) -> None:
-    """Each entry makes its next round's call from the rounds so far. The first is vstore."""
-    rounds: dict[str, list[Round]] = {name: [] for name in entries}
-    with ExitStack() as stack:
-        spawn = multiprocessing.get_context("spawn")
-        pools = {n: stack.enter_context(ProcessPoolExecutor(1, spawn, quiet)) for n in entries}
-        for _, (name, call) in itertools.product(range(ROUNDS), entries.items()):
-            rounds[name].append(pools[name].submit(call(rounds)).result())
-    ours, *_ = rounds.values()
-    expected = {key: value for one in ours for key, value in one.digests.items()}
-    our_time = statistics.median(s for one in ours for s in one.seconds)
-    print(f"\n### {title}\n")
-    print("| | Median, ms | Quartiles, ms | CPU, ms | Peak, MB | Time over vstore's |")
-    print("|---|--:|--:|--:|--:|--:|")
-    for name, own in rounds.items():
-        found = {key: value for one in own for key, value in one.digests.items()}
-        shared = found.keys() & expected.keys()
-        if name != "floor" and (not shared or any(found[key] != expected[key] for key in shared)):
-            sys.exit(f"{name} does not give the values that vstore gives.")
-        low, middle, high = (
-            np.percentile([s for one in own for s in one.seconds], [25, 50, 75]) * 1e3
-        )
-        cpu, peak = statistics.median(r.cpu_seconds for r in own), max(r.peak_bytes for r in own)
-        print(
-            f"| {name} | {middle:,.1f} | {low:,.1f}-{high:,.1f} | {cpu * 1e3:,.1f} "
-            f"| {peak / 1e6:,.0f} | {middle / 1e3 / our_time:.2f} |",
-            flush=True,
-        )
-
-
-def random_reads(name: str, setup: Setup) -> Callable:
-    def call(rounds: dict[str, list[Round]]) -> Callable:
-        rng = np.random.default_rng(min(map(len, rounds.values())))
-        firsts = rng.integers(0, setup.steps - LENGTH, WINDOWS_A_ROUND).tolist()
-        return partial(time_reads, name, setup, [(at,) for at in firsts], 1)
-
-    return call
-
-
-def epoch(serve: Callable, setup: Setup, limit: int | None = None) -> Callable:
-    return lambda rounds: partial(time_epoch, serve, setup, min(map(len, rounds.values())), limit)
-
-
-def part_of_epoch(name: str, setup: Setup) -> Callable:
-    """A peer that keeps nothing between windows reads an even sample of vstore's last epoch."""
-
-    def call(rounds: dict[str, list[Round]]) -> Callable:
-        keys = list(rounds["vstore"][-1].digests)
-        return partial(
-            time_reads, name, setup, keys[:: len(keys) // WINDOWS_A_ROUND], SAMPLED_CELLS
-        )
-
-    return call
-
-
+RADKLIM, SHUFFLED_BYTES = "RADKLIM, deflate", "RADKLIM, shuffle + deflate"
+ERA5, TINY = "ERA5-like", "tiny chunks"
 ARCHIVES = {
-    "RADKLIM, deflate": partial(archives.radklim, shuffle=False),
-    "RADKLIM, shuffle + deflate": partial(archives.radklim, shuffle=True),
-    "ERA5-like": archives.era5_like,
-    "tiny chunks": archives.tiny_chunks,
+    RADKLIM: partial(archives.radklim, shuffle=False),
+    SHUFFLED_BYTES: partial(archives.radklim, shuffle=True),
+    ERA5: archives.era5_like,
+    TINY: archives.tiny_chunks,
 }
-RADKLIM, OTHERS = list(ARCHIVES)[:2], list(ARCHIVES)[2:]
+
+
+@dataclass(frozen=True)
+class Target:
+    what: str
+    figure: str
+    target: str
+    is_met: bool
+
+
+@dataclass(frozen=True)
+class Bench:
+    folder: Path
+    rounds: int
+
+    def setup(self, archive: str) -> Setup:
+        return prepared(self.folder, archive)
+
+    def contest(self, title: str, contestants: dict[str, Contestant]) -> dict[str, Score]:
+        return contest(title, contestants, self.rounds)
+
+
+def command(*words: object) -> str:
+    line = [sys.executable, "-m", "vstore", *map(str, words)]
+    return subprocess.run(line, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def described(source: Path, store: Path) -> Setup:
+    reader = vstore.Reader(store)
+    opening = json.loads(command("info", store, "--json"))["open_without_vstore"]
+    return Setup(source, str(store), tuple(reader.variables), len(reader.times), opening)
 
 
 @cache
 def prepared(folder: Path, archive: str) -> Setup:
-    from vstore.cli import Format, export
-
     source = archives.kept(folder / "".join(filter(str.isalnum, archive)), ARCHIVES[archive])
-    store = source.with_name(f"{source.name}.icechunk")
-    shutil.rmtree(store, ignore_errors=True)
-    vstore.build(source, store)
-    reader = vstore.Reader(store)
-    setup = Setup(source, str(store), tuple(reader.variables), len(reader.times))
+    store = archives.kept(
+        source.with_name(f"{source.name}.icechunk"), partial(vstore.build, source)
+    )
+    setup = described(source, store)
     for shuffle in ("noshuffle", "shuffle"):
         archives.kept(setup.beside(shuffle), partial(peers.write_zarr_copy, setup, shuffle))
-    with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
-        export(setup.store, str(setup.beside("json")), Format.KERCHUNK, overwrite=True)
+    archives.kept(
+        setup.beside("json"), lambda path: command("export", store, path, "--format", "kerchunk")
+    )
     return setup
 
 
-def windows(folder: Path, names: list[str] = RADKLIM) -> None:
-    for archive in names:
-        setup = prepared(folder, archive)
-        entries = {name: random_reads(name, setup) for name in peers.READS}
-        contest(f"Random 12-step window, cache off: {archive}", entries)
+def cached(cache_bytes: int) -> str:
+    return f"cache order, {cache_bytes // MB} MB"
 
 
-def epochs(folder: Path, names: list[str] = RADKLIM) -> None:
-    for archive in names:
-        setup = prepared(folder, archive)
-        entries = {
-            "vstore": epoch(peers.reader_epoch, setup),
-            "insitubatch": epoch(peers.insitubatch_epoch, setup),
-            "xr.open_zarr": part_of_epoch("xr.open_zarr", setup),
-            "Zarr copy, LZ4": part_of_epoch("Zarr copy, LZ4", setup),
-        }
-        contest(f"Shuffled epoch, per window: {archive}", entries)
+def speedup(what: str, ours: Score, theirs: Score, target: float) -> Target:
+    ratio = theirs.seconds / ours.seconds
+    return Target(what, f"{ratio:.2f}x", f"{target:g}x", ratio >= target)
 
 
-def layouts(folder: Path) -> None:
-    windows(folder, OTHERS)
-    epochs(folder, OTHERS[:1])
+def memory(what: str, score: Score, cache_bytes: int) -> Target:
+    limit = cache_bytes + 4 * BATCH_BYTES + 300 * MB
+    figure, target = f"{score.peak_bytes / MB:,.0f} MB", f"at most {limit / MB:,.0f} MB"
+    return Target(f"Peak memory, {what}", figure, target, score.peak_bytes <= limit)
 
 
-def loader(folder: Path) -> None:
-    for archive in RADKLIM:
-        setup = prepared(folder, archive)
-        entries = {
-            "vstore": epoch(partial(peers.loader_epoch, "vstore"), setup, LOADER_WINDOWS),
-            "xarray dataset": epoch(
-                partial(peers.loader_epoch, "xarray"), setup, SLOW_LOADER_WINDOWS
+def loader(bench: Bench) -> Iterator[Target]:
+    setup = bench.setup(RADKLIM)
+    serve = partial(peers.loader, setup, tensors=True)
+    scores = bench.contest(
+        f"Batches of {BATCH}, per window: {RADKLIM}",
+        {
+            "torch.Loader": epoch(cached(RAIN_CACHE), partial(serve, RAIN_CACHE)),
+            "torch.Loader, no cache": epoch(FULL, partial(serve, 0), 60),
+            "xarray, 2 workers": epoch(FULL, partial(peers.xarray_dataloader, setup), 10),
+        },
+    )
+    ours, uncached, xarray = scores.values()
+    against = "Against an xarray dataset in a DataLoader with 2 workers; 40 MB of cache"
+    yield speedup(against, ours, xarray, 18)
+    yield speedup("The same with a full shuffle and no cache", uncached, xarray, 9)
+
+
+def batches(bench: Bench) -> Iterator[Target]:
+    setup = bench.setup(RADKLIM)
+    workers = partial(peers.vstore_dataloader, setup, RAIN_CACHE)
+    scores = bench.contest(
+        f"Other ways to batches of {BATCH}, per window: {RADKLIM}",
+        {
+            "Loader": epoch(cached(RAIN_CACHE), partial(peers.loader, setup, RAIN_CACHE), 150),
+            "ShuffledDataset, 2 workers": epoch(f"{cached(RAIN_CACHE)} each", workers, 16),
+            "LZ4 copy, zarrs, one reused batch": epoch(
+                FULL, partial(peers.zarrs_batches, setup), 60
             ),
-        }
-        contest(
-            f"Shuffled epoch through a DataLoader with 2 workers, per window: {archive}", entries
-        )
+        },
+    )
+    yield memory("40 MB of cache", scores["Loader"], RAIN_CACHE)
 
 
-def crops(folder: Path) -> None:
-    for archive in RADKLIM:
-        setup = prepared(folder, archive)
-        others = {name: part_of_epoch(name, setup) for name in ("xr.open_zarr", "Zarr copy, LZ4")}
-        entries = {"vstore": epoch(peers.crop_epoch, setup), **others}
-        contest(f"Shuffled epoch of 256 x 256 crops, per crop: {archive}", entries)
+def model(bench: Bench) -> Iterator[Target]:
+    serve = partial(peers.loader, bench.setup(RADKLIM), 0)
+    title = f"With a model that sleeps 80 ms a batch, per window: {RADKLIM}"
+    (score,) = bench.contest(title, {"Loader": epoch(FULL, serve, 40, 0.08)}).values()
+    what = "Time that a model with 80 ms steps waits, full shuffle, no cache"
+    yield Target(what, f"{score.waited:.1%}", "under 10%", score.waited < 0.1)
+    yield memory("no cache", score, 0)
 
 
-def points(folder: Path) -> None:
-    setup = prepared(folder, RADKLIM[0])
-    entries = {name: random_reads(name, setup) for name in ("vstore points", "xarray points")}
-    contest(f"The rows of a 12-hour window, as WeatherGenerator takes them: {RADKLIM[0]}", entries)
+def bucket(bench: Bench) -> Iterator[Target]:
+    local = bench.setup(RADKLIM)
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copytree(local.source, Path(folder, "bucket", "source"))
+        with serve_bucket(Path(folder, "bucket")) as server:
+            vstore.build(f"{server.url}/source", Path(folder, "store"))
+            remote = described(local.source, Path(folder, "store"))
+            reads = partial(random_reads, RANDOM, items=remote.windows, count=8)
+            bench.contest(
+                f"A window from a bucket on loopback: {RADKLIM}",
+                {"vstore": reads(peers.reader, remote), "xarray": reads(peers.open_zarr, remote)},
+            )
+            server.set(latency=0.1)
+            near, far = bench.contest(
+                f"Batches of {BATCH} from a bucket with 100 ms a request, per window: {RADKLIM}",
+                {
+                    "Loader, local files": epoch(FULL, partial(peers.loader, local, 0), 60),
+                    "Loader, bucket": epoch(FULL, partial(peers.loader, remote, 0), 60),
+                },
+            ).values()
+    ratio = far.seconds / near.seconds
+    what = "From a bucket with 100 ms a request, against local; full shuffle, no cache"
+    yield Target(what, f"{ratio:.2f}x the time", "at most 1.5x", ratio <= 1.5)
 
 
-def s3(folder: Path) -> None:
-    if not shutil.which(os.environ.get("MINIO", "minio")):
-        print("\nS3 is not measured: MinIO is not installed. `make bench` installs it.")
-        return
-    local = prepared(folder, RADKLIM[0])
-    with tempfile.TemporaryDirectory() as data, minio_server.serve(Path(data)) as endpoint:
-        os.environ.update(minio_server.environment(endpoint))
-        minio_server.upload(endpoint, local.source, "source")
-        vstore.build("s3://bucket/source", "s3://bucket/store")
-        setup = replace(local, store="s3://bucket/store")
-        entries = {name: random_reads(name, setup) for name in ("vstore", "xr.open_zarr")}
-        contest(f"Random 12-step window from MinIO on loopback, cache off: {RADKLIM[0]}", entries)
+def _epochs(bench: Bench, archive: str, cache_bytes: int, limit: int | None) -> dict[str, Score]:
+    setup = bench.setup(archive)
+    some = partial(part_of_epoch, "the same order, no cache")
+    insitubatch = partial(peers.insitubatch_epoch, setup)
+    return bench.contest(
+        f"`windows.shuffled()`, per window: {archive}",
+        {
+            "vstore": epoch(
+                cached(cache_bytes), partial(peers.shuffled, setup, cache_bytes), limit
+            ),
+            "LZ4 copy, zarrs": some(peers.zarrs_copy, setup, count=limit // 10),
+            "LZ4 copy, tensorstore": some(peers.tensorstore_copy, setup, count=limit // 20),
+            "xr.open_zarr": some(peers.open_zarr, setup, count=5),
+            "insitubatch": epoch("its own order and cache", insitubatch, 80),
+        },
+    )
 
 
-def build(folder: Path) -> None:
-    source = archives.kept(folder / "YW", partial(archives.five_minute_files, count=200))
-    ways = {
-        "vstore": vstore.build,
-        "VirtualiZarr by hand": partial(peers.build_by_hand, False),
-        "the same, on all cores": partial(peers.build_by_hand, True),
-    }
-    entries = {
-        name: lambda _, way=way: partial(time_build, way, source) for name, way in ways.items()
-    }
-    contest("Build of 200 files of 288 full-size steps", entries)
+def shuffled(bench: Bench) -> Iterator[Target]:
+    scores = _epochs(bench, RADKLIM, RAIN_CACHE, 800)
+    what = "`windows.shuffled()` with 40 MB of cache, against zarrs on an LZ4 Zarr copy"
+    yield speedup(what, scores["vstore"], scores["LZ4 copy, zarrs"], 1.3)
 
 
-def shuffling(_: Path) -> None:
-    """How the order of an epoch over all of RADKLIM RW compares with a uniform shuffle."""
-    count, frame_bytes, batch = 201_600 - LENGTH + 1, 1100 * 900 * 4, 32
+def shuffled_era5(bench: Bench) -> None:
+    _epochs(bench, ERA5, AIR_CACHE, 120)
+
+
+def order(bench: Bench) -> Iterator[Target]:
+    """The order of all of RADKLIM RW, if its frames compress as those of the archive do."""
+    count, batch, setup = RADKLIM_RW_STEPS - LENGTH + 1, 32, bench.setup(RADKLIM)
     print(f"\n### Order of {count:,} windows, in batches of {batch}\n")
     print("| Order | Distance between neighbours | Pairs in a batch that share a step |")
     print("|---|--:|--:|")
-    caches = {"in time order": None, "0.8 GB of cache": 0.8e9, "8 GB of cache": 8e9, "full": 0}
-    for name, size in caches.items():
-        order = np.arange(count)
-        if size is not None:
-            runs = Locality(1, LENGTH, CACHE_HEADROOM * size / frame_bytes).runs(count)
-            order = shuffled_order(count, *runs, np.random.default_rng(0))
-        batches = order[: count // batch * batch].reshape(-1, batch)
-        close = (np.abs(batches[:, :, None] - batches[:, None]) < LENGTH).sum() - batches.size
-        distance = np.abs(np.diff(order)).mean() / (count / 3)
-        print(f"| {name} | {distance:.2f} | {close / (batches.size * (batch - 1)):.2%} |")
+    readers = {
+        "40 MB of cache": vstore.Reader(setup.store, cache_bytes=RAIN_CACHE),
+        "default cache": vstore.Reader(setup.store),
+        "full shuffle": vstore.Reader(setup.store, cache_bytes=0),
+    }
+    pairs = {}
+    for name, reader in readers.items():
+        windows = reader.windows(LENGTH)
+        grouping = grouping_of(
+            count,
+            windows._footprints(),  # noqa: SLF001
+            lambda index, own=windows: own._plan(index % len(own), 0).reads,  # noqa: SLF001
+        )
+        indices = shuffled_order(count, *grouping, np.random.default_rng(0))
+        rows = indices[: count // batch * batch].reshape(-1, batch)
+        close = (np.abs(rows[:, :, None] - rows[:, None]) < LENGTH).sum() - rows.size
+        pairs[name] = close / (rows.size * (batch - 1))
+        distance = np.abs(np.diff(indices)).mean() / (count / 3)
+        print(f"| {name} | {distance:.2f} | {pairs[name]:.2%} |")
+    what = "Pairs in a batch of 32 that share a step, all of RADKLIM RW, default cache"
+    yield Target(what, f"{pairs['default cache']:.2%}", "under 1%", pairs["default cache"] < 0.01)
+
+
+def float32(bench: Bench) -> Iterator[Target]:
+    setup = bench.setup(ERA5)
+    reads = partial(random_reads, RANDOM, items=setup.windows, count=20)
+    ours, theirs = bench.contest(
+        f"A window as float32: {ERA5}",
+        {
+            "vstore": reads(peers.reader, setup, "float32"),
+            "netCDF4, unpacked in float32": reads(peers.netcdf4, setup, "float32", exact=False),
+        },
+    ).values()
+    yield speedup("ERA5-like packed window as float32, against netCDF4", ours, theirs, 3.5)
+
+
+def _windows(bench: Bench, archive: str, count: int, shuffle: str = "noshuffle") -> None:
+    """`shuffle` is that of the copy which is the faster to read."""
+    setup = bench.setup(archive)
+    reads = partial(random_reads, RANDOM, items=setup.windows, count=count)
+    bench.contest(
+        f"A window of {LENGTH} steps: {archive}",
+        {
+            "vstore": reads(peers.reader, setup),
+            "xr.open_zarr": reads(peers.open_zarr, setup),
+            "netCDF4": reads(peers.netcdf4, setup),
+            "Kerchunk": reads(peers.kerchunk, setup),
+            "xbatcher": reads(peers.xbatcher, setup),
+            "LZ4 copy, zarrs": reads(peers.zarrs_copy, setup, shuffle),
+            "LZ4 copy, tensorstore": reads(peers.tensorstore_copy, setup, shuffle),
+            "LZ4 copy, zarr-python": reads(peers.zarr_copy, setup, shuffle),
+            "floor": reads(peers.floor, setup),
+        },
+    )
+
+
+def crops(bench: Bench) -> None:
+    setup = bench.setup(RADKLIM)
+    some = partial(part_of_epoch, "the same order, no cache")
+    bench.contest(
+        f"Batches of 256 x 256 crops, per crop: {RADKLIM}",
+        {
+            "Loader": epoch(cached(RAIN_CACHE), partial(peers.crop_loader, setup, RAIN_CACHE), 200),
+            "xr.open_zarr": some(peers.open_zarr, setup, count=8),
+            "LZ4 copy, zarrs": some(peers.zarrs_copy, setup, count=60),
+        },
+    )
+
+
+def two_stores(bench: Bench) -> None:
+    setups = bench.setup(RADKLIM), bench.setup(ERA5)
+    serve = partial(peers.two_store_loader, *setups, 15 * MB)
+    bench.contest(
+        f"Samples of two stores, per sample: {RADKLIM} and {ERA5}",
+        {
+            "Loader": epoch(f"{cached(15 * MB)} each", serve),
+            "xarray by hand": part_of_epoch(
+                "the same order, no cache", peers.two_store_xarray, *setups, count=10
+            ),
+        },
+    )
+
+
+def points(bench: Bench) -> None:
+    setup = bench.setup(RADKLIM)
+    reads = partial(random_reads, RANDOM, items=setup.windows, count=3)
+    bench.contest(
+        f"The rows of a 12-hour window, as WeatherGenerator takes them: {RADKLIM}",
+        {"vstore": reads(peers.reader_points, setup), "xarray": reads(peers.xarray_points, setup)},
+    )
+
+
+TARGET_ROWS = {
+    row.__name__: row for row in (loader, model, bucket, shuffled, order, float32, batches)
+}
+ROWS = TARGET_ROWS | {
+    "windows": partial(_windows, archive=RADKLIM, count=8),
+    "windows-shuffle": partial(_windows, archive=SHUFFLED_BYTES, count=5),
+    "windows-era5": partial(_windows, archive=ERA5, count=4),
+    "windows-tiny": partial(_windows, archive=TINY, count=2),
+    "shuffled-era5": shuffled_era5,
+    "crops": crops,
+    "two-stores": two_stores,
+    "points": points,
+}
 
 
 def main() -> None:
-    everything = windows, epochs, loader, crops, layouts, points, s3, build, shuffling
-    works = {work.__name__: work for work in everything}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("work", nargs="*", help=f"any of {', '.join(works)}; by default all")
-    parser.add_argument("--folder", type=Path, default=Path(".bench"), help="needs about 12 GB")
+    parser.add_argument(
+        "rows",
+        nargs="*",
+        metavar="ROW",
+        help=f"any of {', '.join(ROWS)}; `targets` (the first {len(TARGET_ROWS)}); by default all",
+    )
+    parser.add_argument("--folder", type=Path, default=Path(".bench"), help="needs about 6 GB")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--prepare", action="store_true", help="only write what is lacking there")
     arguments = parser.parse_args()
-    if unknown := set(arguments.work) - works.keys():
-        parser.error(f"unknown work: {', '.join(unknown)}")
+    names = [
+        n for row in arguments.rows or ROWS for n in (TARGET_ROWS if row == "targets" else [row])
+    ]
+    if unknown := set(names) - ROWS.keys():
+        parser.error(f"unknown rows: {', '.join(unknown)}")
+    bench = Bench(arguments.folder.resolve(), arguments.rounds)
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+    if arguments.prepare:
+        for archive in ARCHIVES:
+            bench.setup(archive)
+        return
     rain = "real radar rain" if archives.MAKE_ARCHIVE.exists() else "made-up rain"
-    print(f"{peers.CORES} cores, {rain}, {ROUNDS} rounds.")
-    for name in arguments.work or works:
-        works[name](arguments.folder.resolve())
+    print(f"{peers.CORES} cores, {rain}, {bench.rounds} rounds.")
+    if targets := [target for name in names for target in ROWS[name](bench) or ()]:
+        print("\n### Targets\n\n| | Measured | Target | |\n|---|--:|--:|---|")
+    for target in targets:
+        verdict = "met" if target.is_met else "MISSED"
+        print(f"| {target.what} | {target.figure} | {target.target} | {verdict} |")
 
 
 if __name__ == "__main__":

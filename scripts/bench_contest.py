@@ -1,0 +1,228 @@
+"""Timing contestants against each other.
+
+Each has a process of its own, they take turns in rounds, and all must give the same values.
+"""
+
+import itertools
+import multiprocessing
+import resource
+import statistics
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, field
+from functools import cache, partial
+from pathlib import Path
+
+import numpy as np
+import psutil
+import xxhash
+
+SAMPLED_CELLS = 997
+
+type Key = tuple[int, ...]
+"""An item's index and, for a crop, its corner."""
+
+
+@dataclass
+class Round:
+    """Times are for one item."""
+
+    seconds: list[float] = field(default_factory=list)
+    cpu_seconds: float = 0
+    waited: float = 0
+    """The share of the time in which the model had no batch."""
+    peak_bytes: int = 0
+    digests: dict[Key, int] = field(default_factory=dict)
+    cells: dict[Key, np.ndarray] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Contestant:
+    setting: str
+    """Its order and its cache, in words."""
+    turn: Callable[[int, list[Key]], Round]
+    """From the number of the round, and the items that the first contestant served in it."""
+    warm_up: Callable[[], object] = int
+    exact: bool = True
+    """False allows for another rounding."""
+
+
+@dataclass(frozen=True)
+class Score:
+    seconds: float
+    waited: float
+    peak_bytes: int
+
+
+def _digest(arrays: list, stride: int) -> int:
+    cells = (array.reshape(-1)[::stride] for array in arrays)
+    return xxhash.xxh3_64_intdigest(b"".join(np.where(c == c, c, -7).tobytes() for c in cells))
+
+
+def _family() -> list[psutil.Process]:
+    return [psutil.Process(), *psutil.Process().children(recursive=True)]
+
+
+def _cpu_seconds() -> float:
+    total = 0.0
+    for child in _family()[1:]:
+        with suppress(psutil.NoSuchProcess):
+            total += sum(child.cpu_times()[:2])
+    return total + time.process_time() + sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+
+def _peak_bytes() -> int:
+    """Of the largest single process."""
+    peaks = [resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024]
+    for process in _family():
+        with suppress(OSError, IndexError):
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            peaks.append(int(status.split("VmHWM:")[1].split()[0]) * 1024)
+    return max(peaks)
+
+
+@cache
+def _opened(way: Callable, *arguments: object) -> Callable[[Key], list]:
+    return way(*arguments)
+
+
+def _open_and_read(way: Callable, arguments: tuple, key: Key) -> None:
+    _opened(way, *arguments)(key)
+
+
+def _time_reads(way: Callable, arguments: tuple, keys: list[Key], stride: int) -> Round:
+    read, result = _opened(way, *arguments), Round()
+    for key in keys:
+        started, cpu = time.perf_counter(), time.process_time()
+        arrays = read(key)
+        result.seconds.append(time.perf_counter() - started)
+        result.cpu_seconds += (time.process_time() - cpu) / len(keys)
+        if arrays:
+            result.digests[key] = _digest(arrays, stride)
+            result.cells[key] = np.concatenate([a.reshape(-1)[::SAMPLED_CELLS] for a in arrays])
+        del arrays
+    result.peak_bytes = _peak_bytes()
+    return result
+
+
+def _read_at_random(
+    way: Callable, arguments: tuple, items: int, count: int, number: int, _: list[Key]
+) -> Round:
+    keys = [(at,) for at in np.random.default_rng(number).integers(0, items, count).tolist()]
+    return _time_reads(way, arguments, keys, 1)
+
+
+def random_reads(
+    setting: str, way: Callable, *arguments: object, items: int, count: int, exact: bool = True
+) -> Contestant:
+    """`way(*arguments)` gives a function from a key to arrays. Every cell is compared."""
+    turn = partial(_read_at_random, way, arguments, items, count)
+    return Contestant(setting, turn, partial(_open_and_read, way, arguments, (0,)), exact)
+
+
+def _read_some(way: Callable, arguments: tuple, count: int, _: int, served: list[Key]) -> Round:
+    result = _time_reads(way, arguments, served[:: len(served) // count], SAMPLED_CELLS)
+    # An epoch's time is a mean over its items, so this must be one too.
+    result.seconds = [statistics.fmean(result.seconds)]
+    return result
+
+
+def part_of_epoch(setting: str, way: Callable, *arguments: object, count: int) -> Contestant:
+    """A peer that keeps nothing between items reads an even sample of the first's epoch."""
+    turn = partial(_read_some, way, arguments, count)
+    return Contestant(setting, turn, partial(_open_and_read, way, arguments, (0,)))
+
+
+def _time_epoch(
+    serve: Callable[[int], Iterator], limit: int | None, step_seconds: float, seed: int, _: list
+) -> Round:
+    result, busy = Round(), 0.0
+    with closing(serve(seed)) as batches:
+        next(batches)
+        started, cpu = time.perf_counter(), _cpu_seconds()
+        for keys, arrays in itertools.islice(batches, limit):
+            arrived = time.perf_counter()
+            # Only some cells: hashing all would give those that read ahead time to do so.
+            for row, key in enumerate(keys):
+                result.digests[key] = _digest([array[row] for array in arrays], SAMPLED_CELLS)
+            if step_seconds:
+                time.sleep(max(0, arrived + step_seconds - time.perf_counter()))
+            busy += time.perf_counter() - arrived
+        elapsed = time.perf_counter() - started
+        result.cpu_seconds = (_cpu_seconds() - cpu) / len(result.digests)
+        result.peak_bytes = _peak_bytes()
+    result.seconds, result.waited = [elapsed / len(result.digests)], 1 - busy / elapsed
+    return result
+
+
+def _begin(serve: Callable[[int], Iterator]) -> None:
+    with closing(serve(0)) as batches:
+        next(batches)
+
+
+def epoch(
+    setting: str,
+    serve: Callable[[int], Iterator],
+    limit: int | None = None,
+    step_seconds: float = 0,
+) -> Contestant:
+    """`serve(seed)` yields keys and batched arrays, from a cold cache; `limit` counts batches.
+
+    The clock starts with the first batch, so opening counts for no one.
+    """
+    return Contestant(
+        setting, partial(_time_epoch, serve, limit, step_seconds), partial(_begin, serve)
+    )
+
+
+def _quiet() -> None:
+    warnings.simplefilter("ignore")
+
+
+def _require_same_values(name: str, own: list[Round], first: list[Round], *, exact: bool) -> None:
+    found, expected = ({k: v for r in rs for k, v in r.digests.items()} for rs in (own, first))
+    shared = found.keys() & expected.keys()
+    if exact:
+        agrees = all(found[key] == expected[key] for key in shared)
+    else:
+        near, true = ({k: v for r in rs for k, v in r.cells.items()} for rs in (own, first))
+        agrees = all(np.allclose(near[k], true[k], 1e-6, 0, equal_nan=True) for k in shared)
+    if found and not (shared and agrees):
+        sys.exit(f"{name} does not give the values that vstore gives.")
+
+
+def contest(title: str, contestants: dict[str, Contestant], rounds: int) -> dict[str, Score]:
+    """Prints a table. The first contestant is the one that the others are compared with."""
+    played: dict[str, list[Round]] = {name: [] for name in contestants}
+    first = next(iter(played.values()))
+    with ExitStack() as stack:
+        spawn = multiprocessing.get_context("spawn")
+        pools = {n: stack.enter_context(ProcessPoolExecutor(1, spawn, _quiet)) for n in contestants}
+        for warming in [pools[name].submit(c.warm_up) for name, c in contestants.items()]:
+            warming.result()
+        for number, (name, contestant) in itertools.product(range(rounds), contestants.items()):
+            served = list(first[-1].digests) if first else []
+            played[name].append(pools[name].submit(contestant.turn, number, served).result())
+    print(f"\n### {title}\n")
+    print(
+        "| | Order and cache | Median, ms | Quartiles, ms | CPU, ms | Peak, MB | Over the first |"
+    )
+    print("|---|---|--:|--:|--:|--:|--:|")
+    scores = {}
+    for name, own in played.items():
+        _require_same_values(name, own, first, exact=contestants[name].exact)
+        low, middle, high = np.percentile([s for one in own for s in one.seconds], [25, 50, 75])
+        peak = max(one.peak_bytes for one in own)
+        scores[name] = Score(middle, statistics.median(one.waited for one in own), peak)
+        cpu = statistics.median(one.cpu_seconds for one in own)
+        print(
+            f"| {name} | {contestants[name].setting} | {middle * 1e3:,.1f} "
+            f"| {low * 1e3:,.1f}-{high * 1e3:,.1f} | {cpu * 1e3:,.1f} | {peak / 1e6:,.0f} "
+            f"| {middle / next(iter(scores.values())).seconds:.2f} |",
+            flush=True,
+        )
+    return scores
