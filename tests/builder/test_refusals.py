@@ -240,7 +240,7 @@ def crashing_scan(job):
 def test_a_file_that_crashes_or_stalls_its_scan_is_named(source, store, monkeypatch):
     for number, name in enumerate(("a", "crash", "spin", "z")):
         cube(source / f"{name}.nc", [number])
-    monkeypatch.setattr("vstore.builder.pipeline.scan", crashing_scan)
+    monkeypatch.setattr("vstore.builder.survey.scan", crashing_scan)
     monkeypatch.setattr(workers, "BASE_SECONDS", 8)
     crash, spin = refused(source, store).problems
     assert (crash.file, spin.file) == ("crash.nc", "spin.nc")

@@ -1,12 +1,15 @@
 """What a scan learns about one file. The store keeps these, so an update need not scan again."""
 
+import json
+from typing import Literal, Self
+
 import numpy as np
 from msgspec import Struct, field
 
 from vstore.errors import Problem, VstoreError
 from vstore.schema.catalog import Role
 from vstore.schema.layout import Coding, Layout
-from vstore.schema.values import Fingerprint, Ints, Member, signature
+from vstore.schema.values import Array, Fingerprint, Ints, Member, signature
 
 DISPLACED = "_in_file"
 """Ends the name of a variable that gives way to the time coordinate."""
@@ -14,20 +17,71 @@ SMALL_STATIC_BYTES = 1 << 20
 EXCLUDE = "Repair or replace the files, or leave them out with --exclude."
 
 
-class TimeRecord(Struct, frozen=True):
+class TimeRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     name: str
     """The dimension's name in the store."""
     attrs: str
     calendar: str
     tick_ns: int
     ticks: Ints
+    vacant: tuple[int, ...] = ()
+    """The steps at which the file holds only fields that were not chosen."""
 
     @property
     def steps(self) -> int:
         return self.ticks.shape[0]
 
 
-class VariableRecord(Struct, frozen=True, omit_defaults=True):
+type Label = int | float | str
+type AxisKind = Literal["lead", "member", "level", "named"]
+"""Leads and what `stack` names are always a dimension of the store. Members are one if the store
+has several, and levels for the variables that have several."""
+
+type Placing = Literal["", "grid", "levels", "level"]
+"""How a coordinate says where the data is: in the plane, as a dimension of levels or members, or
+as the level of some variables. One that does not may differ between files."""
+
+DURATION = "<m8[ns]"
+
+
+class AxisRecord(Struct, frozen=True, omit_defaults=True, gc=False):
+    """A coordinate along which files are joined besides time.
+
+    It is the variable's dimension of that name or, if there is none, a scalar.
+    """
+
+    name: str
+    kind: AxisKind
+    labels: tuple[Label | None, ...]
+    """Its values, with None for those that are missing."""
+    dtype: str
+    attrs: str
+    by_step: bool = False
+    """The labels differ from step to step, and are listed for one step after the other."""
+
+
+class KeptValues(Struct, frozen=True, array_like=True, gc=False):
+    """Stored values that are few enough to keep, so that their file need not be opened again."""
+
+    shape: tuple[int, ...]
+    bits: Ints
+
+    @classmethod
+    def pack(cls, values: Array) -> Self:
+        if values.dtype.kind == "O":
+            bits = np.frombuffer(json.dumps(values.ravel().tolist()).encode(), "u1")
+        else:
+            bits = values.ravel().view(f"{values.dtype.str[0]}i{values.itemsize}")
+        return cls(values.shape, Ints.pack(bits.astype("i8")))
+
+    def unpack(self, dtype: str) -> Array:
+        bits = self.bits.unpack()
+        if np.dtype(dtype).kind == "O":
+            return np.array(json.loads(bits.astype("u1").tobytes()), object).reshape(self.shape)
+        return bits.astype(f"{dtype[0]}i{dtype[2:]}").view(dtype).reshape(self.shape)
+
+
+class VariableRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     """One variable of one file. `dims` and `shape` leave time out; `attrs` is JSON."""
 
     source: str
@@ -57,20 +111,30 @@ class VariableRecord(Struct, frozen=True, omit_defaults=True):
     obstructed_share: float = 0.0
     has_unwritten: bool = False
     is_contiguous: bool = False
+    places: Placing = ""
+    is_bounds: bool = False
+    fixed_steps: int = 0
+    """For a variable that the `static` option names: the steps that its file gives it."""
+    axes: tuple[AxisRecord, ...] = ()
+    values: KeptValues | None = None
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.fixed_steps > 0
 
     @property
     def is_text(self) -> bool:
         return np.dtype(self.dtype).kind in "SO"
 
 
-class GroupRecord(Struct, frozen=True):
+class GroupRecord(Struct, frozen=True, gc=False):
     attrs: str
     time_group: str
     """The group whose time this one follows."""
     variables: dict[str, VariableRecord]
 
 
-class FileRecord(Struct, frozen=True, omit_defaults=True):
+class FileRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     fingerprint: Fingerprint = field(name="stamp")
     times: dict[str, TimeRecord]
     groups: dict[str, GroupRecord]
@@ -87,6 +151,10 @@ class FileRecord(Struct, frozen=True, omit_defaults=True):
     """Set when a newer scanner reads the same bytes differently."""
     forecasts: bool = False
     """It was opened by run and lead, and must be opened so again."""
+    replaced: tuple[str, ...] = ()
+    """The variables that the store's own leads, members and levels stand for."""
+    no_time: Problem | None = None
+    """Of a file without time: what is wrong with it, unless it holds fixed fields for others."""
 
     @property
     def path(self) -> str:

@@ -1,18 +1,20 @@
 """Fitting a variable's files into Zarr arrays, each of one dtype, grid, codec chain and packing."""
 
 import math
-from collections import Counter
+from bisect import bisect_left, bisect_right
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from dataclasses import replace as changed
 from functools import cached_property
+from itertools import accumulate
 
 import numpy as np
 from msgspec.structs import replace
 
+from vstore.builder.plan.pieces import Piece
 from vstore.schema.catalog import ArrayEntry
-from vstore.schema.layout import Coding, Layout, native_layout, nullable
-from vstore.schema.records import FileRecord, VariableRecord
+from vstore.schema.layout import Coding, native_layout, nullable
+from vstore.schema.records import SMALL_STATIC_BYTES, VariableRecord
 
 NO_TIME = -(2**63)
 """The fill value of times that were converted to common units."""
@@ -21,49 +23,46 @@ _CANDIDATES = 6
 
 
 @dataclass(frozen=True)
-class Piece:
-    """`count` steps of one file from `first` on, which land at `start`.
-
-    A variable without time has the same values at each of its file's steps.
-    """
-
-    file: FileRecord
-    variable: VariableRecord
-    first: int
-    start: int
-    count: int
-    layout: Layout | None
-
-    @property
-    def stop(self) -> int:
-        return self.start + self.count
-
-    def part(self, start: int, stop: int) -> "Piece":
-        start, stop = max(start, self.start), min(stop, self.stop)
-        return changed(self, first=self.first + start - self.start, start=start, count=stop - start)
-
-
-@dataclass(frozen=True)
 class Fit:
-    """Pieces, counted from the array's start, in one array."""
+    """Pieces in one array: in the order of time, and counted from the array's start."""
 
     entry: ArrayEntry
     pieces: Sequence[Piece]
     origin: int = 0
 
     def referenced_rows(self, piece: Piece) -> range:
-        """The rows that the piece fills with chunks of its file, as they are."""
-        chunk = self.entry.layout.time_chunk
-        if not _matches(piece, self.entry) or (piece.start - piece.first) % chunk:
+        """The rows in which the piece has chunks of its file, as they are."""
+        if not _matches(piece, self.entry):
             return range(0)
-        # Only the array's last chunk may hold more than its steps.
-        stop = self.entry.rows if piece.stop == self.entry.steps else piece.stop // chunk
-        return range(-(-piece.start // chunk), stop)
+        chunk, steps = self.entry.layout.time_chunk, self.entry.steps
+        return _whole_chunks(piece.first, piece.start, piece.count, chunk, steps)
+
+    def referenced_columns(self, piece: Piece) -> list[range]:
+        """Along each other dimension, the chunks that lie wholly in the piece."""
+        layout, shape = self.entry.layout, self.entry.shape
+        columns = [range(count) for count in self.entry.grid]
+        for span in piece.spans:
+            if span.dim in layout.dims:
+                at = layout.dims.index(span.dim)
+                chunk = layout.chunks[at]
+                columns[at] = _whole_chunks(span.first, span.start, span.count, chunk, shape[at])
+        return columns
 
     def copied_share(self, piece: Piece) -> float:
-        rows, chunk = self.referenced_rows(piece), self.entry.layout.time_chunk
-        referenced = min(rows.stop * chunk, piece.stop) - rows.start * chunk if rows else 0
-        return 1 - referenced / piece.count * (1 - piece.variable.obstructed_share)
+        layout = self.entry.layout
+        if not _matches(piece, self.entry):
+            return 1
+        share = 1 - piece.variable.obstructed_share
+        if layout.time_chunk > 1:
+            share *= _covered(
+                self.referenced_rows(piece), layout.time_chunk, piece.start, piece.count
+            )
+        for span in piece.spans:
+            at = layout.dims.index(span.dim) if span.dim in layout.dims else None
+            if at is not None and layout.chunks[at] > 1:
+                columns = self.referenced_columns(piece)[at]
+                share *= _covered(columns, layout.chunks[at], span.start, span.count)
+        return 1 - share
 
     @cached_property
     def misfits(self) -> list[Piece]:
@@ -72,16 +71,26 @@ class Fit:
     @cached_property
     def copied_bytes(self) -> int:
         """An estimate: copies are taken to compress as their sources do."""
+        by_dtype: dict[str, float] = defaultdict(float)
+        for piece in self.misfits:
+            share = self.copied_share(piece) * (piece.share_of_file if piece.spans else 1)
+            by_dtype[piece.variable.dtype] += (
+                share * piece.count * max(piece.variable.step_bytes, 1)
+            )
         itemsize = np.dtype(self.entry.layout.dtype).itemsize
         return math.ceil(
-            sum(
-                self.copied_share(piece)
-                * piece.count
-                * max(piece.variable.step_bytes, 1)
-                * (itemsize / np.dtype(piece.variable.dtype).itemsize)
-                for piece in self.misfits
-            )
+            sum(size * itemsize / np.dtype(d).itemsize for d, size in by_dtype.items())
         )
+
+    @cached_property
+    def _reach(self) -> list[int]:
+        return list(accumulate((piece.start + piece.count for piece in self.pieces), max))
+
+    def within(self, steps: slice) -> list[Piece]:
+        """The pieces that have any of these steps."""
+        first = bisect_right(self._reach, steps.start)
+        stop = bisect_left(self.pieces, steps.stop, key=lambda piece: piece.start)
+        return [p for p in self.pieces[first:stop] if p.start + p.count > steps.start]
 
     def reason(self) -> str:
         """Why the first misfit is one."""
@@ -95,9 +104,25 @@ class Fit:
             if difference := _difference(other, usual):
                 return f"{difference} between files ({other.file.path}, {usual.file.path})"
         if _matches(piece, entry):
-            chunk = entry.layout.time_chunk
-            return f"the time chunk of {chunk} does not divide the files ({piece.file.path})"
+            side = f"time chunk of {entry.layout.time_chunk}"
+            for dim, chunk in zip(entry.layout.dims, entry.layout.chunks, strict=True):
+                if chunk > 1 and any(span.dim == dim for span in piece.spans):
+                    side = f"chunk of {chunk} along {dim}"
+            return f"the {side} does not divide the files ({piece.file.path})"
         return "some steps are absent, and its type has no fill value to mark them"
+
+
+def _whole_chunks(first: int, start: int, count: int, chunk: int, length: int) -> range:
+    """Along one dimension, the array's chunks that are chunks of the file within a stretch."""
+    if (start - first) % chunk:
+        return range(0)
+    # Only the array's last chunk may reach past the stretch.
+    stop = -(-length // chunk) if start + count == length else (start + count) // chunk
+    return range(-(-start // chunk), stop)
+
+
+def _covered(chunks: range, chunk: int, start: int, count: int) -> float:
+    return (min(chunks.stop * chunk, start + count) - chunks.start * chunk) / count if chunks else 0
 
 
 def _difference(piece: Piece, other: Piece) -> str:
@@ -107,7 +132,7 @@ def _difference(piece: Piece, other: Piece) -> str:
         "the packing differs": _packing(a.coding) != _packing(b.coding),
         "the type or byte order differs": a.dtype != b.dtype,
         "the fill value differs": not _same_fills(a, b.coding) and not _same_fills(b, a.coding),
-        "the dimension order differs": (a.dims, a.time_axis) != (b.dims, b.time_axis),
+        "the dimension order differs": piece.form != other.form,
         "the chunk shape or compression differs": piece.layout != other.layout,
     }
     return next((aspect for aspect, differs in aspects.items() if differs), "")
@@ -123,18 +148,18 @@ def _same_fills(variable: VariableRecord, coding: Coding) -> bool:
     )
 
 
-def _marks_missing(entry: ArrayEntry) -> bool:
+def marks_missing(entry: ArrayEntry) -> bool:
     return bool(entry.coding.fills) or np.dtype(entry.layout.dtype).kind in "fSO"
 
 
-def _codes_alike(variable: VariableRecord, coding: Coding) -> bool:
+def codes_alike(variable: VariableRecord, coding: Coding) -> bool:
     return variable.coding == coding or (
         _packing(variable.coding) == _packing(coding) and _same_fills(variable, coding)
     )
 
 
 def _matches(piece: Piece, entry: ArrayEntry) -> bool:
-    return piece.layout == entry.layout and _codes_alike(piece.variable, entry.coding)
+    return piece.layout == entry.layout and codes_alike(piece.variable, entry.coding)
 
 
 def _holds(wide: np.dtype[np.generic], narrow: np.dtype[np.generic]) -> bool:
@@ -151,7 +176,7 @@ def keeps_stored_values(variable: VariableRecord, entry: ArrayEntry) -> bool:
 
 def _can_copy(variable: VariableRecord, entry: ArrayEntry) -> bool:
     if keeps_stored_values(variable, entry):
-        return _marks_missing(entry) or not variable.coding.fills
+        return marks_missing(entry) or not variable.coding.fills
     dtype = np.dtype(entry.layout.dtype)
     plain = dtype.kind == "f" and _packing(entry.coding) == Coding()
     return plain and _holds(dtype, variable.coding.decoded_dtype(variable.dtype))
@@ -163,52 +188,60 @@ def _may_collide(variable: VariableRecord, entry: ArrayEntry) -> bool:
     return any(fill not in safe for fill in entry.coding.fills)
 
 
-def _own_entry(piece: Piece, steps: int, along_time: bool) -> ArrayEntry:
-    variable = piece.variable
-    axis = (variable.time_axis or 0) if along_time else None
+def own_entry(piece: Piece, steps: int) -> ArrayEntry:
+    variable, form = piece.variable, piece.form
     layout = piece.layout or native_layout(
-        np.dtype(variable.dtype), variable.dims, variable.shape, axis
+        np.dtype(variable.dtype), form.dims, form.shape, form.time_axis
     )
-    return ArrayEntry(layout, variable.coding, steps, variable.shape)
+    return ArrayEntry(layout, variable.coding, steps, form.shape)
 
 
-def static(piece: Piece) -> Fit:
-    return Fit(_own_entry(piece, 1, along_time=False), [piece])
-
-
-def _candidates(pieces: Sequence[Piece], steps: int) -> Iterator[ArrayEntry]:
-    """The layouts of the files that hold most steps, with and without a spare fill value."""
+def _kinds(pieces: Sequence[Piece]) -> list[Piece]:
+    """One piece for each way in which files store the variable, by the steps that they hold."""
     weights: Counter[object] = Counter()
     examples = {}
     for piece in pieces:
         v = piece.variable
-        kind = piece.layout, v.dtype, v.dims, v.coding, v.spare
-        weights[kind] += piece.count
+        kind = piece.layout, v.dtype, piece.form, v.coding, v.spare
+        weights[kind] += piece.count * (piece.share_of_array if piece.spans else 1)  # type: ignore[assignment]
         examples[kind] = piece
-    for common, _ in weights.most_common(_CANDIDATES):
-        piece = examples[common]  # type: ignore[index]
-        entry = _own_entry(piece, steps, along_time=True)
+    return [examples[kind] for kind, _ in weights.most_common()]  # type: ignore[index]
+
+
+def _candidates(kinds: Sequence[Piece], steps: int) -> Iterator[ArrayEntry]:
+    """The layouts of the files that hold most steps, with and without a spare fill value."""
+    for piece in kinds[:_CANDIDATES]:
+        entry = own_entry(piece, steps)
         yield entry
         if piece.variable.spare is not None:
             fills = (*entry.coding.fills, piece.variable.spare)
             yield replace(entry, coding=replace(entry.coding, fills=fills))
 
 
-def _widest(pieces: Sequence[Piece], steps: int, has_holes: bool) -> ArrayEntry:
+def _widest(kinds: Sequence[Piece], steps: int, has_holes: bool) -> ArrayEntry:
     """An array that holds the decoded values of every piece."""
-    variables = [piece.variable for piece in pieces]
-    model = max(variables, key=lambda v: math.prod(v.shape))
+    variables, form = [piece.variable for piece in kinds], kinds[0].form
     coding = Coding()
-    if model.coding.time_units:
+    if calendar := variables[0].coding.calendar:
         lacking = has_holes or any(v.coding.fills or v.dtype[1] == "f" for v in variables)
         units = "microseconds since 1970-01-01 00:00:00"
-        coding = Coding((NO_TIME,) * lacking, time_units=units, calendar=model.coding.calendar)
+        coding = Coding((NO_TIME,) if lacking else (), time_units=units, calendar=calendar)
         dtype = np.dtype("i8")
     else:
         dtype = np.result_type(*{v.coding.decoded_dtype(v.dtype) for v in variables})
         dtype = nullable(dtype) if has_holes else dtype
-    layout = native_layout(dtype, model.dims, model.shape, model.time_axis or 0)
-    return ArrayEntry(layout, coding, steps, model.shape)
+    layout = native_layout(dtype, form.dims, form.shape, form.time_axis)
+    return ArrayEntry(layout, coding, steps, form.shape)
+
+
+def _has_holes(pieces: Sequence[Piece], steps: int) -> bool:
+    form = pieces[0].form
+    sizes = dict(zip(form.dims, form.shape, strict=True))
+    joined = [span.dim for span in pieces[0].spans if span.dim in sizes]
+    if not joined:
+        return sum(piece.count for piece in pieces) < steps
+    held = sum(p.count * math.prod(s.count for s in p.spans[: len(joined)]) for p in pieces)
+    return held < steps * math.prod(sizes[dim] for dim in joined)
 
 
 type Collides = Callable[[Sequence[Piece], ArrayEntry], bool]
@@ -219,56 +252,30 @@ def as_one_array(pieces: Sequence[Piece], steps: int, collides: Collides | None)
 
     Without `collides`, fill values are assumed to be no real value of another file.
     """
-    has_holes = sum(piece.count for piece in pieces) < steps
+    has_holes, kinds = _has_holes(pieces, steps), _kinds(pieces)
     fits = []
-    if not pieces[0].variable.is_text:
-        fits = [Fit(entry, pieces) for entry in _candidates(pieces, steps)]
+    for entry in () if kinds[0].variable.is_text else _candidates(kinds, steps):
+        if has_holes and not marks_missing(entry):
+            continue
+        if all(_can_copy(piece.variable, entry) for piece in kinds):
+            fits.append(Fit(entry, pieces))
+            if not fits[-1].misfits:
+                return fits[-1]
     for fit in sorted(fits, key=lambda fit: fit.copied_bytes):
-        if has_holes and not _marks_missing(fit.entry):
+        # Chunks in a format of its own can be read, but not written.
+        if fit.entry.layout.field_codec:
             continue
-        if fit.misfits and fit.entry.layout.field_codec:
-            continue
-        if all(_can_copy(piece.variable, fit.entry) for piece in fit.misfits):
+        risky = []
+        if collides and any(_may_collide(piece.variable, fit.entry) for piece in kinds):
             risky = [piece for piece in fit.misfits if _may_collide(piece.variable, fit.entry)]
-            if not (risky and collides and collides(risky, fit.entry)):
-                return fit
-    return Fit(_widest(pieces, steps, has_holes), pieces)
+        if not (risky and collides and collides(risky, fit.entry)):
+            return fit
+    return Fit(_widest(kinds, steps, has_holes), pieces)
 
 
-def _aligned(pieces: Sequence[Piece]) -> Iterator[Piece]:
-    """Pieces that start at a chunk's start; steps before that are split off to be copied."""
-    for piece in pieces:
-        head = -piece.first % piece.layout.time_chunk if piece.layout else 0
-        if head:
-            yield changed(piece.part(piece.start, piece.start + head), layout=None)
-        if head < piece.count:
-            yield piece.part(piece.start + head, piece.stop)
-
-
-def _continues(run: Sequence[Piece], piece: Piece) -> bool:
-    first, last = run[0], run[-1]
-    alike = (piece.layout, piece.variable.dtype) == (first.layout, first.variable.dtype)
-    if not alike or not _codes_alike(piece.variable, first.variable.coding):
-        return False
-    entry = _own_entry(first, 0, along_time=True)
-    chunk = first.layout.time_chunk if first.layout else 1
-    on_grid = not ((last.stop - first.start) % chunk or (piece.start - first.start) % chunk)
-    return on_grid and (piece.start == last.stop or _marks_missing(entry))
-
-
-def as_segments(pieces: Sequence[Piece]) -> list[Fit]:
-    """One array for each run of like files."""
-    runs: list[list[Piece]] = []
-    for piece in _aligned(pieces):
-        if runs and _continues(runs[-1], piece):
-            runs[-1].append(piece)
-        else:
-            runs.append([piece])
-    return [
-        Fit(
-            _own_entry(run[0], run[-1].stop - run[0].start, along_time=True),
-            [changed(piece, start=piece.start - run[0].start) for piece in run],
-            run[0].start,
-        )
-        for run in runs
-    ]
+def without_time(pieces: Sequence[Piece], collides: Collides) -> Fit:
+    """Small arrays are copied, because referencing them would only slow readers down."""
+    piece = pieces[0]
+    if math.prod(piece.form.shape) * np.dtype(piece.variable.dtype).itemsize <= SMALL_STATIC_BYTES:
+        pieces = [replace(piece, layout=None) for piece in pieces]
+    return as_one_array(pieces, 1, collides)

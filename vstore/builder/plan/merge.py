@@ -1,246 +1,353 @@
 """The rules by which one variable of many files becomes one variable of the store."""
 
-import json
-import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from msgspec.structs import replace
 
-from vstore.builder.plan.fit import Piece
-from vstore.builder.plan.timeline import Clash, Timeline, commonest
+from vstore.builder.plan import agreement
+from vstore.builder.plan.agreement import GRIDS_DIFFER, merged_attributes
+from vstore.builder.plan.axes import Axes
+from vstore.builder.plan.overlaps import Overlaps
+from vstore.builder.plan.pieces import Form, Holder, Piece, whole_static
+from vstore.builder.plan.placing import Clash, Placed, Placer
+from vstore.builder.plan.timeline import Timeline, commonest
 from vstore.builder.scan import rows
 from vstore.builder.sources import cf
 from vstore.errors import Problem
-from vstore.schema import dates
-from vstore.schema.catalog import ArrayEntry, Role
-from vstore.schema.records import EXCLUDE, FileRecord, VariableRecord
-from vstore.schema.values import Attrs, join_path
-
-type Holder = tuple[FileRecord, VariableRecord]
-
-_GRIDS_DIFFER = "Grids differ"
-_NAMING_ATTRIBUTES = {
-    *("long_name", "standard_name", "units", "axis", "positive"),
-    *("coordinates", "grid_mapping", "bounds", "climatology", "_Encoding"),
-}
-_PROSE_ATTRIBUTES = {"long_name", "comment", "history", "description", "units"}
+from vstore.schema.catalog import ArrayEntry, Presence, Role
+from vstore.schema.records import FileRecord, VariableRecord
+from vstore.schema.values import Attrs, join_path, plain_attribute
 
 
 class Comparer(Protocol):
-    """Answers what records alone cannot; it is the planner's only way to the files."""
+    """Answers what records alone cannot; it is the planner's only way to the files.
 
-    def differences(self, model: Holder, others: Sequence[Holder], rounding: bool) -> list[str]:
-        """For each of `others`, how its values differ from the model's; '' if they do not."""
+    With `rounding`, values count as equal where float32 explains their difference.
+    """
 
-    def repeats_agree(self, clashes: Sequence[Clash], group: str, name: str) -> list[bool]:
-        """For each clash, whether both files hold the same values in its steps."""
+    def agree(self, pairs: Sequence[Clash], *, rounding: bool = False) -> bool:
+        """Whether the pieces of every pair hold the same values."""
+
+    def differences(self, pairs: Sequence[Clash], *, rounding: bool = False) -> list[str]:
+        """For each pair, how the second's values differ from the first's; '' if they do not."""
 
     def collides(self, pieces: Sequence[Piece], entry: ArrayEntry) -> bool:
         """Whether a real value in one of the files equals a fill value of the array."""
 
 
-def merged_attributes(texts: Iterable[str]) -> Attrs:
-    """The attributes on which files agree; of names and links, the first file's."""
-    merged: Attrs = {}
-    disputed = set()
-    for text in dict.fromkeys(texts):
-        for name, value in json.loads(text).items():
-            if merged.setdefault(name, value) != value and name not in _NAMING_ATTRIBUTES:
-                disputed.add(name)
-    return {name: value for name, value in merged.items() if name not in disputed}
-
-
 @dataclass(frozen=True)
 class Merged:
-    """A variable with its files settled. A static one has one piece."""
+    """A variable with its files settled. Its pieces are in the order of time."""
 
     role: Role
-    dims: tuple[str, ...]
-    shape: tuple[int, ...]
-    time_axis: int | None
+    form: Form
     attrs: Attrs
     pieces: Sequence[Piece]
-    example: str
+    presence: Presence | None = None
+
+    @property
+    def is_expendable(self) -> bool:
+        return _is_expendable(piece.variable for piece in self.pieces)
 
 
-def _describe_grid(variable: VariableRecord) -> str:
-    sizes = ", ".join(f"{d}={n}" for d, n in zip(variable.dims, variable.shape, strict=True))
-    return f"({sizes})"
+def _is_expendable(variables: Iterable[VariableRecord]) -> bool:
+    """A coordinate that does not say where the data is never stops a build."""
+    return all(variable.role == "coordinate" and not variable.places for variable in variables)
 
 
-def _kind(variable: VariableRecord) -> str:
-    if variable.coding.calendar:
-        calendar = variable.coding.calendar
-        return f"dates in the {'standard' if calendar in dates.GREGORIAN else calendar} calendar"
-    return "text" if variable.is_text else "numbers"
+def _distinct(holders: Sequence[Holder]) -> list[Holder]:
+    """One holder for each digest, with the commonest first."""
+    by_digest: dict[str, Holder] = {}
+    for holder in holders:
+        by_digest.setdefault(holder[1].digest, holder)
+    if len(by_digest) == 1:
+        return [holders[0]]
+    model = by_digest.pop(commonest(variable.digest for _, variable in holders))
+    return [model, *by_digest.values()]
 
 
-def _with_one_text_length(holders: Sequence[Holder]) -> Sequence[Holder]:
-    """Writers size and name the last dimension of text for each file's longest string."""
-    if not all(v.dtype == "|S1" and v.dims for _, v in holders):
-        return holders
-    widest = max((v for _, v in holders), key=lambda v: v.shape[-1])
-    return [
-        (
-            file,
-            replace(
-                v, dims=(*v.dims[:-1], widest.dims[-1]), shape=(*v.shape[:-1], widest.shape[-1])
-            ),
-        )
-        for file, v in holders
-    ]
+def _against_first(holders: Sequence[Holder]) -> list[Clash]:
+    model = whole_static(holders[0])
+    return [(model, whole_static(holder)) for holder in holders[1:]]
 
 
-def _mapping_differences(a: Attrs, b: Attrs) -> list[str]:
-    def same(x: object, y: object) -> bool:
-        if isinstance(x, list) and isinstance(y, list):
-            return len(x) == len(y) and all(map(same, x, y))
-        if isinstance(x, int | float) and isinstance(y, int | float):
-            return math.isclose(x, y, rel_tol=2**-23)
-        return x == y
-
-    names = (a.keys() & b.keys()) - _PROSE_ATTRIBUTES
-    return sorted(name for name in names if not same(a[name], b[name]))
-
-
-@dataclass(frozen=True)
+@dataclass
 class Merger:
+    """Of one group."""
+
     group: str
     timeline: Timeline
+    axes: Axes
     on_overlap: str
     comparer: Comparer
     report: Callable[[Problem], None]
+    overlaps: Overlaps
+    left_out: dict[str, str] = field(default_factory=dict)
+    """The coordinates that no one array can hold, each with the reason."""
+    own_values: dict[str, Attrs] = field(default_factory=lambda: defaultdict(dict))
+    """By field, the value that its files give a scalar that is left out."""
 
-    def merge(self, name: str, holders: Sequence[Holder]) -> Merged:
-        holders = _with_one_text_length(holders)
+    def merge(self, name: str, holders: Sequence[Holder]) -> Merged | None:
+        """None for a variable that is left out, or that has only problems."""
+        path = join_path(self.group, name)
+        holders = agreement.in_one_spelling(self._that_count(holders))
         roles = {variable.role for _, variable in holders}
         role: Role = "mapping" if "mapping" in roles else min(roles)
         if role == "mapping":
-            self._check_mappings(name, holders)
-        else:
-            holders = self._agreeing(name, holders)
-        dims, shape, axis = commonest((v.dims, v.shape, v.time_axis) for _, v in holders)
-        attrs = merged_attributes(variable.attrs for _, variable in holders)
-        if len({(v.coding.scale, v.coding.offset, v.coding.time_units) for _, v in holders}) > 1:
-            attrs = {k: value for k, value in attrs.items() if k not in cf.RANGE_ATTRIBUTES}
-        example = holders[0][0].path
-        if model := self._static_model(name, holders, role):
-            file, variable = model
-            piece = Piece(file, variable, 0, 0, 1, variable.layout)
-            return Merged(role, variable.dims, variable.shape, None, attrs, [piece], example)
-        return Merged(role, dims, shape, axis or 0, attrs, self._pieces(name, holders), example)
-
-    def _problem(self, cause: str, file: FileRecord, name: str, found: str, expected: str) -> None:
-        variable = join_path(self.group, name)
-        self.report(
-            Problem(
-                cause=cause,
-                file=file.path,
-                variable=variable,
-                found=found,
-                expected=expected,
-                way_out=EXCLUDE,
-            )
-        )
-
-    def _agreeing(self, name: str, holders: Sequence[Holder]) -> Sequence[Holder]:
-        """The holders whose grid, kind and units are those of most; the rest are reported."""
-        aspects: list[
-            tuple[str, Callable[[VariableRecord], object], Callable[[VariableRecord], str]]
-        ] = [
-            (_GRIDS_DIFFER, lambda v: frozenset(zip(v.dims, v.shape, strict=True)), _describe_grid),
-            ("Variables hold different kinds of values", _kind, _kind),
-            (
-                "Units differ",
-                lambda v: v.units and cf.unit_meaning(v.units),
-                lambda v: f"units {v.units!r}",
-            ),
-        ]
-        for cause, meaning, describe in aspects:
-            meanings = [meaning(variable) for _, variable in holders]
-            # A file that states no units contradicts none.
-            if len(set(meanings) - {""}) < 2:
-                continue
-            usual = commonest(m for m in meanings if m != "")
-            model_file, model = holders[meanings.index(usual)]
-            for (file, variable), found in zip(holders, meanings, strict=True):
-                if found not in (usual, ""):
-                    expected = f"{describe(model)} as in {model_file.path}"
-                    self._problem(cause, file, name, describe(variable), expected)
-            holders = [h for h, m in zip(holders, meanings, strict=True) if m in (usual, "")]
-        return holders
-
-    def _check_mappings(self, name: str, holders: Sequence[Holder]) -> None:
-        """A grid mapping is its attributes; its value is often junk."""
-        usual = commonest(variable.attrs for _, variable in holders)
-        model = json.loads(usual)
-        for file, variable in holders:
-            attrs = model if variable.attrs == usual else json.loads(variable.attrs)
-            for key in _mapping_differences(attrs, model)[:1] if attrs is not model else ():
-                self._problem(_GRIDS_DIFFER, file, name, f"{key}={attrs[key]!r}", repr(model[key]))
-
-    def _static_model(self, name: str, holders: Sequence[Holder], role: Role) -> Holder | None:
-        """The holder to store once, or None if the variable is, or gets to be, along time."""
-        if role == "mapping":
-            return next((h for h in holders if h[1].time_axis is None), None)
-        if not all(variable.digest for _, variable in holders):
+            self._report(agreement.mapping_problems(path, holders))
+            model = next((h for h in holders if h[1].time_axis is None), None)
+            placed = _once(model) if model else self._along_time(name, holders, ())
+            return self._merged(role, agreement.mapping_attributes(holders), placed)
+        is_expendable = _is_expendable(variable for _, variable in holders)
+        holders, problems = agreement.of_one_kind(path, holders)
+        if problems and is_expendable:
+            self._leave_out(name, [], f"{problems[0].file} has {problems[0].found}")
             return None
-        by_digest: dict[str, Holder] = {}
-        for holder in holders:
-            by_digest.setdefault(holder[1].digest, holder)
-        model = by_digest.pop(commonest(variable.digest for _, variable in holders))
-        is_grid = role == "coordinate" and not any(v.follows_time for _, v in holders)
-        others = list(by_digest.values())
-        if not is_grid:
+        self._report(problems)
+        placed = self._place(name, holders, role)
+        attrs = merged_attributes(variable.attrs for _, variable in holders)
+        if not attrs.keys().isdisjoint(cf.RANGE_ATTRIBUTES):
+            codings = {(v.coding.scale, v.coding.offset, v.coding.time_units) for _, v in holders}
+            if len(codings) > 1:
+                attrs = {k: value for k, value in attrs.items() if k not in cf.RANGE_ATTRIBUTES}
+        return self._merged(role, attrs, placed)
+
+    def _report(self, problems: Iterable[Problem]) -> None:
+        for problem in problems:
+            self.report(problem)
+
+    def _merged(self, role: Role, attrs: Attrs, placed: Placed | None) -> Merged | None:
+        if placed is None or not placed.pieces:
+            return None
+        form = commonest(piece.form for piece in placed.pieces)
+        if placed.held is None or form.time_axis is None:
+            return Merged(role, form, attrs, placed.pieces)
+        return Merged(role, form, attrs, placed.pieces, Presence.pack(placed.dims, placed.held))
+
+    def _that_count(self, holders: Sequence[Holder]) -> Sequence[Holder]:
+        """A file of fixed fields gives way to the others, except in its fields and its grid."""
+        timed = [holder for holder in holders if holder[0].times]
+        if len(timed) in (0, len(holders)):
+            return holders
+        along_time = next((holder for holder in timed if not holder[1].digest), None)
+        for file, variable in holders if along_time else ():
+            if not file.times and variable.role == "data":
+                self.report(_lacks_time(file, variable))
+        is_needed = not along_time and any(v.role == "data" or v.places for _, v in holders)
+        return holders if is_needed else timed
+
+    def _place(self, name: str, holders: Sequence[Holder], role: Role) -> Placed | None:
+        """The smallest array that holds the values of all files: with the fewest dimensions."""
+        kinds = {(v.dims, tuple(a.name for a in v.axes)) if v.axes else None: v for _, v in holders}
+        kept = {self.axes.kept_by(name, variable) for variable in kinds.values()}
+        dims = next(iter(kept)) if len(kept) == 1 else None
+        needed = {d for v in kinds.values() for d in self.axes.kept_by(name, v) if d in v.dims}
+        fewest = tuple(dim for dim in self.axes.dims if dim in needed)
+        if any(v.follows_time for v in kinds.values()) and dims is not None:
+            fewest = tuple(d for d in dims if d in needed or d == self.axes.leads)
+        is_field = role == "data" and not all(variable.digest for _, variable in holders)
+        if (dims is None and is_field) or not all(needed <= set(own) for own in kept):
+            return self._with_usual_axes(name, holders, role)
+        if is_field:
+            assert dims is not None
+            return self._along_time(name, holders, dims)
+        choices = list(dict.fromkeys(own for own in (fewest, dims) if own is not None))
+        if all(variable.digest for _, variable in holders):
+            if placed := self._without_time(name, holders, role, choices):
+                return placed
+            if any(v.places or v.is_fixed or not file.times for file, v in holders):
+                return self._refuse_differences(name, holders, choices[-1])
+        if len(choices) > 1:
+            placed = Placer(self.axes, fewest, self.timeline).place(holders, last_wins=False)
+            if self.comparer.agree(placed.clashes):
+                return placed
+        return self._along_time(name, holders, choices[-1])
+
+    def _with_usual_axes(self, name: str, holders: Sequence[Holder], role: Role) -> Placed | None:
+        def describe(variable: VariableRecord) -> str:
+            return f"along {', '.join(self.axes.kept_by(name, variable)) or 'time alone'}"
+
+        cause = "Files differ in the coordinates along which they are joined"
+        path = join_path(self.group, name)
+        usual, problems = agreement.agreeing(path, holders, cause, describe, describe)
+        if _is_expendable(variable for _, variable in holders):
+            self._leave_out(name, [], f"{problems[0].file} has it {problems[0].found}")
+            return None
+        self._report(problems)
+        return self._place(name, usual, role)
+
+    def _without_time(
+        self, name: str, holders: Sequence[Holder], role: Role, choices: Sequence[tuple[str, ...]]
+    ) -> Placed | None:
+        rounding = role == "coordinate" and not any(v.follows_time for _, v in holders)
+        if not any(_is_cut(variable) for _, variable in holders):
+            distinct = _distinct(holders)
+            model = distinct[0][1]
             # Stored alike but for their values, they differ; else only the values can tell.
-            def form(v: VariableRecord) -> object:
-                return v.dtype[1:], v.dims, v.coding
+            must_differ = not rounding and any(
+                (v.dtype[1:], v.dims, v.coding) == (model.dtype[1:], model.dims, model.coding)
+                and not v.is_text
+                for _, v in distinct[1:]
+            )
+            if not must_differ and self.comparer.agree(_against_first(distinct), rounding=rounding):
+                return _once(distinct[0])
+            choices = [dims for dims in choices if dims]
+        for dims in choices:
+            placed = self._place_static(holders, dims)
+            if placed and self.comparer.agree(placed.clashes, rounding=rounding):
+                return placed
+        return None
 
-            if any(form(v) == form(model[1]) and not v.is_text for _, v in others):
-                return None
-            return None if any(self.comparer.differences(model, others, False)) else model
-        found = dict(zip(by_digest, self.comparer.differences(model, others, True), strict=True))
+    def _place_static(self, holders: Sequence[Holder], dims: tuple[str, ...]) -> Placed | None:
+        distinct: dict[object, Holder] = {}
         for file, variable in holders:
-            if difference := found.get(variable.digest):
-                self._problem(_GRIDS_DIFFER, file, name, difference, f"those of {model[0].path}")
-        return model
+            axes = [axis for axis in variable.axes if axis.name in (*dims, *variable.dims)]
+            if variable.time_axis is None and any(axis.by_step for axis in axes):
+                return None
+            labels = tuple(axis.labels for axis in axes if axis.name in dims)
+            distinct.setdefault((variable.digest, labels), (file, variable))
+        return Placer(self.axes, dims, None).place(list(distinct.values()), last_wins=False)
 
-    def _pieces(self, name: str, holders: Sequence[Holder]) -> list[Piece]:
-        runs, clashes = self.timeline.share([file for file, _ in holders])
-        if self.on_overlap == "error":
-            self._check_repeats(name, clashes)
-        boundaries = [number for own in runs.values() for run in own for number in run]
-        together = rows.tiny_steps_per_chunk([variable for _, variable in holders], boundaries)
-        pieces = []
-        for file, record in holders:
-            variable = rows.joined(record, together) if together > 1 else record
-            layout = variable.layout
-            if layout and layout.time_axis is None:
-                layout = replace(layout, time_axis=0)
-            pieces += [Piece(file, variable, *run, layout) for run in runs[file.path]]
-        return sorted(pieces, key=lambda piece: piece.start)
+    def _refuse_differences(
+        self, name: str, holders: Sequence[Holder], dims: tuple[str, ...]
+    ) -> Placed | None:
+        """For a variable that may not gain time, although its files differ."""
+        if dims or any(_is_cut(variable) for _, variable in holders):
+            placed = self._place_static(holders, dims) or _once(holders[0])
+            self._refuse(name, holders, placed.clashes)
+            return placed
+        if all(variable.places == "level" for _, variable in holders):
+            by_field: dict[str, list[Holder]] = defaultdict(list)
+            for holder in holders:
+                for field_name in _fields_at(holder, self.group, name):
+                    by_field[field_name].append(holder)
+            refusals = [self._refuse_whole(name, own) for own in by_field.values()]
+            if not any(refusals):
+                self._leave_out(name, holders, "it differs from variable to variable")
+                return None
+        else:
+            self._refuse_whole(name, holders)
+        return _once(_distinct(holders)[0])
+
+    def _refuse_whole(self, name: str, holders: Sequence[Holder]) -> bool:
+        return self._refuse(name, holders, _against_first(_distinct(holders)))
+
+    def _refuse(self, name: str, holders: Sequence[Holder], clashes: Sequence[Clash]) -> bool:
+        """Report every file whose values are those of a piece that differs; say if there is one."""
+        rounding = all(variable.role == "coordinate" for _, variable in holders)
+        differences = self.comparer.differences(clashes, rounding=rounding)
+        found = {
+            lost.variable.digest: (difference, kept.file)
+            for (kept, lost), difference in zip(clashes, differences, strict=True)
+            if difference
+        }
+        for file, variable in holders:
+            if variable.digest in found:
+                difference, model = found[variable.digest]
+                expected = "the same at each step" if model is file else f"those of {model.path}"
+                path = join_path(self.group, name)
+                problem = agreement.problem(GRIDS_DIFFER, file.path, path, difference, expected)
+                self.report(_reworded(problem, name, file, variable))
+        return bool(found)
+
+    def _along_time(
+        self, name: str, holders: Sequence[Holder], dims: tuple[str, ...]
+    ) -> Placed | None:
+        holders = [holder for holder in holders if holder[0].times]
+        placer = Placer(self.axes, dims, self.timeline)
+        placed = placer.place(holders, last_wins=self.on_overlap == "last")
+        if self.on_overlap != "error":
+            self.overlaps.drop(c for c in placed.clashes if c[1].variable.role == "data")
+        elif placed.clashes and _is_expendable(variable for _, variable in holders):
+            if not self.comparer.agree(placed.clashes):
+                self._leave_out(name, holders, "files of the same time differ in it")
+                return None
+        elif placed.clashes:
+            self._check_repeats(name, placed.clashes)
+        return Placed(_with_tiny_steps_joined(placed.pieces), [], dims, placed.held)
 
     def _check_repeats(self, name: str, clashes: Sequence[Clash]) -> None:
         """Files of different variables may each carry an equal side variable."""
-
-        def fields(file: FileRecord) -> set[tuple[str, str]]:
-            return {
-                (path, field)
-                for path, group in file.groups.items()
-                for field, variable in group.variables.items()
-                if variable.role == "data" and not variable.digest
-            }
-
-        shared = []
+        repeats: list[Clash] = []
+        shared: list[Clash] = []
         for clash in clashes:
-            mine, theirs = fields(clash.file), fields(clash.owner)
-            if mine <= theirs or theirs <= mine:
-                self.report(clash.problem())
-            else:
-                shared.append(clash)
-        agree = self.comparer.repeats_agree(shared, self.group, name)
-        for clash, same in zip(shared, agree, strict=True):
-            if not same:
-                self.report(clash.problem(join_path(self.group, name)))
+            (repeats if self.overlaps.is_repeat(clash) else shared).append(clash)
+        self._report(self.overlaps.problems(repeats))
+        differences = self.comparer.differences(shared)
+        unequal = [clash for clash, found in zip(shared, differences, strict=True) if found]
+        self._report(self.overlaps.problems(unequal, join_path(self.group, name)))
+
+    def _leave_out(self, name: str, holders: Sequence[Holder], reason: str) -> None:
+        """A scalar becomes an attribute of each field whose files agree on it."""
+        self.left_out[name] = reason
+        values: dict[str, set[object]] = defaultdict(set)
+        for holder in holders:
+            variable, value = holder[1], None
+            if variable.values and variable.digest and not variable.dims:
+                stored = variable.values.unpack(variable.dtype)
+                if not variable.coding.time_units:
+                    value = (stored if variable.is_text else variable.coding.decode(stored)).item()
+            for field_name in _fields_at(holder, self.group, name):
+                values[field_name].add(value)
+        for field_name, own in values.items():
+            if len(own) == 1 and None not in own:
+                self.own_values[field_name][name] = plain_attribute(own.pop())
+
+
+def _once(holder: Holder) -> Placed:
+    return Placed([whole_static(holder)], [], ())
+
+
+def _is_cut(variable: VariableRecord) -> bool:
+    """Whether the store has other dimensions for it than the file may have, without time."""
+    has_axis = bool(variable.axes) and any(axis.name in variable.dims for axis in variable.axes)
+    return has_axis or variable.time_axis is not None
+
+
+def _fields_at(holder: Holder, group: str, name: str) -> list[str]:
+    """The fields of a file that name a coordinate or, if none does, all of them."""
+    variables = holder[0].groups[group].variables
+    fields = {own: variable for own, variable in variables.items() if variable.role == "data"}
+    naming = [own for own, v in fields.items() if name in cf.coordinates_in(v.attrs)]
+    return naming or list(fields)
+
+
+def _lacks_time(file: FileRecord, variable: VariableRecord) -> Problem:
+    if file.no_time:
+        return replace(file.no_time, file=file.path)
+    return Problem(
+        cause="Files differ in whether a variable has time",
+        file=file.path,
+        variable=variable.source,
+        found="no time, which other files give it",
+        way_out="Name it in --static too, or leave the files out with --exclude.",
+    )
+
+
+def _reworded(problem: Problem, name: str, file: FileRecord, variable: VariableRecord) -> Problem:
+    """Not every difference is another grid, and some have a better way out than leaving it."""
+    if variable.role == "data" and file.no_time and not variable.is_fixed:
+        return replace(file.no_time, file=file.path)
+    if variable.is_fixed:
+        way_out = "Take the variable out of --static, or leave the files out with --exclude."
+        return replace(problem, cause="Fixed fields differ", way_out=way_out)
+    if variable.role == "data":
+        return replace(problem, cause="Fixed fields differ")
+    if variable.places == "levels" or (variable.places == "level" and not variable.dims):
+        way_out = f"Join the files along it with --stack {name}, or leave them out with --exclude."
+        return replace(problem, cause=f"{GRIDS_DIFFER} in {name}", way_out=way_out)
+    return problem
+
+
+def _with_tiny_steps_joined(pieces: list[Piece]) -> list[Piece]:
+    if not pieces or not all(piece.variable.is_contiguous and not piece.spans for piece in pieces):
+        return pieces
+    boundaries = [number for p in pieces for number in (p.first, p.start, p.count)]
+    together = rows.tiny_steps_per_chunk([piece.variable for piece in pieces], boundaries)
+    if together == 1:
+        return pieces
+    joined = [rows.joined(piece.variable, together) for piece in pieces]
+    return [replace(p, variable=v, layout=v.layout) for p, v in zip(pieces, joined, strict=True)]

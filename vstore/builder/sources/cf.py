@@ -1,5 +1,6 @@
 """What CF attributes mean: packing, missing values, units and the roles of variables."""
 
+import json
 import math
 import re
 from collections import Counter
@@ -13,12 +14,25 @@ from vstore.builder.sources.source import FileVariable
 from vstore.schema import dates, time_units
 from vstore.schema.catalog import Role
 from vstore.schema.layout import Coding
-from vstore.schema.records import UnfitFileError
+from vstore.schema.records import Placing, UnfitFileError
 from vstore.schema.values import Attrs, join_path, lineage
 
 CODING_ATTRIBUTES = ("_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigned")
 RANGE_ATTRIBUTES = ("valid_min", "valid_max", "valid_range", "actual_range")
 
+START_NAMES = (
+    *("forecast_reference_time", "reference_time", "reftime", "ref_time", "init_time", "init"),
+    *("initial_time", "initialization_time", "forecast_initial_time", "analysis_time", "run"),
+)
+LEAD_NAMES = (
+    *("forecast_period", "step", "lead", "lead_time", "leadtime", "prediction_timedelta"),
+    *("forecast_hour", "forecast_time", "time_offset"),
+)
+MEMBER_NAMES = ("realization", "number", "member", "ensemble_member", "ensemble", "ens")
+"""For each part of a forecast: its standard name, then the names that producers give it."""
+
+_LEVEL_NAMES = ("lev", "level", "plev", "height", "depth", "altitude", "pressure")
+_LEVEL_STANDARD_NAMES = ("height", "depth", "altitude", "air_pressure", "model_level_number")
 _DEFAULT_FILLS = {
     "i1": -127,
     "u1": 255,
@@ -52,12 +66,35 @@ _UNIT_SYNONYMS = {
     "degrees_east": "degree_east degree_e degrees_e degreee degreese",
 }
 _UNIT_SYMBOLS = {word: symbol for symbol, words in _UNIT_SYNONYMS.items() for word in words.split()}
+_PLAIN_NUMBERS = ("-", "~", "0-1", "0 - 1", "dimensionless", "unitless", "fraction", "none")
+_UNIT_HABITS = {
+    r"(?:\bdeg(?:rees?)?|°)[ _]?(?:C|celsius)\b": "degC",
+    r"(?:\bdeg(?:rees?)?|°)[ _]?(?:K|kelvin)\b": "K",
+    r"\bdeg(?:rees?)?[ _]?(?:N|north)\b": "degrees_north",
+    r"\bdeg(?:rees?)?[ _]?(?:E|east)\b": "degrees_east",
+    r"\bmb\b": "hPa",
+    r"\bdbz\b": "dBZ",
+    r"\bpsu\b": "psu",
+}
 _UNIT_TERM = re.compile(r"(/?)\s*([^\W\d]+|%|°\w)(?:\^|\*\*)?([+-]?\d+)?[\s.*]*")
+
+
+def tidy_units(units: str) -> str:
+    """Without the habits of producers that UDUNITS does not know, or takes for something else."""
+    units = units.strip()
+    if units[:1] + units[-1:] in ("[]", "()") and not re.search(r"[][()]", units[1:-1]):
+        units = units[1:-1].strip()
+    if units.lower() in _PLAIN_NUMBERS:
+        return "1"
+    for pattern, symbol in _UNIT_HABITS.items():
+        units = re.sub(pattern, symbol, units, flags=re.IGNORECASE)
+    return units
 
 
 @lru_cache(maxsize=1024)
 def unit_meaning(units: str) -> str:
     """One spelling for `kg m-2`, `kg/m^2` and `kg m**-2`. Other forms stand for themselves."""
+    units = tidy_units(units)
     if _UNIT_TERM.sub("", units):
         return " ".join(units.split())
     powers: Counter[str] = Counter()
@@ -128,7 +165,7 @@ def default_fill(variable: FileVariable) -> Any:
     """NetCDF's default fill as a stored value, for a variable that declares no `_FillValue`."""
     assert variable.dtype is not None
     default = _DEFAULT_FILLS.get(variable.dtype.str[1:])
-    if default is None or "_FillValue" in variable.attrs:
+    if default is None or "_FillValue" in variable.attrs or not variable.has_default_fill:
         return None
     return _as_stored(default, variable)
 
@@ -187,7 +224,37 @@ def geographic_axis(variable: FileVariable) -> bool:
     )
 
 
-def _find(variables: dict[str, FileVariable], group: str, names: Iterable[str]) -> list[str]:
+def is_one_of(names: tuple[str, ...], name: str, attrs: Attrs) -> bool:
+    """Whether a variable has the first of `names` as its standard name, or is called by any."""
+    return str(attrs.get("standard_name")) == names[0] or name.lower() in names
+
+
+def placing(variable: FileVariable, is_dimension: bool) -> Placing:
+    """How a coordinate says where the data is, if it does."""
+    standard_name, axis = variable.text("standard_name"), variable.text("axis")
+    is_projected = standard_name.startswith(("projection_", "grid_l")) or axis in ("X", "Y")
+    if is_projected or geographic_axis(variable):
+        return "grid"
+    is_vertical = (
+        axis == "Z"
+        or "positive" in variable.attrs
+        or standard_name in _LEVEL_STANDARD_NAMES
+        or variable.name.lower() in _LEVEL_NAMES
+        or unit_meaning(variable.text("units")) in ("Pa1", "hPa1")
+    )
+    if is_dimension:
+        is_member = is_one_of(MEMBER_NAMES, variable.name, variable.attrs)
+        return "levels" if is_vertical or is_member else "grid"
+    return "level" if is_vertical else ""
+
+
+@lru_cache(maxsize=1024)
+def coordinates_in(attrs: str) -> frozenset[str]:
+    """The names in the `coordinates` of a record's attributes."""
+    return frozenset(str(json.loads(attrs).get("coordinates", "")).split())
+
+
+def find(variables: dict[str, FileVariable], group: str, names: Iterable[str]) -> list[str]:
     """The paths of names as CF resolves them: absolute, or in the nearest group that has them."""
     found = []
     for name in names:
@@ -199,29 +266,36 @@ def _find(variables: dict[str, FileVariable], group: str, names: Iterable[str]) 
 
 def named_by(variables: dict[str, FileVariable], variable: FileVariable, *keys: str) -> list[str]:
     words = (word for key in keys for word in variable.text(key).split())
-    return _find(variables, variable.group, words)
+    return find(variables, variable.group, words)
 
 
-def companions(variables: dict[str, FileVariable], variable: FileVariable) -> list[str]:
-    """The variables that `variable` needs to be understood."""
-    keys = ("coordinates", "bounds", "climatology", "grid_mapping")
-    located = [
-        other.path
-        for other in variables.values()
-        if other.dims and set(other.dims) <= set(variable.dims) and geographic_axis(other)
-        if other.group in lineage(variable.group)
-    ]
-    return [
-        *_find(variables, variable.group, variable.dims),
-        *named_by(variables, variable, *keys),
-        *located,
-    ]
+def with_companions(variables: dict[str, FileVariable], paths: Iterable[str]) -> set[str]:
+    """These variables, and all that they need to be understood."""
+    geographic = [v for v in variables.values() if v.dims and geographic_axis(v)]
+    pending, found = list(paths), set()
+    while pending:
+        if (path := pending.pop()) in found:
+            continue
+        found.add(path)
+        variable = variables[path]
+        # The form is "a: hyam b: hybm", where only the words without a colon name variables.
+        terms = re.sub(r"\S+?:", " ", variable.text("formula_terms")).split()
+        pending += find(variables, variable.group, [*variable.dims, *terms])
+        pending += named_by(
+            variables, variable, "coordinates", "bounds", "climatology", "grid_mapping"
+        )
+        pending += [
+            other.path
+            for other in geographic
+            if set(other.dims) <= set(variable.dims) and other.group in lineage(variable.group)
+        ]
+    return found
 
 
 def roles(variables: dict[str, FileVariable], groups: dict[str, Attrs]) -> dict[str, Role]:
     coordinates, mappings = set(), set()
     for path, attrs in groups.items():
-        coordinates.update(_find(variables, path, str(attrs.get("coordinates", "")).split()))
+        coordinates.update(find(variables, path, str(attrs.get("coordinates", "")).split()))
     for path, variable in variables.items():
         coordinates.update(named_by(variables, variable, "coordinates", "bounds", "climatology"))
         if variable.name in variable.dims or geographic_axis(variable):
@@ -231,7 +305,7 @@ def roles(variables: dict[str, FileVariable], groups: dict[str, Attrs]) -> dict[
         # The long form is "crs: x y", where only the words with a colon name mappings.
         words = variable.text("grid_mapping").split()
         named = [word for word in words if word.endswith(":")] or words
-        mappings.update(_find(variables, variable.group, named))
+        mappings.update(find(variables, variable.group, named))
     mappings = {path for path in mappings if len(variables[path].dims) < 2}
     return {
         path: "mapping" if path in mappings else "coordinate" if path in coordinates else "data"

@@ -2,13 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 from msgspec.structs import replace
 
-from vstore.builder.plan.fit import NO_TIME, Piece, keeps_stored_values
+from vstore.builder.plan.fit import NO_TIME, keeps_stored_values
+from vstore.builder.plan.pieces import Piece
 from vstore.builder.sources.opening import open_scanned
 from vstore.builder.sources.source import SLAB_BYTES, Source
 from vstore.schema.catalog import ArrayEntry
@@ -31,8 +33,29 @@ class Held:
         return cls(replace(file, times={}, groups={}), replace(variable, table=None))
 
 
+@contextmanager
+def _source_of(root: Location, pieces: Sequence[Piece]) -> Iterator[Source | None]:
+    """The one file of these pieces, unless their records have kept the values."""
+    if all(piece.variable.values for piece in pieces):
+        yield None
+    else:
+        with open_scanned(root, pieces[0].file) as source:
+            yield source
+
+
+def read_piece(
+    source: Source | None, piece: Piece, dims: tuple[str, ...], space: Sequence[slice]
+) -> Array:
+    """The stored values that a piece has for `space`, a box of an array with `dims`; time first."""
+    steps = slice(piece.first, piece.first + piece.count)
+    if not piece.spans:
+        return read_steps(source, piece.variable, steps, dims, space)
+    values = read_steps(source, piece.variable, steps, *piece.take(dims, space))
+    return values.reshape(piece.count, *(part.stop - part.start for part in space))
+
+
 def read_steps(
-    source: Source,
+    source: Source | None,
     variable: VariableRecord,
     steps: slice,
     dims: tuple[str, ...],
@@ -43,12 +66,21 @@ def read_steps(
     wanted = [space[axis] for axis in axis_order(dims, variable.dims)]
     if variable.time_axis is not None:
         wanted.insert(variable.time_axis, steps)
+    if source is None:
+        assert variable.values is not None
+        shape = variable.values.shape
+    else:
+        shape = source.variables[variable.source].shape
     # Text may be shorter here than in other files.
     present = [
         slice(min(part.start, size), min(part.stop, size))
-        for part, size in zip(wanted, source.variables[variable.source].shape, strict=True)
+        for part, size in zip(wanted, shape, strict=True)
     ]
-    values = source.read(variable.source, present)
+    if source is None:
+        assert variable.values is not None
+        values = np.asarray(variable.values.unpack(variable.dtype)[tuple(present) or ...])
+    else:
+        values = source.read(variable.source, present)
     if present != wanted:
         padded = np.zeros([part.stop - part.start for part in wanted], values.dtype)
         padded[tuple(slice(0, size) for size in values.shape)] = values
@@ -95,6 +127,10 @@ class CopyJob:
     pieces: Sequence[Piece]
 
 
+def shared_box(a: Sequence[slice], b: Sequence[slice]) -> list[slice]:
+    return [slice(max(x.start, y.start), min(x.stop, y.stop)) for x, y in zip(a, b, strict=True)]
+
+
 def copy_chunks(job: CopyJob) -> list[tuple[int, int, bytes]]:
     """Row, column and bytes of each wanted chunk."""
     entry, layout = job.entry, job.entry.layout
@@ -105,19 +141,20 @@ def copy_chunks(job: CopyJob) -> list[tuple[int, int, bytes]]:
         slice(part.start * side, min(part.stop * side, size))
         for part, side, size in zip(job.box, sides, (entry.steps, *entry.shape), strict=True)
     )
-    inside = tuple(slice(0, part.stop - part.start) for part in space)
-    for _, alike in itertools.groupby(job.pieces, lambda piece: piece.file.path):
+    by_file = sorted(job.pieces, key=lambda piece: piece.file.path)
+    for _, alike in itertools.groupby(by_file, lambda piece: piece.file.path):
         pieces = list(alike)
-        with open_scanned(job.root, pieces[0].file) as source:
+        with _source_of(job.root, pieces) as source:
             for piece in pieces:
-                in_file = slice(piece.first, piece.first + piece.count)
-                stored = read_steps(source, piece.variable, in_file, layout.dims, space)
+                own = (
+                    shared_box(piece.box(layout.dims, entry.shape), space) if piece.spans else space
+                )
+                stored = read_piece(source, piece, layout.dims, own)
                 values, missing = _converted(stored, piece.variable, entry)
                 if missing.any():
                     values[missing] = blank
-                block[(slice(piece.start - steps.start, piece.stop - steps.start), *inside)] = (
-                    values
-                )
+                parts = zip((slice(piece.start, piece.stop), *own), (steps, *space), strict=True)
+                block[tuple(slice(a.start - b.start, a.stop - b.start) for a, b in parts)] = values
     return list(entry.encode_box(job.box, block, job.wanted))
 
 
@@ -125,22 +162,32 @@ def slab_cells(variable: VariableRecord) -> int:
     return SLAB_BYTES // np.dtype(variable.dtype).itemsize
 
 
+def _slabs(piece: Piece) -> Iterator[tuple[slice, list[slice]]]:
+    """Cover a piece with boxes of its array that fit in memory: steps, and the rest."""
+    box = [slice(piece.start, piece.stop), *piece.box(piece.form.dims, piece.form.shape)]
+    for slab in boxes([part.stop - part.start for part in box], slab_cells(piece.variable)):
+        steps, *space = (
+            slice(part.start + own.start, part.start + own.stop)
+            for part, own in zip(box, slab, strict=True)
+        )
+        yield steps, space
+
+
 @dataclass(frozen=True)
 class CollisionJob:
     root: Location
-    held: Held
-    steps: slice
+    piece: Piece
     entry: ArrayEntry
 
 
 def has_collision(job: CollisionJob) -> bool:
-    variable, first = job.held.variable, job.steps.start
-    count = 1 if variable.time_axis is None else job.steps.stop - first
-    with open_scanned(job.root, job.held.file) as source:
-        for steps, *space in boxes((count, *variable.shape), slab_cells(variable)):
-            in_file = slice(first + steps.start, first + steps.stop)
-            stored = read_steps(source, variable, in_file, variable.dims, space)
-            values, missing = _converted(stored, variable, job.entry)
+    piece = job.piece
+    if piece.variable.time_axis is None:
+        piece = piece.part(piece.start, piece.start + 1)
+    with _source_of(job.root, [piece]) as source:
+        for steps, space in _slabs(piece):
+            stored = read_piece(source, piece.part(steps.start, steps.stop), piece.form.dims, space)
+            values, missing = _converted(stored, piece.variable, job.entry)
             if (job.entry.coding.missing(values) & ~missing).any():
                 return True
     return False
@@ -148,29 +195,25 @@ def has_collision(job: CollisionJob) -> bool:
 
 @dataclass(frozen=True)
 class ComparisonJob:
-    """`runs` pair steps: the first in the model, the first in the other, and their number."""
+    """Each pair is a piece of one file, the model, and a piece of another for the same place."""
 
     root: Location
-    model: Held
-    other: Held
-    runs: Sequence[tuple[int, int, int]]
-    rounding: bool = False
+    pairs: Sequence[tuple[Piece, Piece]]
+    rounding: bool
 
 
 def difference(job: ComparisonJob) -> str:
     """The first value in which the other differs from the model; '' if there is none."""
-    model, other = job.model.variable, job.other.variable
-    with open_scanned(job.root, job.model.file) as a, open_scanned(job.root, job.other.file) as b:
-        for in_model, in_other, count in job.runs:
-            for steps, *space in boxes((count, *model.shape), slab_cells(model)):
+    models, others = zip(*job.pairs, strict=True)
+    with _source_of(job.root, models) as a, _source_of(job.root, others) as b:
+        for model, other in job.pairs:
+            for steps, space in _slabs(model):
                 expected, found = (
                     physical(
-                        read_steps(
-                            s, v, slice(at + steps.start, at + steps.stop), model.dims, space
-                        ),
-                        v.coding,
+                        read_piece(source, p.part(steps.start, steps.stop), model.form.dims, space),
+                        p.variable.coding,
                     )
-                    for s, v, at in ((a, model, in_model), (b, other, in_other))
+                    for source, p in ((a, model), (b, other))
                 )
                 differs = unequal(found, expected)
                 if (

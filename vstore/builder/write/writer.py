@@ -2,17 +2,18 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from dataclasses import replace as changed
+from itertools import chain
 
 import numpy as np
 from msgspec.structs import replace
 
-from vstore.builder.plan.planner import Plan
+from vstore.builder.plan.arrays import Plan
+from vstore.builder.plan.pieces import Piece
 from vstore.builder.sources.source import SLAB_BYTES
 from vstore.builder.workers import Workers
 from vstore.builder.write import values
-from vstore.builder.write.pages import PagePlan, pages_of, pieces_within, referenced_bytes
-from vstore.builder.write.values import CopyJob, Held
+from vstore.builder.write.pages import PagePlan, pages_of, referenced_bytes
+from vstore.builder.write.values import CopyJob, shared_box
 from vstore.processes.progress import tracked
 from vstore.schema.catalog import (
     INDEX,
@@ -24,7 +25,7 @@ from vstore.schema.catalog import (
     PageEntry,
     decode_record,
 )
-from vstore.schema.codecs import encode_chunk, format_version, group_document
+from vstore.schema.codecs import format_version, group_document
 from vstore.schema.records import FileRecord
 from vstore.schema.values import Array, Fingerprint, Ints, boxes, join_path, signature
 from vstore.storage.commits import Draft, RecordArray
@@ -52,6 +53,28 @@ class _OpenPage:
 
 def _form(entry: ArrayEntry) -> object:
     return entry.layout, entry.coding, entry.shape
+
+
+def _is_unchanged(
+    table: Array, files: Sequence[Fingerprint], before: Array, held_files: Sequence[Fingerprint]
+) -> Array:
+    """Where the store has a reference already, to the same bytes of the same file."""
+    number_of = {file: number for number, file in enumerate(files)}
+    # The last two serve for MISSING and NATIVE, which count from the end.
+    renumbered = np.array([*(number_of.get(file, MISSING) for file in held_files), NATIVE, MISSING])
+    same_bytes = (before[..., 1:] == table[..., 1:]).all(axis=-1)
+    return np.asarray(same_bytes & (renumbered[before[..., 0]] == table[..., 0]))
+
+
+def _meets(piece: Piece, entry: ArrayEntry, columns: Sequence[slice]) -> bool:
+    """Whether the piece has values in a box of the chunk grid."""
+    if not piece.spans:
+        return True
+    sides = zip(columns, entry.layout.chunks, strict=True)
+    cells = [slice(part.start * side, part.stop * side) for part, side in sides]
+    return all(
+        s.start < s.stop for s in shared_box(piece.box(entry.layout.dims, entry.shape), cells)
+    )
 
 
 class Writer:
@@ -137,9 +160,11 @@ class Writer:
         page = _OpenPage(path, number, plan, files, table)
         self._open.append(page)
         before = np.full_like(table, MISSING)
+        held_files: Sequence[Fingerprint] = ()
         if slot := self._pages[path][number].slot:
-            held = self._index.get(slot, Page).table.unpack()
-            before.reshape(-1, 3)[: len(held)] = held
+            held = self._index.get(slot, Page)
+            before.reshape(-1, 3)[: held.table.shape[0]] = held.table.unpack()
+            held_files = held.files
         entry = plan.array.fit.entry
         vacated = np.argwhere((table[..., 0] == MISSING) & (before[..., 0] != MISSING))
         self._draft.set(
@@ -148,7 +173,7 @@ class Writer:
                 for row, column in vacated.tolist()
             }
         )
-        self._write_references(page)
+        self._write_references(page, _is_unchanged(table, files, before, held_files))
         native = table[..., 0] == NATIVE
         kept = native & (before[..., :2] == table[..., :2]).all(axis=-1)
         table[..., 2][kept] = before[..., 2][kept]
@@ -165,27 +190,41 @@ class Writer:
                 self._statics[id(plan.array.fit), number] = page
             self._jobs += [(page, job) for job in self._copy_jobs(plan, native & ~kept)]
 
-    def _write_references(self, page: _OpenPage) -> None:
+    def _write_references(self, page: _OpenPage, is_unchanged: Array) -> None:
+        """File by file, and for each only the box of the grid that holds its chunks."""
         entry = page.plan.array.fit.entry
         layout = entry.layout
-        for number, file in enumerate(page.files):
-            rows = np.flatnonzero((page.table[..., 0] == number).any(axis=1))
-            lines = page.table[rows[0] : rows[-1] + 1].reshape(-1, *entry.grid, 3)
-            lines = layout.storage_order(lines)
-            corner = layout.with_time(page.plan.rows[rows[0]], [0] * len(entry.grid))
-            self._draft.refer(page.path, file, corner, lines[..., 1:], lines[..., 0] == number)
+        table = page.table.reshape(len(page.table), *entry.grid, 3)
+        numbers = np.where(is_unchanged.reshape(table.shape[:-1]), MISSING, table[..., 0])
+        places = np.argwhere(numbers >= 0)
+        if not len(places):
+            return
+        owners = numbers[numbers >= 0]
+        order = np.argsort(owners, kind="stable")
+        owners, firsts = np.unique(owners[order], return_index=True)
+        lows = np.minimum.reduceat(places[order], firsts).tolist()
+        highs = (np.maximum.reduceat(places[order], firsts) + 1).tolist()
+        for number, low, high in zip(owners.tolist(), lows, highs, strict=True):
+            box = tuple(map(slice, low, high))
+            ranges = layout.storage_order(table[box][..., 1:])
+            chosen = layout.storage_order(numbers[box] == number)
+            corner = layout.with_time(page.plan.rows[low[0]], low[1:])
+            self._draft.refer(page.path, page.files[number], corner, ranges, chosen)
 
     def _write_values(self, page: _OpenPage, given: Array, wanted: Array) -> None:
-        layout = page.plan.array.fit.entry.layout
-        chunks = []
-        for row in np.flatnonzero(wanted) + page.plan.rows.start:
-            part = given[row * layout.time_chunk : (row + 1) * layout.time_chunk]
-            padded = np.pad(part, (0, layout.time_chunk - len(part)))
-            chunks.append((int(row), 0, encode_chunk(layout, padded)))
-        self._store_chunks(page, chunks)
+        entry = page.plan.array.fit.entry
+        layout = entry.layout
+        wanted = wanted.reshape(len(wanted), *entry.grid)
+        sides = np.multiply(wanted.shape, (layout.time_chunk, *layout.chunks))
+        block = np.full(sides, "" if given.dtype.kind == "O" else 0, given.dtype)
+        values = given[page.plan.steps]
+        block[tuple(slice(0, size) for size in values.shape)] = values
+        box = [slice(page.plan.rows.start, page.plan.rows.stop), *(slice(0, n) for n in entry.grid)]
+        self._store_chunks(page, list(entry.encode_box(box, block, wanted)))
 
     def _copy_jobs(self, plan: PagePlan, wanted: Array) -> Iterator[CopyJob]:
-        entry = plan.array.fit.entry
+        fit = plan.array.fit
+        entry = fit.entry
         chunk = entry.layout.time_chunk
         limit = min(_CHUNKS_PER_JOB, max(1, SLAB_BYTES // entry.layout.chunk_bytes))
         edges = np.flatnonzero(np.diff(wanted.any(axis=1), prepend=False, append=False)).tolist()
@@ -196,11 +235,11 @@ class Writer:
                     continue
                 rows = slice(plan.rows[first] + box[0].start, plan.rows[first] + box[0].stop)
                 steps = slice(rows.start * chunk, rows.stop * chunk)
-                pieces = []
-                for piece in pieces_within(plan.pieces, steps):
-                    held = Held.of(piece.file, piece.variable)
-                    part = piece.part(steps.start, steps.stop)
-                    pieces.append(changed(part, file=held.file, variable=held.variable))
+                pieces = [
+                    p.part(steps.start, steps.stop).light()
+                    for p in fit.within(steps)
+                    if _meets(p, entry, box[1:])
+                ]
                 yield CopyJob(self._root, entry, (rows, *box[1:]), run[box], pieces)
 
     def _store_chunks(self, page: _OpenPage, chunks: Sequence[tuple[int, int, bytes]]) -> None:
@@ -210,8 +249,16 @@ class Writer:
             page.table[row - page.plan.rows.start, column, 2] = len(data)
 
     def _close_pages(self) -> None:
-        jobs = ((page, job, job.pieces[0].file) for page, job in self._jobs)
-        for page, chunks in self._workers.map_files(values.copy_chunks, jobs):
+        kept, remote = [], []
+        for page, job in self._jobs:
+            if unkept := next((p for p in job.pieces if not p.variable.values), None):
+                remote.append((page, job, unkept.file))
+            else:
+                kept.append((page, job))
+        for page, chunks in chain(
+            ((page, values.copy_chunks(job)) for page, job in kept),
+            self._workers.map_files(values.copy_chunks, remote) if remote else (),
+        ):
             for target in (page, *page.twins):
                 self._store_chunks(target, chunks)
         for page in self._open:

@@ -1,0 +1,233 @@
+"""The plan: the Zarr arrays and groups of the store, and laying merged variables out in them."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+
+import numpy as np
+
+from vstore.builder.plan.agreement import merged_attributes
+from vstore.builder.plan.axes import Axes
+from vstore.builder.plan.fit import Fit
+from vstore.builder.plan.merge import Merged
+from vstore.builder.plan.pieces import Form
+from vstore.builder.plan.timeline import Timeline
+from vstore.errors import Problem
+from vstore.schema.catalog import (
+    SEGMENTS_GROUP,
+    STEPS_PER_ORIGIN,
+    VALID_TIME,
+    ArrayEntry,
+    Axis,
+    Group,
+    Segment,
+    Variable,
+)
+from vstore.schema.layout import Coding, native_layout
+from vstore.schema.records import DISPLACED
+from vstore.schema.timeaxis import TimeAxis
+from vstore.schema.values import Array, Attrs, Ints, join_path, signature
+
+type Fits = dict[str, tuple[list[Fit], str]]
+"""By variable: its arrays, and the reason for any copies or segments."""
+
+
+@dataclass(frozen=True)
+class ArrayPlan:
+    """One Zarr array: pieces of files, or the `values` of a coordinate, with time first."""
+
+    fit: Fit
+    time_dim: str
+    attrs: Attrs
+    values: Array | None = None
+
+
+@dataclass
+class Plan:
+    groups: dict[str, Group] = field(default_factory=dict)
+    group_attrs: dict[str, Attrs] = field(default_factory=dict)
+    """Of every Zarr group, those of segments included."""
+    arrays: dict[str, ArrayPlan] = field(default_factory=dict)
+    problems: dict[Problem, None] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    def report(self, problem: Problem) -> None:
+        self.problems[problem] = None
+
+
+@dataclass(frozen=True)
+class MergedGroup:
+    attrs: Attrs
+    timeline: Timeline
+    axes: Axes
+    variables: dict[str, Merged]
+    left_out: frozenset[str] = frozenset()
+
+    @property
+    def has_time(self) -> bool:
+        return any(variable.form.time_axis is not None for variable in self.variables.values())
+
+
+def is_side(variable: Merged) -> bool:
+    return variable.form.time_axis is None or all(p.variable.is_small for p in variable.pieces)
+
+
+def _dates(axis: TimeAxis, ticks: Array, dims: tuple[str, ...], attrs: Attrs) -> ArrayPlan:
+    """`dims` names the dimensions of `ticks`, of which time is the first."""
+    values, units = TimeAxis(ticks, axis.tick_ns, axis.calendar).encoded()
+    layout = native_layout(values.dtype, dims[1:], ticks.shape[1:], 0)
+    coding = Coding(time_units=units, calendar=axis.calendar)
+    return ArrayPlan(
+        Fit(ArrayEntry(layout, coding, len(ticks), ticks.shape[1:]), ()), dims[0], attrs, values
+    )
+
+
+def _coordinates(group: MergedGroup, steps: slice, time_attrs: Attrs) -> dict[str, ArrayPlan]:
+    """The coordinates that the store computes, for some of its steps."""
+    axis, dim, axes = group.timeline.axis, group.timeline.dim, group.axes
+    arrays = {}
+    if group.has_time:
+        arrays[dim] = _dates(axis, axis.ticks[steps], (dim,), time_attrs)
+    for name, labels in (axes.dims | axes.scalars).items():
+        values, attrs = labels.encoded()
+        dims, shape = ((name,), values.shape) if name in axes.dims else ((), ())
+        entry = ArrayEntry(native_layout(values.dtype, dims, shape, None), Coding(), 1, shape)
+        attrs = without_names(attrs, group.left_out)
+        arrays[name] = ArrayPlan(Fit(entry, ()), dim, attrs, values.reshape(1, *shape))
+    if axes.leads and group.has_time:
+        leads = np.array(axes.dims[axes.leads].labels) // axis.tick_ns
+        ticks = axis.ticks[steps, None] + leads
+        arrays[VALID_TIME] = _dates(axis, ticks, (dim, axes.leads), {"standard_name": "time"})
+    return arrays
+
+
+def without_names(attrs: Attrs, absent: frozenset[str]) -> Attrs:
+    """Attributes that do not name the variables that the store lacks."""
+    kept = dict(attrs)
+    for key in ("coordinates", "bounds", "climatology") if absent else ():
+        names = str(attrs.get(key, "")).split()
+        if not absent.isdisjoint(names):
+            kept[key] = " ".join(name for name in names if name not in absent)
+            if not kept[key]:
+                del kept[key]
+    return kept
+
+
+def _origins(variable: Merged) -> Ints:
+    lines = []
+    for piece in variable.pieces:
+        # Spans along dimensions that only the file has say which of its fields is meant.
+        origin = piece.file.content, piece.variable.source, variable.form.dims, *piece.spans
+        for skip in range(0, piece.count, STEPS_PER_ORIGIN):
+            count = min(STEPS_PER_ORIGIN, piece.count - skip)
+            lines.append((piece.start + skip, count, signature(origin, piece.first + skip, count)))
+    return Ints.pack(np.array(lines, np.int64))
+
+
+def _joint_origins(variable: Merged) -> Ints:
+    """Where steps have several files: a line for each series of steps that share them."""
+    cuts = {piece.stop for piece in variable.pieces}
+    for piece in variable.pieces:
+        cuts.update(range(piece.start, piece.stop, STEPS_PER_ORIGIN))
+    edges = sorted(cuts)
+    number = {edge: at for at, edge in enumerate(edges)}
+    parts: dict[tuple[int, int], list[object]] = defaultdict(list)
+    for piece in variable.pieces:
+        origin = piece.file.content, piece.variable.source, piece.spans
+        for start, stop in pairwise(edges[number[piece.start] : number[piece.stop] + 1]):
+            parts[start, stop - start].append((origin, piece.first + start - piece.start))
+    lines = [
+        (start, count, signature(variable.form.dims, variable.form.shape, count, own))
+        for (start, count), own in sorted(parts.items())
+    ]
+    return Ints.pack(np.array(lines, np.int64))
+
+
+def lay_out(path: str, group: MergedGroup, fits: Fits, plan: Plan) -> None:
+    axis, dim = group.timeline.axis, group.timeline.dim
+    time_attrs = without_names(merged_attributes(group.timeline.attrs), group.left_out)
+    computed = _coordinates(group, slice(None), time_attrs)
+    auxiliary = [name for name in (*group.axes.scalars, VALID_TIME) if name in computed]
+    auxiliary += [name + DISPLACED for name in computed if name + DISPLACED in group.variables]
+    attrs = without_names(group.attrs, group.left_out)
+    if auxiliary:
+        names = [*str(attrs.get("coordinates", "")).split(), *auxiliary]
+        attrs["coordinates"] = " ".join(dict.fromkeys(names))
+    plan.group_attrs[path] = attrs
+    variables = {}
+    for name, array in computed.items():
+        plan.arrays[join_path(path, name)] = array
+        entry, whole = array.fit.entry, (Segment(join_path(path, name), 0),)
+        dims, time_axis = entry.layout.dims, entry.layout.time_axis
+        variables[name] = Variable(
+            "coordinate", dims, entry.shape, time_axis, array.attrs, whole, is_side=True
+        )
+    homes = _SegmentGroups(path, group, fits, plan)
+    for name, variable in group.variables.items():
+        arrays, misfit = fits[join_path(path, name)]
+        form, entry = variable.form, arrays[0].entry
+        is_whole = form.time_axis is None or entry.steps == len(axis)
+        segments = []
+        for fit in arrays:
+            home = path if is_whole else homes.home_of(fit)
+            plan.arrays[join_path(home, name)] = ArrayPlan(fit, dim, variable.attrs)
+            segments.append(Segment(join_path(home, name), fit.origin))
+        if is_whole:
+            form = Form(entry.layout.dims, entry.shape, entry.layout.time_axis)
+        origins = None
+        if not is_side(variable):
+            laid_out = replace(variable, form=form)
+            origins = _joint_origins(laid_out) if variable.presence else _origins(laid_out)
+        variables[name] = Variable(
+            role=variable.role,
+            dims=form.dims,
+            shape=form.shape,
+            time_axis=form.time_axis,
+            attrs=variable.attrs,
+            segments=tuple(segments),
+            origins=origins,
+            is_side=origins is None,
+            misfit=misfit,
+            presence=variable.presence,
+        )
+    stored_axis = Axis(dim, axis.calendar, axis.tick_ns, Ints.pack(axis.ticks))
+    leads = group.axes.dims[group.axes.leads].labels if group.axes.leads else ()
+    plan.groups[path] = Group(
+        attrs, stored_axis if group.has_time else None, variables, tuple(map(int, leads))
+    )
+
+
+class _SegmentGroups:
+    """The groups for segments, shared by variables of the same steps, with their coordinates."""
+
+    def __init__(self, path: str, group: MergedGroup, fits: Fits, plan: Plan) -> None:
+        self._path, self._group, self._fits, self._plan = path, group, fits, plan
+        self._homes: dict[tuple[int, int], str] = {}
+
+    def home_of(self, fit: Fit) -> str:
+        if (fit.origin, fit.entry.steps) not in self._homes:
+            self._homes[fit.origin, fit.entry.steps] = self._new(fit)
+        home = self._homes[fit.origin, fit.entry.steps]
+        for name in fit.entry.layout.dims:
+            coordinate = self._group.variables.get(name)
+            if coordinate and coordinate.form.dims == (name,) and coordinate.form.time_axis is None:
+                (shared,), _ = self._fits[join_path(self._path, name)]
+                array = ArrayPlan(shared, self._group.timeline.dim, coordinate.attrs)
+                self._plan.arrays[join_path(home, name)] = array
+        return home
+
+    def _new(self, fit: Fit) -> str:
+        """It is named for its first time, so that it keeps its name when the store grows."""
+        plan, parent = self._plan, join_path(self._path, SEGMENTS_GROUP)
+        home = join_path(
+            parent, re.sub(r"(?<=\d)[-:]", "", self._group.timeline.format(fit.origin))
+        )
+        while home in plan.group_attrs:
+            home += "_"
+        plan.group_attrs[parent] = plan.group_attrs[home] = {}
+        steps = slice(fit.origin, fit.origin + fit.entry.steps)
+        for name, array in _coordinates(self._group, steps, {}).items():
+            if name == self._group.timeline.dim or name in self._group.axes.dims:
+                plan.arrays[join_path(home, name)] = array
+        return home
