@@ -9,7 +9,7 @@ import yaml
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError, field_validator
 
 from vstore.builder.name_patterns import name_pattern
-from vstore.errors import UsageError, unknown_name
+from vstore.errors import UsageError, printable, unknown_name
 from vstore.schema.time_units import require_time_units
 from vstore.schema.values import Attrs, decode_text
 from vstore.storage.location import PathLike
@@ -95,7 +95,7 @@ class Options(BaseModel):
         if len(chosen := [key for key in _TIME_SOURCES if values.get(key)]) > 1:
             mistakes.append(f"Give only one of {' and '.join(chosen)}.")
         if mistakes:
-            raise UsageError("\n".join(f"{origin}: {m}" if origin else m for m in mistakes))
+            raise UsageError(printable(*(f"{origin}: {m}" if origin else m for m in mistakes)))
         return options
 
     def over(self, weaker: Attrs) -> Self:
