@@ -1,0 +1,1 @@
+"""Windows: the steps of a period as arrays by variable, and datasets of them."""
