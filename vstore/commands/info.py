@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from vstore.builder.report import Summary, format_bytes, summarize
 from vstore.errors import UsageError, unknown_name
-from vstore.sample.sliding import Extent
+from vstore.sample.schedule import Extent
 from vstore.schema.catalog import SEGMENTS_GROUP, ArrayEntry
 from vstore.schema.codecs import field_codec_names, format_version
 from vstore.schema.values import join_path
