@@ -77,7 +77,7 @@ def reading_ahead(view: View) -> View:
         nonlocal start, window, last, small_gaps
         if offset > last + _SMALL_GAP:
             small_gaps = 0
-        elif length == tarfile.BLOCKSIZE and offset > last + tarfile.BLOCKSIZE:
+        elif offset > last + tarfile.BLOCKSIZE:
             small_gaps += 1
         last = offset
         if not start <= offset <= offset + length <= start + len(window):
