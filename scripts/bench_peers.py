@@ -127,15 +127,18 @@ def netcdf4(setup: Setup, dtype: str = "float64") -> Read:
     return lambda key: [one(name, key[0]) for name in setup.names]
 
 
-def write_zarr_copy(setup: Setup, shuffle: str, path: Path) -> None:
-    """Decoded values in the files' own chunks, so that a reader has nothing to mask or scale."""
+def write_zarr_copy(setup: Setup, path: Path) -> None:
+    """Decoded values in the files' own chunks, so that a reader has nothing to mask or scale.
+
+    Without Blosc's shuffle, the copy is the faster to read.
+    """
     import zarr
 
     dataset, group = vstore.open_dataset(setup.store), zarr.open_group(path, mode="w")
     for name in setup.names:
         variable = dataset[name]
         chunks = [variable.encoding["preferred_chunks"][dim] for dim in variable.dims]
-        codec = zarr.codecs.BloscCodec(cname="lz4", shuffle=shuffle)
+        codec = zarr.codecs.BloscCodec(cname="lz4", shuffle="noshuffle")
         array = group.create_array(
             name, shape=variable.shape, dtype=variable.dtype, chunks=chunks, compressors=codec
         )
@@ -143,26 +146,26 @@ def write_zarr_copy(setup: Setup, shuffle: str, path: Path) -> None:
             array[at : at + 24] = variable[at : at + 24].values
 
 
-def zarr_copy(setup: Setup, shuffle: str = "noshuffle") -> Read:
+def zarr_copy(setup: Setup) -> Read:
     """Read by zarr itself, without xarray."""
     import zarr
 
-    arrays = [zarr.open_array(setup.beside(shuffle) / name, mode="r") for name in setup.names]
+    arrays = [zarr.open_array(setup.beside("zarr") / name, mode="r") for name in setup.names]
     return lambda key: [array[_box(key)] for array in arrays]
 
 
-def zarrs_copy(setup: Setup, shuffle: str = "noshuffle") -> Read:
+def zarrs_copy(setup: Setup) -> Read:
     """The setting holds for the whole process, which is this contestant's own."""
     import zarr
 
     zarr.config.set({"codec_pipeline.path": "zarrs.ZarrsCodecPipeline"})
-    return zarr_copy(setup, shuffle)
+    return zarr_copy(setup)
 
 
-def tensorstore_copy(setup: Setup, shuffle: str = "noshuffle") -> Read:
+def tensorstore_copy(setup: Setup) -> Read:
     import tensorstore
 
-    paths = (setup.beside(shuffle) / name for name in setup.names)
+    paths = (setup.beside("zarr") / name for name in setup.names)
     specs = ({"driver": "zarr3", "kvstore": path.as_uri()} for path in paths)
     arrays = [tensorstore.open(spec, read=True).result() for spec in specs]
     return lambda key: [read.result() for read in [array[_box(key)].read() for array in arrays]]
@@ -336,7 +339,7 @@ def zarrs_batches(setup: Setup, seed: int) -> Iterator:
 
     zarr.config.set({"codec_pipeline.path": "zarrs.ZarrsCodecPipeline"})
     (name,) = setup.names
-    array = zarr.open_array(setup.beside("noshuffle") / name, mode="r")
+    array = zarr.open_array(setup.beside("zarr") / name, mode="r")
     batch = np.empty((BATCH, LENGTH, *array.shape[1:]), array.dtype)
     order = np.random.default_rng(seed).permutation(setup.windows).tolist()
     for keys in itertools.batched(zip(order), BATCH):

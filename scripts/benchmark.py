@@ -83,8 +83,7 @@ def prepared(folder: Path, archive: str) -> Setup:
         source.with_name(f"{source.name}.icechunk"), partial(vstore.build, source)
     )
     setup = described(source, store)
-    for shuffle in ("noshuffle", "shuffle"):
-        archives.kept(setup.beside(shuffle), partial(peers.write_zarr_copy, setup, shuffle))
+    archives.kept(setup.beside("zarr"), partial(peers.write_zarr_copy, setup))
     archives.kept(
         setup.beside("json"), lambda path: command("export", store, path, "--format", "kerchunk")
     )
@@ -243,8 +242,7 @@ def float32(bench: Bench) -> Iterator[Target]:
     yield speedup("ERA5-like packed window as float32, against netCDF4", ours, theirs, 3.5)
 
 
-def _windows(bench: Bench, archive: str, count: int, shuffle: str = "noshuffle") -> None:
-    """`shuffle` is that of the copy which is the faster to read."""
+def _windows(bench: Bench, archive: str, count: int) -> None:
     setup = bench.setup(archive)
     reads = partial(random_reads, RANDOM, items=setup.windows, count=count)
     bench.contest(
@@ -255,9 +253,9 @@ def _windows(bench: Bench, archive: str, count: int, shuffle: str = "noshuffle")
             "netCDF4": reads(peers.netcdf4, setup),
             "Kerchunk": reads(peers.kerchunk, setup),
             "xbatcher": reads(peers.xbatcher, setup),
-            "LZ4 copy, zarrs": reads(peers.zarrs_copy, setup, shuffle),
-            "LZ4 copy, tensorstore": reads(peers.tensorstore_copy, setup, shuffle),
-            "LZ4 copy, zarr-python": reads(peers.zarr_copy, setup, shuffle),
+            "LZ4 copy, zarrs": reads(peers.zarrs_copy, setup),
+            "LZ4 copy, tensorstore": reads(peers.tensorstore_copy, setup),
+            "LZ4 copy, zarr-python": reads(peers.zarr_copy, setup),
             "floor": reads(peers.floor, setup),
         },
     )

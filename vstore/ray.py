@@ -1,14 +1,16 @@
-"""Windows as a Ray Data source."""
+"""Windows and samples as a Ray Data source."""
 
-from collections.abc import Iterator
-from functools import partial
-from itertools import pairwise
+from collections.abc import Iterator, Mapping
+from functools import cached_property, partial
+from itertools import batched, pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from vstore.errors import UsageError, require_extra
-from vstore.sample.sliding import Windows
+from vstore.sample.loading.progress import checked_items
+from vstore.sample.samples import Samples
+from vstore.sample.windows.sliding import Windows
 
 if TYPE_CHECKING:
     from ray import data as ray_data
@@ -20,67 +22,107 @@ __all__ = ["read_windows"]
 _BLOCK_BYTES = 1 << 25
 
 
-def _cells(values: list[Any]) -> Any:
-    """A column of arrays, which differ in length where windows do."""
+def _column(values: list[Any]) -> Any:
+    """Arrays may differ in length, as windows do."""
     from ray.data.extensions import ArrowTensorArray
 
-    alike = len({value.shape for value in values}) == 1
-    return ArrowTensorArray.from_numpy(np.stack(values) if alike else values)
+    arrays = [np.asarray(value) for value in values]
+    alike = len({array.shape for array in arrays}) == 1
+    if alike and not arrays[0].ndim:
+        return np.stack(arrays)
+    return ArrowTensorArray.from_numpy(np.stack(arrays) if alike else arrays)
 
 
-def _blocks(windows: Windows, indices: range) -> Iterator[Any]:
+def _row(items: Windows | Samples, index: int) -> dict[str, Any]:
+    item: Any = items[index]
+    if isinstance(items, Windows):
+        # Arrow has no dates in other calendars.
+        start, end = (
+            d if isinstance(d, np.generic) else d.isoformat() for d in items.bounds(index)
+        )
+        return {"start": start, "end": end, **item}
+    if not isinstance(item, Mapping):
+        raise UsageError(
+            f"A row of Ray is a dictionary, but the samples' map gave {type(item).__name__}."
+        )
+    return {"index": index, **item}
+
+
+def _blocks(items: Windows | Samples, indices: range, rows_at_once: int) -> Iterator[Any]:
     import pyarrow
 
-    rows = max(1, _BLOCK_BYTES * len(windows) // max(1, windows.nbytes))
-    for at in range(0, len(indices), rows):
-        batch = indices[at : at + rows]
-        read, bounds = [windows[i] for i in batch], np.array([windows.bounds(i) for i in batch])
-        if bounds.dtype == object:
-            # Arrow has no dates in other calendars.
-            bounds = np.vectorize(lambda date: date.isoformat())(bounds)
-        columns = {name: _cells([window[name] for window in read]) for name in read[0]}
-        yield pyarrow.table({"start": bounds[:, 0], "end": bounds[:, 1], **columns})
+    for some in batched(indices, rows_at_once):
+        rows = [_row(items, index) for index in some]
+        yield pyarrow.table({name: _column([row[name] for row in rows]) for name in rows[0]})
 
 
-class _WindowSource(ray_data.Datasource):
-    def __init__(self, windows: Windows) -> None:
+class _Source(ray_data.Datasource):
+    def __init__(self, items: Windows | Samples) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._windows = windows
+        self._items = items
+
+    @cached_property
+    def _nbytes(self) -> int:
+        """Only reading a sample tells what a mapped function makes of it."""
+        items = self._items
+        if isinstance(items, Windows):
+            return items.nbytes
+        first = _row(items, 0) if len(items) else {}
+        return len(items) * sum(np.asarray(value).nbytes for value in first.values())
 
     def get_name(self) -> str:
-        return "VstoreWindows"
+        return f"Vstore{type(self._items).__name__}"
 
     def estimate_inmemory_data_size(self) -> int:
-        return self._windows.nbytes
+        return self._nbytes
 
     def get_read_tasks(
         self, parallelism: int, per_task_row_limit: int | None = None, data_context: Any = None
     ) -> list[ray_data.ReadTask]:
-        """Each task takes neighbouring windows, which share decoded chunks."""
+        """Each task takes neighbouring items, which share decoded chunks."""
         from ray.data.block import BlockMetadata
 
-        count, tasks = len(self._windows), []
+        count, tasks = len(self._items), []
+        rows_at_once = max(1, _BLOCK_BYTES * count // max(1, self._nbytes))
         for first, stop in pairwise(
             np.unique(np.linspace(0, count, parallelism + 1).round().astype(int))
         ):
             indices = range(first, stop)[:per_task_row_limit]
-            size = self._windows.nbytes * len(indices) // count
+            size = self._nbytes * len(indices) // count
             metadata = BlockMetadata(
                 num_rows=len(indices), size_bytes=size, input_files=None, exec_stats=None
             )
-            tasks.append(ray_data.ReadTask(partial(_blocks, self._windows, indices), metadata))
+            read = partial(_blocks, self._items, indices, rows_at_once)
+            tasks.append(ray_data.ReadTask(read, metadata))
         return tasks
 
 
-def read_windows(windows: Windows, **keywords: Any) -> ray_data.Dataset:
-    """A dataset with one row per window: `start`, `end`, and a tensor column for each variable.
+def read_windows(windows: Windows | Samples, **keywords: Any) -> ray_data.Dataset:
+    """A Ray dataset with one row for each window or sample.
 
-    `start` and `end` are ISO strings where the times are cftime dates. Keywords, such as
-    `override_num_blocks` or `concurrency`, go to `ray.data.read_datasource`.
+    Parameters
+    ----------
+    windows
+        From `Reader.windows`, `Reader.samples` or `vstore.samples`.
+    **keywords
+        For `ray.data.read_datasource`, such as `override_num_blocks` or `concurrency`.
+
+    Returns
+    -------
+    ray.data.Dataset
+        A window has a tensor column for each variable, and its `start` and `end`, which are ISO
+        strings where the times are cftime dates. A sample, as it is in epoch 0, has a column for
+        each of its keys, and its `index`.
+
+    Examples
+    --------
+    >>> import vstore.ray
+    >>> windows = vstore.Reader("radklim.icechunk").windows(12)
+    >>> vstore.ray.read_windows(windows).take(1)[0]["RR"].shape  # doctest: +SKIP
+    (12, 220, 180)
     """
-    if not isinstance(windows, Windows):
-        raise UsageError(f"Expected reader.windows(...), not {type(windows).__name__}.")
-    if taken := {"start", "end"} & set(windows.variables):
+    checked_items(windows)
+    if isinstance(windows, Windows) and (taken := {"start", "end"} & set(windows.variables)):
         raise UsageError(f"The variable {min(taken)} has the name of a time column. Leave it out.")
-    dataset: ray_data.Dataset = ray_data.read_datasource(_WindowSource(windows), **keywords)
+    dataset: ray_data.Dataset = ray_data.read_datasource(_Source(windows), **keywords)
     return dataset

@@ -70,3 +70,26 @@ def test_other_calendars(source, store):
     vstore.build(source, store)
     (row,) = read_windows(vstore.Reader(store).windows(2)).take_all()
     assert (row["start"], row["end"]) == ("2000-02-29T00:00:00", "2000-03-01T00:00:00")
+
+
+def test_one_row_per_sample(source, built):
+    def label(item):
+        return item | {"peak": float(np.nanmax(item["target"])), "kind": "rain"}
+
+    samples = vstore.Reader(built).samples(2, 1, crop={"y": 8, "x": 8}).map(label)[10:30]
+    rows, expected = read_windows(samples, override_num_blocks=3).take_all(), truth(source)
+    assert sorted(row["index"] for row in rows) == list(range(20))
+    for row in rows:
+        first, (y, x) = 10 + row["index"], row["corner"]
+        frames = expected[first : first + 3, y : y + 8, x : x + 8]
+        same(row["input"][:, 0], frames[:2])
+        same(row["target_times"].astype("M8[us]"), frames.time[2:])
+        assert (row["peak"], row["kind"]) == (float(frames[2].max()), "rain")
+
+
+def test_what_makes_no_rows_is_refused(built):
+    reader = vstore.Reader(built)
+    with pytest.raises(vstore.UsageError, match="not Reader"):
+        read_windows(reader)
+    with pytest.raises(vstore.UsageError, match="map gave tuple"):
+        read_windows(reader.samples(2, 1).map(lambda item: (item["input"],))).take_all()

@@ -77,9 +77,9 @@ class ArrayReader:
         """Share other work out among the same threads."""
         self._team.run(calls, nbytes)
 
-    def lacking(self, jobs: Iterable[Job]) -> list[Key]:
+    def lacking(self, keys: Iterable[Key]) -> list[Key]:
         """The chunks that would have to be fetched now."""
-        return self._cache.lacking(dict.fromkeys(key for job in jobs for key in job.keys))
+        return self._cache.lacking(dict.fromkeys(keys))
 
     def read(
         self,

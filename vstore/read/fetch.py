@@ -52,12 +52,16 @@ class Delivery:
         self._own = _Parcel()
         self._parcels = {self._own}
 
-    def order(self) -> int:
-        """Take on the chunks that no other delivery brings, and return their size."""
+    @property
+    def keys(self) -> Iterable[Key]:
+        return self._chunks.keys()
+
+    def order(self, keys: Iterable[Key]) -> int:
+        """Take on those of its `keys` that no other delivery brings, and return their size."""
         with self._depot.lock:
-            parcels = {key: self._depot.parcels.setdefault(key, self._own) for key in self._chunks}
+            parcels = {key: self._depot.parcels.setdefault(key, self._own) for key in keys}
         self._parcels.update(parcels.values())
-        self._chunks = {key: c for key, c in self._chunks.items() if parcels[key] is self._own}
+        self._chunks = {key: self._chunks[key] for key, p in parcels.items() if p is self._own}
         return sum(map(self._most_bytes, self._chunks))
 
     def _most_bytes(self, key: Key) -> int:

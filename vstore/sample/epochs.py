@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -93,23 +93,17 @@ class Items[T](ABC):
     @abstractmethod
     def __len__(self) -> int: ...
 
+    @abstractmethod
     def _plan(self, index: int, epoch: int) -> Plan[T]:
         """Reads no field data, and may be called from any thread."""
-        return Plan((), lambda _: self._item(index, epoch))
 
+    @abstractmethod
     def _footprints(self) -> Sequence[Footprint]:
         """One for each stream along time."""
-        return self._locality()
 
+    @abstractmethod
     def _identity(self) -> object:
         """What decides which item an index means, snapshots included. Its repr is hashed."""
-        return repr(self)
-
-    def _item(self, index: int, epoch: int) -> T:
-        return self._plan(index, epoch).assemble(Workspace())
-
-    def _locality(self) -> Sequence[Footprint]:
-        return ()
 
     def _grouping(self, mixing: Mixing) -> Grouping:
         if checked_mixing(mixing) == "full" or not len(self):
@@ -143,7 +137,7 @@ class Items[T](ABC):
         """
         if not -len(self) <= index < len(self):
             raise IndexError(f"Index {index} is outside the {len(self)} items.")
-        return self._item(range(len(self))[index], epoch)
+        return self._plan(range(len(self))[index], epoch).assemble(Workspace())
 
     def __getitem__(self, index: int) -> T:
         return self.get(index)
@@ -235,9 +229,3 @@ class Epoch[T]:
         item = self._items.get(int(self.indices[self.position]), self._epoch)
         self.position += 1
         return item
-
-
-class Locality:
-    @staticmethod
-    def of(*parts: Any) -> list[Footprint]:
-        return [Footprint(*parts)]

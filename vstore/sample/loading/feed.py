@@ -35,6 +35,7 @@ _BUCKET_FETCHERS, _LOCAL_FETCHERS = 32, 4
 _MOST_ITEMS_AHEAD = 256
 _MOST_BYTES_AHEAD = 1 << 26
 _JOIN_SECONDS = 5.0
+_POLL_SECONDS = 0.2
 
 
 @dataclass(eq=False)
@@ -102,7 +103,7 @@ class Feed:
         self._plan_of, self._indices, self._finish = plan_of, indices, finish
         self._batch_size, self._prefetch = batch_size, prefetch
         self._pid = os.getpid()
-        self._memory, self._scratch = BatchMemory(batch_size), Buffers()
+        self._memory, self._scratch = BatchMemory(min(batch_size, len(indices))), Buffers()
         self._depots: dict[GroupReader, Depot] = defaultdict(Depot)
         self._threads: list[threading.Thread] = []
         self._team = Team(1)
@@ -144,7 +145,8 @@ class Feed:
             while number not in self._pending or not self._pending[number].is_ready:
                 if self._stop.is_set():
                     raise CancelledError
-                self._batch_done.wait()
+                # A signal that another thread caught does not end a wait without a limit.
+                self._batch_done.wait(_POLL_SECONDS)
             pending = self._pending.pop(number)
             if pending.errors:
                 raise pending.errors[min(pending.errors)]
@@ -198,7 +200,9 @@ class Feed:
             ahead = self._admitted - self._begun
             if ahead >= _MOST_ITEMS_AHEAD or (ahead >= 0 and self._bytes_ahead > _MOST_BYTES_AHEAD):
                 return
-            errand.nbytes = sum(delivery.order() for delivery in errand.deliveries.values())
+            for fields, delivery in errand.deliveries.items():
+                # Since it was planned, earlier items may have put some of its chunks in the cache.
+                errand.nbytes += delivery.order(fields.arrays.get().lacking(delivery.keys))
             self._bytes_ahead += errand.nbytes
             self._admitted += 1
             errand.admitted.set()
@@ -235,7 +239,7 @@ class Feed:
         deliveries = {}
         for fields in dict.fromkeys(read.fields for read in plan.reads):
             jobs = [job for read in plan.reads if read.fields is fields for job in read.jobs]
-            if keys := fields.arrays.get().lacking(jobs):
+            if keys := fields.arrays.get().lacking(key for job in jobs for key in job.keys):
                 with self._lock:
                     depot = self._depots[fields]
                 deliveries[fields] = Delivery(fields.snapshot, depot, keys)

@@ -14,7 +14,7 @@ from vstore.errors import UsageError
 from vstore.read.group import GroupReader, whole_number
 from vstore.sample.epochs import Items, Mixing, Plan, checked_mixing, share_of, shuffled_order
 from vstore.sample.locality import UNIFORM, Grouping
-from vstore.sample.sliding import Windows
+from vstore.sample.windows.sliding import Windows
 from vstore.schema.values import Array
 
 type _Count = Annotated[int, msgspec.Meta(ge=0)]
