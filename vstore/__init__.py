@@ -23,11 +23,13 @@ if TYPE_CHECKING:
     from vstore.builder.report import BuildReport
     from vstore.read.store import open_store
     from vstore.sample.loading.loader import Loader
+    from vstore.sample.points import Points
     from vstore.sample.reader import Reader
     from vstore.sample.samples import Samples, samples
-    from vstore.sample.sliding import Windows
     from vstore.sample.streams.stream import Stream
-    from vstore.sample.window import Window
+    from vstore.sample.windows.sliding import Windows
+    from vstore.sample.windows.window import Window
+    from vstore.stats.stored import Stats
 
 __all__ = [
     "BuildError",
@@ -35,10 +37,12 @@ __all__ = [
     "Loader",
     "MissingExtraError",
     "OutageError",
+    "Points",
     "Problem",
     "Reader",
     "Samples",
     "SourceError",
+    "Stats",
     "StoreError",
     "Stream",
     "UsageError",
@@ -55,11 +59,13 @@ __version__ = "0.2.0"
 _HOMES = {
     "BuildReport": "vstore.builder.report",
     "Loader": "vstore.sample.loading.loader",
+    "Points": "vstore.sample.points",
     "Reader": "vstore.sample.reader",
     "Samples": "vstore.sample.samples",
+    "Stats": "vstore.stats.stored",
     "Stream": "vstore.sample.streams.stream",
-    "Window": "vstore.sample.window",
-    "Windows": "vstore.sample.sliding",
+    "Window": "vstore.sample.windows.window",
+    "Windows": "vstore.sample.windows.sliding",
     "build": "vstore.api",
     "open_dataset": "vstore.api",
     "open_store": "vstore.read.store",

@@ -143,6 +143,9 @@ def build(
 
 
 def _build(*arguments: Any) -> "BuildReport":
+    from vstore.builder import workers
+
+    workers.warm_up()
     from vstore.builder import pipeline
 
     return pipeline.build(*arguments)

@@ -5,8 +5,8 @@ from msgspec import Struct
 from vstore.builder import discover
 from vstore.builder.options import Options
 from vstore.builder.state import StoreState, load_built
-from vstore.commands.audit import find_mismatches
 from vstore.commands.comparing import compare_files, count_evidence, describe_evidence
+from vstore.commands.deep.audit import find_mismatches
 from vstore.storage import repository
 from vstore.storage.location import Location
 
@@ -72,14 +72,15 @@ def verify(store: Location, ref: str, source_root: str | None, deep: bool) -> Ve
         for outcome in ("missing", "changed", "unproven")
     )
     unusable = {*missing, *changed, *unproven}
-    mismatches = find_mismatches(state, root, unusable) if deep else []
+    touched = [f.indexed.path for f in findings if f.now and not f.now.looks_like(f.indexed)]
+    mismatches = find_mismatches(state, root, unusable, set(touched)) if deep else []
     return Verdict(
         ok=not (unusable or mismatches),
         files=len(findings),
         missing=missing,
         changed=changed,
         unproven=unproven,
-        touched=[f.indexed.path for f in findings if f.now and not f.now.looks_like(f.indexed)],
+        touched=touched,
         new=_new_files(state, root) if len(missing) < len(findings) else [],
         mismatches=mismatches,
         deep=deep,

@@ -191,6 +191,31 @@ def open_repository(store: Location) -> icechunk.Repository:
     return ask(icechunk.Repository.open_async, _storage(store), _base_config())
 
 
+def _source_credentials(source: Location) -> Any:
+    if source.is_local:
+        return icechunk.credentials.LocalFileSystemAccess
+    if source.scheme == "s3" and not source.anonymous:
+        return icechunk.s3_refreshable_credentials(_keys_for_one_request)
+    kind = {"s3": "s3", "gs": "gcs", "az": "azure"}[source.scheme]
+    return getattr(icechunk, f"{kind}_credentials")(**credential_keywords(source))
+
+
+def session_through_manifests(
+    store: Location, snapshot_id: str, source: Location
+) -> icechunk.Session:
+    """A session in which Icechunk itself fetches from `source`, as it does without vstore."""
+    config = open_repository(store).config
+    _set_containers(config, source)
+    access = dict.fromkeys(container_prefixes(source), _source_credentials(source))
+    repo = ask(
+        icechunk.Repository.open_async,
+        _storage(store),
+        config,
+        authorize_virtual_chunk_access=icechunk.containers_credentials(access),
+    )
+    return read_session(repo, snapshot_id)
+
+
 def source_of(repo: icechunk.Repository, store: Location) -> Location:
     containers = (repo.config.virtual_chunk_containers or {}).values()
     container = next((c for c in containers if c.name == CONTAINER), None)

@@ -1,0 +1,137 @@
+"""GRIB fields as ecCodes alone decodes them. Only their addresses come from our scan."""
+
+import math
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from typing import Any
+
+import numpy as np
+
+from vstore.builder.sources.view import View
+from vstore.commands.deep.direct import DirectFile, Truth, unzipped
+from vstore.errors import require_extra
+from vstore.schema.records import VariableRecord
+from vstore.schema.values import Array
+
+_NO_VALUE = -3.25e38
+_DATA_SECTION = 7
+
+
+def is_grib(variable: VariableRecord) -> bool:
+    codec = variable.layout and variable.layout.field_codec
+    return codec is not None and codec.name == "vstore.grib"
+
+
+class GribFile:
+    """`view` is the whole file, since the scan counts from its start, in a tar too."""
+
+    def __init__(self, view: View, forecasts: bool, fallback: DirectFile) -> None:
+        self._view, self._forecasts, self._fallback = view, forecasts, fallback
+        self._eccodes = require_extra("eccodes", "grib")
+
+    def read(self, variable: VariableRecord, box: Sequence[slice]) -> Truth | None:
+        if (table := _table(variable)) is None:
+            return self._fallback.read(variable, box)
+        assert variable.layout is not None
+        sides = variable.layout.chunk_shape
+        # A chunk is one field: one cell along the first dimensions, and the whole grid.
+        outer = next((axis for axis, side in enumerate(sides) if side > 1), len(sides))
+        values = np.full([part.stop - part.start for part in box], np.nan, "f4")
+        lines = table[tuple(box[:outer])]
+        for place in np.ndindex(*values.shape[:outer]):
+            file, offset, length = lines[place].ravel().tolist()
+            if file >= 0:
+                with self._field(offset, length) as field:
+                    values[place] = self._rows(field).reshape(sides[outer:])[tuple(box[outer:])]
+        return Truth(values)
+
+    def stamps(self, variable: VariableRecord, steps: slice) -> list[Truth]:
+        if (table := _table(variable)) is None:
+            return []
+        seconds = np.full(steps.stop - steps.start, np.nan)
+        for step, lines in enumerate(table[steps].reshape(len(seconds), -1, 3)):
+            found = set[float]()
+            for _, offset, length in lines[lines[:, 0] >= 0].tolist():
+                with self._field(offset, length) as field:
+                    found.add(self._instant(field))
+            seconds[step] = found.pop() if len(found) == 1 else math.inf if found else math.nan
+        return [Truth(seconds)]
+
+    def _instant(self, field: int) -> float:
+        def key(name: str) -> int:
+            return int(self._eccodes.codes_get_long(field, name))
+
+        year, month, day = key("year"), key("month"), key("day")
+        start = datetime(year, month, day, key("hour"), key("minute"), key("second"), tzinfo=UTC)
+        if self._forecasts:
+            return start.timestamp()
+        if start.second:
+            # ecCodes' valid time would drop them.
+            return math.nan if key("endStep") else start.timestamp()
+        valid = datetime.strptime(f"{key('validityDate'):08}{key('validityTime'):04}", "%Y%m%d%H%M")
+        return valid.replace(tzinfo=UTC).timestamp()
+
+    @contextmanager
+    def _field(self, offset: int, length: int) -> Iterator[int]:
+        """The last field that ends within these bytes, which start where its message does."""
+        eccodes, data, earlier = self._eccodes, self._view.read(offset, length), 0
+        if data.startswith(b"GRIB") and data[7] == 2:
+            earlier = _count_fields(data) - 1
+            data = self._view.read(offset, int.from_bytes(data[8:16]))
+        with tempfile.TemporaryFile() as file:
+            file.write(unzipped(data))
+            file.seek(0)
+            eccodes.codes_grib_multi_support_on()
+            try:
+                fields = [eccodes.codes_grib_new_from_file(file) for _ in range(earlier + 1)]
+                try:
+                    yield fields[-1]
+                finally:
+                    for field in fields:
+                        eccodes.codes_release(field)
+            except eccodes.CodesInternalError as error:
+                raise ValueError(f"ecCodes reports: {error}") from None
+            finally:
+                eccodes.codes_grib_multi_support_reset_file(file)
+                eccodes.codes_grib_multi_support_off()
+
+    def _rows(self, field: int) -> Array:
+        eccodes = self._eccodes
+
+        def key(name: str) -> Any:
+            is_set = eccodes.codes_is_defined(field, name)
+            return (
+                is_set
+                and not eccodes.codes_is_missing(field, name)
+                and eccodes.codes_get(field, name)
+            )
+
+        eccodes.codes_set(field, "missingValue", _NO_VALUE)
+        values: Array = eccodes.codes_get_values(field)
+        values[values == _NO_VALUE] = np.nan
+        rows, columns = key("Nj") or key("Ny"), key("Ni") or key("Nx")
+        if not rows or not columns or rows * columns != values.size:
+            return values
+        by_column = key("jPointsAreConsecutive")
+        lines = values.reshape((columns, rows) if by_column else (rows, columns))
+        if key("alternativeRowScanning"):
+            lines[1::2] = lines[1::2, ::-1]
+        return lines.T if by_column else lines
+
+
+def _table(variable: VariableRecord) -> Array | None:
+    """File, offset and length of each field. GRIB variables have time first."""
+    layout = variable.layout
+    if variable.table is None or layout is None or not is_grib(variable):
+        return None
+    return variable.table.unpack().reshape(-1, *layout.grid(variable.shape), 3)
+
+
+def _count_fields(start_of_message: bytes) -> int:
+    position, count = 16, 0
+    while position + 5 <= len(start_of_message):
+        count += start_of_message[position + 4] == _DATA_SECTION
+        position += max(5, int.from_bytes(start_of_message[position : position + 4]))
+    return count

@@ -1,0 +1,109 @@
+"""Radar composites by the plainest reading of their specifications, with h5py and NumPy."""
+
+import io
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import h5py
+import numpy as np
+
+from vstore.commands.deep.direct import DirectFile, Truth
+from vstore.schema.records import VariableRecord
+from vstore.schema.values import Array
+
+_UNPACKED_IN_ANOTHER_ORDER = 1e-6
+
+
+def is_radar(variable: VariableRecord) -> bool:
+    codec = variable.layout and variable.layout.field_codec
+    is_radolan = codec is not None and codec.name == "vstore.radolan"
+    return is_radolan or "hdf5_group" in json.loads(variable.attrs)
+
+
+class RadarFile:
+    """Coordinates are computed and not in the file, so they are left to `fallback`."""
+
+    def __init__(self, content: bytes, fallback: DirectFile) -> None:
+        self._content, self._fallback = content, fallback
+
+    def read(self, variable: VariableRecord, box: Sequence[slice]) -> Truth | None:
+        if not is_radar(variable):
+            return self._fallback.read(variable, box)
+        attrs = json.loads(variable.attrs)
+        if "hdf5_group" not in attrs:
+            values = _radolan(self._content, variable.shape, attrs.get("units") == "dBZ")
+        else:
+            with h5py.File(io.BytesIO(self._content), "r") as file:
+                group = file[attrs["hdf5_group"]]
+                values = _knmi(group, len(box)) if "image_data" in group else _odim(group)
+        values = values[tuple(box)]
+        largest = float(np.abs(values[np.isfinite(values)]).max(initial=0))
+        return Truth(values, tolerance=largest * _UNPACKED_IN_ANOTHER_ORDER)
+
+    def stamps(self, variable: VariableRecord, steps: slice) -> list[Truth]:
+        return []
+
+
+def _radolan(content: bytes, shape: tuple[int, ...], is_reflectivity: bool) -> Array:
+    header, _, body = content.partition(b"\x03")
+    precision = 10.0 ** int(re.findall(rb"PR *E([-+]\d\d)", header)[0])
+    if len(body) == np.prod(shape):
+        cells = np.frombuffer(body, "u1")
+        values = np.where(np.isin(cells, (249, 250)), np.nan, cells)
+    else:
+        cells = np.frombuffer(body, "<u2")
+        counts = (cells & 0x0FFF).astype("f8")
+        is_missing = (cells & 0x2000 > 0) | ((cells & 0x8000 > 0) & (counts == 2490))
+        values = np.where(is_missing, np.nan, np.where(cells & 0x4000, -counts, counts))
+    values = values.reshape(shape) * precision
+    return values / 2 - 32.5 if is_reflectivity else values
+
+
+def _attributes(group: Any, name: str) -> dict[str, Any]:
+    stored = group[name].attrs if name in group else {}
+    items = {key: np.ravel(value)[0] for key, value in stored.items() if np.size(value) == 1}
+    return {k: v.decode("latin-1") if isinstance(v, bytes) else v for k, v in items.items()}
+
+
+def _is_code(cells: Array, code: Any) -> Array:
+    if code is None or (cells.dtype.kind != "f" and not float(code).is_integer()):
+        return np.zeros(cells.shape, bool)
+    if cells.dtype.kind == "u" and float(code) < 0:
+        return np.asarray(cells == float(code) + 256**cells.itemsize)
+    return np.asarray(cells == float(code))
+
+
+def _odim(group: Any) -> Array:
+    what = _attributes(group, "what")
+    if not group.name.rpartition("/")[2].startswith("quality"):
+        what = _attributes(group.file, "what") | _attributes(group.parent, "what") | what
+    cells = group["data"][()]
+    values: Array = cells * np.float64(what.get("gain", 1)) + np.float64(what.get("offset", 0))
+    undetected = _is_code(cells, what.get("undetect"))
+    if str(what.get("quantity")).strip("\0 ") in ("RATE", "ACRR"):
+        values[undetected] = 0
+    elif cells.dtype.kind == "f":
+        values[undetected] = np.nan
+    values[_is_code(cells, what.get("nodata"))] = np.nan
+    return values
+
+
+def _knmi(first: Any, ndim: int) -> Array:
+    """One image, or with three dimensions all of them, which are the leads of a nowcast."""
+    if ndim == 2:
+        return _knmi_image(first, first)
+    numbers = sorted(int(name[5:]) for name in first.file if re.fullmatch(r"image\d+", name))
+    return np.stack([_knmi_image(first.file[f"image{number}"], first) for number in numbers])
+
+
+def _knmi_image(image: Any, first: Any) -> Array:
+    calibration = _attributes(image, "calibration") or _attributes(first, "calibration")
+    formula = calibration["calibration_formulas"].upper().replace(" ", "").strip("\0")
+    gain, _, offset = formula.removeprefix("GEO=").partition("PV")
+    cells = image["image_data"][()]
+    values: Array = cells * np.float64(gain.rstrip("*") or 1) + float(offset.lstrip("+") or 0)
+    for name in ("calibration_missing_data", "calibration_out_of_image"):
+        values[_is_code(cells, calibration.get(name))] = np.nan
+    return values
