@@ -130,7 +130,7 @@ def test_the_engine_is_lazy_and_honours_its_options(source, built, tmp_path):
 
 def test_a_newer_format_is_refused(source, built):
     session = writable(built)
-    zarr.open_group(session.store, path="_vstore").attrs["format_version"] = 2
+    zarr.open_group(session.store, path="_vstore").attrs["format_version"] = 99
     session.commit("from the future")
     for command in (["info", built], ["build", source, built], ["verify", built]):
         assert "Upgrade vstore" in cli(*command, status=1).stderr

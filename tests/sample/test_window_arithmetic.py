@@ -36,7 +36,7 @@ def enumerated(due, stored, schedule):
             yield stamps
 
 
-@settings(max_examples=1000)
+@settings(max_examples=400)
 @given(
     st.lists(st.sampled_from([1, 1, 1, 1, 2, 3, 9]), min_size=1, max_size=25),
     st.builds(

@@ -1,17 +1,30 @@
 """Pictures of a store: a window as a row of maps, or its coverage over time."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from vstore.errors import UsageError, VstoreError, counted, require_extra
+from vstore.errors import UsageError, VstoreError, counted, printable, require_extra, unknown_name
+from vstore.read.channels import Channel, channels_of, labels_of
+from vstore.read.geography import coordinate_of, grid_of, located_grid
 from vstore.read.group import GroupReader
+from vstore.sample.stamps import held_fields, stamps_of_any
 from vstore.schema import dates
+from vstore.schema.dimensions import kinds_of
 from vstore.schema.timeaxis import TimeAxis
 from vstore.schema.values import Array
 
 _COVERAGE_BINS = 600
+_MOST_COVERAGES = 8
+_MOST_PIXELS_A_SIDE = 1000
+_MOST_DOTS = 100_000
+
+
+def _literal(text: object) -> str:
+    """Matplotlib takes what stands between dollar signs for a formula."""
+    return printable(text).replace("$", r"\$")
 
 
 def _figure(width: float, height: float) -> Any:
@@ -27,12 +40,105 @@ def _save(figure: Any, out: Path) -> None:
         raise VstoreError(f"Cannot write {out}: {getattr(error, 'strerror', error)}") from None
 
 
-def _rises(group: GroupReader, dim: str) -> bool:
-    coordinate = group.variables.get(dim)
-    if coordinate is None or coordinate.dims != (dim,) or coordinate.time_axis is not None:
-        return True
-    values = group.read(dim, [0])[0]
-    return bool(values[-1] >= values[0])
+def _is_map(group: GroupReader, name: str) -> bool:
+    rank = len(group.dimensions(name).grid)
+    is_numeric = group.dtype(name).kind in "iufb"
+    return is_numeric and (rank == 2 or (rank > 0 and located_grid(group, name) is not None))
+
+
+def _channels(group: GroupReader, name: str) -> list[Channel]:
+    dimensions = group.dimensions(name)
+    shared = {*dimensions.grid, *filter(None, [dimensions.lead])}
+    return channels_of(group, name, shared, group.spans([name], None))
+
+
+def _channel(group: GroupReader, wanted: str | None) -> Channel:
+    """The one of that name, or the first of that variable, or of the first that is a map."""
+    timed = [name for name, variable in group.variables.items() if variable.time_axis is not None]
+    if wanted is None or wanted in timed:
+        names = [name for name in group.choose(wanted) if _is_map(group, name)]
+        if not names:
+            raise UsageError(
+                f"{wanted or 'The store'} has no 2-D field, and no cells with latitudes and "
+                "longitudes, to draw as a map. Try --coverage."
+            )
+        return _channels(group, names[0])[0]
+    owners = [name for name in timed if wanted.startswith(f"{name}_") and _is_map(group, name)]
+    channels = {channel.name: channel for name in owners for channel in _channels(group, name)}
+    if wanted not in channels:
+        raise UsageError(unknown_name("variable along time", wanted, [*channels] or timed))
+    return channels[wanted]
+
+
+@dataclass(frozen=True)
+class Field:
+    """One map: a channel at a step and, in a forecast, at a lead."""
+
+    title: str
+    values: Array
+    """Over the grid, in the variable's order of dimensions."""
+
+
+def fields_to_draw(
+    group: GroupReader, channel: Channel, start: str | None, end: str | None, frames: int
+) -> list[Field]:
+    """Up to `frames` that are held: the first from `start` on, or spread evenly up to `end`."""
+    name, axis, found = channel.variable, group.axis, group.step_range(start, end)
+    dimensions, lead = group.dimensions(name), group.dimensions(name).lead
+    spans = group.spans([name], {dim: slice(at, at + 1) for dim, at in channel.place})
+    held = held_fields(group, name, spans, lead).reshape(len(axis), -1)
+    places = np.argwhere(held[found.start : found.stop])
+    if not len(places):
+        raise UsageError(
+            f"No step of {channel.name} lies between {start or 'the start'} and "
+            f"{end or 'the end'}: that is a gap. Try --coverage."
+        )
+    places = places if end else places[:frames]
+    shape = [spans[dim][1] for dim in dimensions.grid]
+    if len(shape) == 2:
+        stride = -(-max(shape) // _MOST_PIXELS_A_SIDE)
+    else:
+        stride = -(-int(np.prod(shape)) // _MOST_DOTS)
+    fields = []
+    for step, at in places[np.unique(np.linspace(0, len(places) - 1, frames).round().astype(int))]:
+        title = axis.format(axis.ticks[found[step]]).replace("T", " ")
+        if lead:
+            spans[lead] = at, at + 1
+            ahead = group.snapshot.catalog.groups[group.group].leads[at]
+            title += f" +{dates.format_duration(ahead) if ahead else '0h'}"
+        values = group.read(name, [found[step]], spans).reshape(shape)
+        thinned = values[::stride, ::stride] if len(shape) == 2 else values.ravel()[::stride]
+        fields.append(Field(title, thinned.astype("f8")))
+    return fields
+
+
+def _upright(group: GroupReader, name: str, values: Array) -> tuple[Array, str, str]:
+    """A 2-D field with north at the end of its first axis, and the dimensions up and across."""
+    up, across = group.dimensions(name).grid
+    kinds = kinds_of(group.snapshot.catalog, group.group, group.variables[name])
+    if kinds[up] == "x" or kinds[across] == "y":
+        values, up, across = values.T, across, up
+    northward = coordinate_of(group, up)
+    if northward is None and (grid := located_grid(group, name)):
+        lat = np.moveaxis(grid.lat, grid.dims.index(up), 0)
+        northward = lat[:, lat.shape[1] // 2]
+    is_falling = northward is not None and northward[-1] < northward[0]
+    return values[::-1] if is_falling else values, up, across
+
+
+def _draw(panel: Any, group: GroupReader, name: str, values: Array, colours: dict[str, Any]) -> Any:
+    if values.ndim == 2:
+        values, up, across = _upright(group, name, values)
+        panel.set(xticks=[], yticks=[], xlabel=_literal(across), ylabel=_literal(up))
+        return panel.imshow(
+            values, origin="lower", aspect="auto", interpolation="nearest", **colours
+        )
+    grid = grid_of(group, name)
+    stride = -(-grid.lat.size // _MOST_DOTS)
+    lat, lon = grid.lat.ravel()[::stride], grid.lon.ravel()[::stride]
+    panel.set(xlabel="longitude", ylabel="latitude")
+    size = np.clip(20_000 / len(values), 1, 80)
+    return panel.scatter(lon, lat, size, values, linewidths=0, plotnonfinite=True, **colours)
 
 
 def _colours(values: Array) -> dict[str, Any]:
@@ -56,36 +162,23 @@ def plot_window(
     end: str | None,
     frames: int,
 ) -> None:
-    """Up to `frames` maps: the first from `start` on, or spread evenly up to `end`."""
-    maps = [n for n in group.choose(name) if len(group.variables[n].dims) >= 2]
-    if not maps:
-        raise UsageError(
-            f"{name or 'The store'} has no 2-D field to draw as a map. Try --coverage."
-        )
-    name, found = maps[0], group.step_range(start, end)
-    if not found:
-        raise UsageError(f"No step lies between {start} and {end}: that is a gap. Try --coverage.")
-    found = found if end else found[:frames]
-    steps = np.unique(np.linspace(found[0], found[-1], frames).round().astype(int))
-    variable = group.variables[name]
-    *levels, down, across = variable.dims
-    spans = group.spans([name], dict.fromkeys(levels, slice(0, 1)))
-    values = group.read(name, steps, spans).reshape(len(steps), *variable.shape[-2:])
-    height = 2.2 * min(2.0, max(0.5, values.shape[1] / values.shape[2]))
-    figure = _figure(2.2 * len(steps) + 1, height + 0.8)
-    axes = figure.subplots(1, len(steps), squeeze=False)[0]
-    origin, colours = "lower" if _rises(group, down) else "upper", _colours(values)
-    for panel, step, frame in zip(axes, steps, values, strict=True):
-        image = panel.imshow(
-            frame, origin=origin, aspect="auto", interpolation="nearest", **colours
-        )
-        panel.set(xticks=[], yticks=[], xlabel=across)
-        panel.set_title(group.axis.format(group.axis.ticks[step]).replace("T", " "), fontsize=10)
-    axes[0].set_ylabel(down)
-    units = f" [{variable.attrs['units']}]" if variable.attrs.get("units") else ""
-    figure.colorbar(image, ax=axes, label=f"{name}{units}", pad=0.01)
-    title = variable.attrs.get("long_name") or variable.attrs.get("standard_name") or name
-    figure.suptitle(f"{title}{''.join(f', first {dim}' for dim in levels)} (grey: missing)")
+    """A row of maps of a variable's first channel, or of the channel of that name."""
+    channel = _channel(group, name)
+    name, fields = channel.variable, fields_to_draw(group, channel, start, end, frames)
+    first, attrs = fields[0].values, group.variables[name].attrs
+    rows, columns = _upright(group, name, first)[0].shape if first.ndim == 2 else (1, 1)
+    figure = _figure(2.2 * len(fields) + 1.4, 2.2 * min(2.0, max(0.5, rows / columns)) + 0.8)
+    panels = figure.subplots(1, len(fields), squeeze=False, sharey=True)[0]
+    colours = _colours(np.stack([field.values for field in fields]))
+    for panel, field in zip(panels, fields, strict=True):
+        image = _draw(panel, group, name, field.values, colours)
+        panel.set_title(field.title, fontsize=10)
+        panel.label_outer()
+    units = f" [{attrs['units']}]" if attrs.get("units") else ""
+    figure.colorbar(image, ax=panels, label=_literal(f"{name}{units}"), pad=0.01)
+    title = attrs.get("long_name") or attrs.get("standard_name") or name
+    place = "".join(f", {dim} {labels_of(group, name, dim)[at]}" for dim, at in channel.place)
+    figure.suptitle(_literal(f"{title}{place} (grey: missing)"), wrap=True)
     _save(figure, out)
 
 
@@ -97,19 +190,45 @@ def coverage(axis: TimeAxis) -> tuple[Array, Array]:
     return edges, np.diff(axis.stamps_before(positions)) / np.diff(positions)
 
 
-def plot_coverage(group: GroupReader, out: Path) -> None:
-    axis = group.axis
+def coverages(group: GroupReader) -> dict[TimeAxis, list[str]]:
+    """The fields, by the stamps that they have."""
+    found: dict[bytes, tuple[TimeAxis, list[str]]] = {}
+    for name, variable in group.variables.items():
+        if variable.origins is not None:
+            axis = stamps_of_any(group, [name]).axis
+            found.setdefault(axis.ticks.tobytes(), (axis, []))[1].append(name)
+    return dict(found.values()) or {group.axis: []}
+
+
+def _draw_coverage(panel: Any, axis: TimeAxis, names: list[str]) -> None:
     edges, share = coverage(axis)
-    figure = _figure(10, 2.8)
-    panel = figure.subplots()
     panel.stairs(np.full(len(share), 100), edges, fill=True, color="tab:red", label="missing")
-    panel.stairs(100 * share, edges, fill=True, color="tab:blue", label="stored")
-    marks = np.unique(axis.ticks_at(np.linspace(0, axis.position_count - 1, 6).astype(np.int64)))
-    is_long = int(edges[-1] - edges[0]) * axis.tick_ns > 30 * dates.DAY
-    labels = [axis.format(mark).split("T")[0] if is_long else axis.format(mark) for mark in marks]
-    panel.set_xticks(marks, labels, fontsize=9)
+    # The outline shows a variable that has too few steps to fill a pixel.
+    panel.stairs(100 * share, edges, fill=True, color="tab:blue", linewidth=1, label="stored")
     lacking = counted(axis.position_count - len(axis), "step")
     title = f"{counted(len(axis), 'step')}; {lacking} missing in {counted(len(axis.gaps()), 'gap')}"
-    panel.set(xlim=(edges[0], edges[-1]), ylim=(0, 100), ylabel="% of steps", title=title)
-    figure.legend(loc="outside right upper")
+    if names:
+        others = f" and {len(names) - 3} more" if len(names) > 3 else ""
+        title = f"{', '.join(names[:3])}{others}: {title}"
+    panel.set(ylim=(0, 100), ylabel="% of steps", title=_literal(title))
+
+
+def plot_coverage(group: GroupReader, out: Path) -> None:
+    """One row for each set of fields that have the same stamps."""
+    axis, rows = group.axis, list(coverages(group).items())
+    shown = rows[:_MOST_COVERAGES]
+    figure = _figure(10, 1.3 + 1.5 * len(shown))
+    panels = figure.subplots(len(shown), squeeze=False, sharex=True)[:, 0]
+    for panel, (own, names) in zip(panels, shown, strict=True):
+        _draw_coverage(panel, own, names if len(rows) > 1 else [])
+    if len(rows) > len(shown):
+        figure.suptitle(f"{len(shown)} of {len(rows)} coverages; vstore info lists them all")
+    marks = np.unique(axis.ticks_at(np.linspace(0, axis.position_count - 1, 6).astype(np.int64)))
+    start, end = int(axis.ticks[0]), axis.span[1]
+    is_long = (end - start) * axis.tick_ns > 30 * dates.DAY
+    labels = [axis.format(mark).split("T")[0] if is_long else axis.format(mark) for mark in marks]
+    panels[-1].set_xticks(marks, labels, fontsize=9)
+    # Matplotlib warns of limits that are one float.
+    panels[-1].set_xlim(start, max(end, start + dates.SECOND // axis.tick_ns))
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right upper")
     _save(figure, out)

@@ -1,5 +1,6 @@
 """`vstore stats`: bring the statistics up to date, and show those of a period."""
 
+import itertools
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -17,25 +18,55 @@ from vstore.errors import (
     VstoreError,
     counted,
 )
+from vstore.read.channels import labels_of
 from vstore.read.group import GroupReader
 from vstore.stats.channels import channel_statistics
 from vstore.stats.compute import update_stats
+from vstore.stats.ranges import range_note
 from vstore.stats.stored import StoredStats
+
+_LISTED_LEVELS = 20
+
+
+def _line(name: str, figures: dict[str, Any]) -> str:
+    numbers = (f"{key} {figures[key]:.6g}" for key in ("mean", "std", "min", "max"))
+    return f"{name}: {', '.join(numbers)}, count {figures['count']:,}"
+
+
+def _level_lines(names: list[str], levels: dict[str, Any]) -> list[str]:
+    """Levels that only other variables have are passed over."""
+    columns = {key: np.ravel(values) for key, values in levels.items() if key != "levels"}
+    lines = [
+        _line(f"  {name}", {key: values[index] for key, values in columns.items()})
+        for index, name in enumerate(names)
+        if columns["count"][index]
+    ]
+    if len(lines) > _LISTED_LEVELS:
+        return [*lines[:_LISTED_LEVELS], "  ... --json lists them all"]
+    return lines
+
+
+def _level_names(group: GroupReader, name: str) -> list[str]:
+    labels = (labels_of(group, name, dim) for dim in group.dimensions(name).levels)
+    return ["_".join([name, *place]) for place in itertools.product(*labels)]
 
 
 class StatsReport(Struct, frozen=True):
     snapshot_id: str
     computed_steps: int
     variables: dict[str, dict[str, Any]]
+    level_names: dict[str, list[str]]
+    """For the variables that have `levels`, in the order of those figures."""
+    notes: list[str]
     unwritable: bool
 
     def lines(self) -> list[str]:
-        lines = [
-            f"{name}: "
-            + ", ".join(f"{key} {figures[key]:.6g}" for key in ("mean", "std", "min", "max"))
-            + f", count {figures['count']:,}"
-            for name, figures in self.variables.items()
-        ]
+        lines = []
+        for name, figures in self.variables.items():
+            lines.append(_line(name, figures))
+            if name in self.level_names:
+                lines += _level_lines(self.level_names[name], figures["levels"])
+        lines += (f"Note: {note}" for note in self.notes)
         done = (
             f"Read {counted(self.computed_steps, 'step')}" if self.computed_steps else "Up to date"
         )
@@ -63,10 +94,7 @@ def report_stats(
         refusal = error
     fields = GroupReader.open(store, group=group)
     try:
-        figures = {
-            name: asdict(StoredStats(fields, name).between(steps.start, steps.stop))
-            for name in names
-        }
+        stats = {name: StoredStats(fields, name).between(steps.start, steps.stop) for name in names}
     except VstoreError as error:
         if refusal is None or isinstance(error, UsageError):
             raise
@@ -76,5 +104,12 @@ def report_stats(
             weathergen.write_text(json.dumps(channel_statistics(fields, names, steps), indent=2))
         except OSError as error:
             raise VstoreError(f"Cannot write {weathergen}: {error.strerror}.") from None
-    listed = json.loads(json.dumps(figures, default=np.ndarray.tolist))
-    return StatsReport(fields.snapshot.address.snapshot_id, computed, listed, bool(refusal))
+    figures = {name: asdict(own) for name, own in stats.items()}
+    return StatsReport(
+        snapshot_id=fields.snapshot.address.snapshot_id,
+        computed_steps=computed,
+        variables=json.loads(json.dumps(figures, default=np.ndarray.tolist)),
+        level_names={name: _level_names(fields, name) for name in names if stats[name].levels},
+        notes=[note for name in names if (note := range_note(fields, name, stats[name]))],
+        unwritable=refusal is not None,
+    )

@@ -7,6 +7,7 @@ from functools import lru_cache
 
 from vstore.read.blocks import Span
 from vstore.read.group import GroupReader
+from vstore.schema.coverage import has_place
 from vstore.schema.values import decode_text
 from vstore.storage.snapshot import Snapshot
 
@@ -22,13 +23,19 @@ class Channel:
 def channels_of(
     group: GroupReader, name: str, shared: Collection[str], spans: Mapping[str, Span]
 ) -> list[Channel]:
-    """One for each place in the dimensions other than `shared`, which are at least the grid's."""
-    dims = [dim for dim in group.variables[name].dims if dim not in shared]
+    """One for each place in the dimensions other than `shared`, which are at least the grid's.
+
+    Levels that only other variables have are left out.
+    """
+    variable = group.variables[name]
+    dims = [dim for dim in variable.dims if dim not in shared]
     labels = {dim: labels_of(group, name, dim) for dim in dims}
     channels = []
     for indices in itertools.product(*(range(*spans[dim]) for dim in dims)):
         place = tuple(zip(dims, indices, strict=True))
-        channels.append(Channel("_".join([name, *(labels[d][i] for d, i in place)]), name, place))
+        if has_place(variable, dict(place)):
+            label = "_".join([name, *(labels[dim][index] for dim, index in place)])
+            channels.append(Channel(label, name, place))
     return channels
 
 

@@ -9,12 +9,18 @@ import numpy as np
 from vstore.errors import UsageError
 from vstore.read.blocks import Span
 from vstore.read.group import GroupReader
-from vstore.schema.dimensions import dimensions_of, geographic_coordinate, kind_of
+from vstore.schema.coverage import held_steps
+from vstore.schema.dimensions import geographic_coordinate, kind_of
 from vstore.schema.values import Array
 from vstore.storage.snapshot import Snapshot
 
 type Interval = tuple[float, float]
+type Box = tuple[Interval, Interval]
+"""Latitudes, and longitudes from west to east."""
 
+_EDGE_DEGREES = 5e-5
+"""A float32 coordinate may lie this far from the number that it stands for."""
+_COMPARED_STEPS = 8
 _RADIANS = ("radian", "radians", "rad")
 _METRES = {"km": 1000.0} | dict.fromkeys(("m", "meter", "meters", "metre", "metres"), 1.0)
 
@@ -46,6 +52,27 @@ def spread(values: Array, own: Sequence[str], dims: Sequence[str], shape: Sequen
     return np.broadcast_to(ordered[tuple(slice(None) if d in own else None for d in dims)], shape)
 
 
+def _unspread(values: Array) -> Array:
+    """In float64, with a length of 1 along the axes that only repeat."""
+    once = (slice(None) if stride else slice(1) for stride in values.strides)
+    return np.asarray(values[(*once, ...)], "f8")
+
+
+def in_box(lat: Array, lon: Array, box: Box) -> Array:
+    """Which places lie in a box, edges included. Its longitudes run from west to east."""
+    try:
+        (south, north), (west, east) = sorted(map(float, box[0])), map(float, box[1])
+    except (TypeError, ValueError):
+        raise UsageError(
+            f"lat and lon are each two numbers in degrees, not {box[0]!r} and {box[1]!r}."
+        ) from None
+    width = 360 if east - west >= 360 else (east - west) % 360
+    shape, lat, lon = lat.shape, _unspread(lat), _unspread(lon)
+    inside = (lat >= south - _EDGE_DEGREES) & (lat <= north + _EDGE_DEGREES)
+    inside = inside & ((lon - west + _EDGE_DEGREES) % 360 <= width + 2 * _EDGE_DEGREES)
+    return np.broadcast_to(inside, shape)
+
+
 @dataclass(frozen=True, eq=False)
 class Grid:
     """Latitude and longitude at every cell."""
@@ -70,16 +97,8 @@ class Grid:
         return dict(zip(self.dims, self.lat.shape, strict=True))
 
     def inside(self, lat: Interval, lon: Interval) -> Array:
-        """Which cells lie in a box; `lon` runs from west to east."""
-        try:
-            (south, north), (west, east) = sorted(map(float, lat)), map(float, lon)
-        except (TypeError, ValueError):
-            raise UsageError(
-                f"lat and lon are each two numbers in degrees, not {lat!r} and {lon!r}."
-            ) from None
-        width = 360 if east - west >= 360 else (east - west) % 360
-        inside: Array = (self.lat >= south) & (self.lat <= north)
-        inside &= (self.lon - west) % 360 <= width
+        """Which cells lie in a box; at least one must."""
+        inside = in_box(self.lat, self.lon, (lat, lon))
         if not inside.any():
             raise UsageError(
                 f"No cell lies in lat={lat}, lon={lon}. The grid covers latitudes "
@@ -103,7 +122,7 @@ class Grid:
 
 
 def grid_of(group: GroupReader, name: str) -> Grid:
-    """Coordinates that vary along time, as WRF's may, must be the same at both ends of it."""
+    """Coordinates that vary along time, as WRF's may, must be the same at steps all over it."""
     return _grid(group.snapshot, group.group, name)
 
 
@@ -112,6 +131,40 @@ def located_grid(group: GroupReader, name: str) -> Grid | None:
         return grid_of(group, name)
     except NotLocatedError:
         return None
+
+
+def region_of(group: GroupReader, names: Sequence[str], box: Box) -> dict[str, slice]:
+    """The smallest region that holds a box on each of the variables' grids, such as WRF's three."""
+    models = {group.dimensions(name).grid: name for name in reversed(names)}
+    grids = [grid for name in models.values() if (grid := located_grid(group, name)) and grid.dims]
+    region: dict[str, slice] = {}
+    for grid in grids or [grid_of(group, names[0])]:
+        for dim, part in grid.region(*box).items():
+            other = region.get(dim, part)
+            region[dim] = slice(min(part.start, other.start), max(part.stop, other.stop))
+            if region[dim].stop - region[dim].start >= grid.sizes[dim]:
+                region[dim] = slice(0, grid.sizes[dim])
+    return region
+
+
+def coordinates_of(group: GroupReader, name: str) -> tuple[str, str] | None:
+    """The names of the latitudes and the longitudes of a variable's cells."""
+    variable = group.variables[name]
+    lat = geographic_coordinate(group.variables, variable, "latitude")
+    lon = geographic_coordinate(group.variables, variable, "longitude")
+    if lat is None or lon is None:
+        return None
+    # Beside a grid, a scalar latitude is that of a satellite or a radar.
+    spanned = {*group.variables[lat].dims, *group.variables[lon].dims}
+    return (lat, lon) if spanned == set(group.dimensions(name).grid) else None
+
+
+def read_degrees(group: GroupReader, coordinate: str, steps: Sequence[int] | Array) -> Array:
+    """As (step, ...); a fixed coordinate has just one step."""
+    variable = group.variables[coordinate]
+    values = group.read(coordinate, [0] if variable.time_axis is None else steps)
+    in_radians = str(variable.attrs.get("units")).lower() in _RADIANS
+    return np.degrees(values, dtype="f8") if in_radians else values
 
 
 def coordinate_of(group: GroupReader, dim: str) -> Array | None:
@@ -126,32 +179,34 @@ def coordinate_of(group: GroupReader, dim: str) -> Array | None:
 def _grid(snapshot: Snapshot, path: str, name: str) -> Grid:
     group = GroupReader(snapshot, path, threads=1, cache_bytes=0)
     variable = group.variables[name]
-    dims = dimensions_of(snapshot.catalog, path, variable).grid
+    dims = group.dimensions(name).grid
     shape = [variable.shape[variable.dims.index(dim)] for dim in dims]
-    lat = geographic_coordinate(group.variables, variable, "latitude")
-    lon = geographic_coordinate(group.variables, variable, "longitude")
-    # Beside a grid, a scalar latitude is that of a satellite or a radar.
-    spanned = {dim for other in (lat, lon) if other for dim in group.variables[other].dims}
-    if lat and lon and spanned == set(dims):
-        degrees = (_degrees(group, other, name) for other in (lat, lon))
-        return Grid(dims, *(spread(values, own, dims, shape) for values, own in degrees))
+    if coordinates := coordinates_of(group, name):
+        lat, lon = (
+            spread(_fixed_degrees(group, one, name), group.variables[one].dims, dims, shape)
+            for one in coordinates
+        )
+        return Grid(dims, lat, lon)
     if projected := _unprojected(group, name, dims, shape):
         return projected
+    has_lat = geographic_coordinate(group.variables, variable, "latitude")
+    has_lon = geographic_coordinate(group.variables, variable, "longitude")
     raise NotLocatedError(
-        f"{name} has no {'longitude' if lat and not lon else 'latitude'} on its grid "
+        f"{name} has no {'longitude' if has_lat and not has_lon else 'latitude'} on its grid "
         f"({', '.join(dims)}). Variables: {', '.join(group.variables)}."
     )
 
 
-def _degrees(group: GroupReader, coordinate: str, name: str) -> tuple[Array, tuple[str, ...]]:
-    variable = group.variables[coordinate]
-    last = 0 if variable.time_axis is None else len(group.axis) - 1
-    values = group.read(coordinate, sorted({0, last}))
-    if not np.array_equal(values[0], values[-1], equal_nan=True):
-        raise NotLocatedError(f"{coordinate} moves with time, so {name} has no fixed grid.")
-    in_radians = str(variable.attrs.get("units")).lower() in _RADIANS
-    fixed = values[0, ...]
-    return np.degrees(fixed, dtype="f8") if in_radians else fixed, variable.dims
+def _fixed_degrees(group: GroupReader, coordinate: str, name: str) -> Array:
+    steps = np.flatnonzero(held_steps(group.variables[coordinate], len(group.axis)))
+    compared = np.unique(np.linspace(0, len(steps) - 1, _COMPARED_STEPS).astype(int))
+    first, *others = read_degrees(group, coordinate, steps[compared])
+    if not all(np.array_equal(first, other, equal_nan=True) for other in others):
+        raise NotLocatedError(
+            f"{coordinate} moves with time, so {name} has no fixed grid. Reader.points gives the "
+            "place of each cell at each step."
+        )
+    return np.array(first)
 
 
 def _unprojected(

@@ -1,6 +1,7 @@
 """The variables of one group of a snapshot, read by step index and region."""
 
 import operator
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,14 +15,13 @@ from vstore.read.arrays import PerProcess, Request
 from vstore.read.blocks import Job, Span, jobs_of
 from vstore.schema import dates
 from vstore.schema.catalog import Catalog, Variable
+from vstore.schema.dimensions import Dimensions, dimensions_of
 from vstore.schema.timeaxis import TimeAxis
 from vstore.schema.values import Array, lineage
 from vstore.storage.location import PathLike
 from vstore.storage.snapshot import Snapshot
 
 type Region = Mapping[str, slice]
-type Scaling = tuple[Array, Array]
-"""Mean and spread, shaped like one step."""
 
 
 def whole_number(value: Any, name: str, least: int) -> int:
@@ -32,6 +32,16 @@ def whole_number(value: Any, name: str, least: int) -> int:
     if number < least or isinstance(value, bool):
         raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}.")
     return number
+
+
+def require_memory(nbytes: int, what: str) -> None:
+    """The system may grant such an array, and kill the process once it is half filled."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if nbytes > memory:
+        raise UsageError(
+            f"{what} would take {nbytes / 1e9:,.1f} GB, and this machine has {memory / 1e9:,.1f} "
+            "GB. Read a shorter period, a region or fewer variables at a time."
+        )
 
 
 def names_of(given: str | Iterable[str]) -> list[str]:
@@ -76,7 +86,6 @@ class GroupReader:
         self._wanted_dtype = None if dtype is None else _float_dtype(dtype)
         self.snapshot, self.group, self.cache_bytes = snapshot, group, cache_bytes
         self.arrays = PerProcess(snapshot, threads, cache_bytes)
-        self.scalings: dict[str, Scaling] = {}
 
     @classmethod
     def open(
@@ -176,49 +185,18 @@ class GroupReader:
     def shape(self, name: str, spans: Mapping[str, Span]) -> tuple[int, ...]:
         return tuple(spans[dim][1] - spans[dim][0] for dim in self.variables[name].dims)
 
-    def empty(self, name: str, steps: int, spans: Mapping[str, Span], dtype: Any = None) -> Array:
-        shape = (steps, *self.shape(name, spans))
-        return self.arrays.get().buffers.empty(shape, np.dtype(dtype or self.dtype(name)))
-
-    def fill(
-        self,
-        outs: Iterable[tuple[str, Sequence[int] | Array, Array]],
-        spans: Mapping[str, Span],
-    ) -> None:
-        """Read steps of variables into arrays: physical values, normalised where that is set."""
-        reader, requests, scaled = self.arrays.get(), [], []
-        for name, steps, out in outs:
-            variable, values = self.variables[name], out
-            if name in self.scalings:
-                # Narrowing to float32 must wait until the mean is taken off.
-                if not np.can_cast(self.dtype(name), out.dtype):
-                    values = reader.buffers.empty(out.shape, np.dtype("f8"))
-                scaled.append((values, out, *self.scaling(name, spans)))
-            requests.append(
-                Request(variable, steps, tuple(spans[d] for d in variable.dims), values)
-            )
-        reader.read(requests)
-        for values, out, mean, spread in scaled:
-            values -= mean.astype(values.dtype)
-            np.divide(values, spread.astype(values.dtype), out=out)
+    def dimensions(self, name: str) -> Dimensions:
+        return dimensions_of(self.snapshot.catalog, self.group, self.variables[name])
 
     def read(
         self, name: str, steps: Sequence[int] | Array, spans: Mapping[str, Span] | None = None
     ) -> Array:
-        spans = self.spans([name], None) if spans is None else spans
-        out = self.empty(name, len(steps), spans)
-        self.fill([(name, steps, out)], spans)
+        """Physical values, time first; a static variable has the one step 0."""
+        read = Read(self, name, steps, self.spans([name], None) if spans is None else spans)
+        reader = self.arrays.get()
+        out = reader.buffers.empty(read.shape, self.dtype(name))
+        reader.read([read.into(out)])
         return out
-
-    def scaling(self, name: str, spans: Mapping[str, Span]) -> Scaling:
-        """The variable's mean and spread, cut to the levels of a region."""
-        mean, spread = self.scalings[name]
-        dims = self.variables[name].dims
-        cut = tuple(
-            slice(*spans[d]) if n > 1 else slice(None)
-            for d, n in zip(dims, mean.shape, strict=True)
-        )
-        return mean[cut], spread[cut]
 
 
 @dataclass(frozen=True, eq=False)

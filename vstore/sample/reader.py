@@ -6,21 +6,28 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from vstore.errors import UsageError, counted, printable, unknown_name
-from vstore.read.geography import grid_of
+from vstore.read.geography import region_of
 from vstore.read.group import GroupReader, Region, whole_number
 from vstore.sample.epochs import Workspace
 from vstore.sample.points import DropMissing, PointCloud, Points
 from vstore.sample.regions import spans_of
 from vstore.sample.schedule import Gaps
+from vstore.sample.stamps import stamps_of_any
 from vstore.sample.stream_source import Names, Period, StreamSource
 from vstore.sample.windows.sliding import Windows, make_windows
 from vstore.sample.windows.window import Contents, Window
 from vstore.schema.dates import Duration, Instant
+from vstore.schema.timeaxis import TimeAxis
 from vstore.schema.values import Array
 from vstore.stats.stored import Stats, StoredStats, stored_scaling
 from vstore.storage.location import PathLike
 
 DEFAULT_CACHE_BYTES = 800_000_000
+
+
+def _describe(axis: TimeAxis) -> str:
+    steps, gaps = counted(len(axis), "step"), counted(len(axis.gaps()), "gap")
+    return f"{axis.describe_range()}, {steps} ({axis.describe_cadence()}), {gaps}"
 
 
 class Reader(StreamSource):
@@ -41,7 +48,7 @@ class Reader(StreamSource):
     threads
         Decoding threads per process; by default the cores, shared out among DataLoader workers.
     cache_bytes
-        The most memory per process for decoded chunks; 0 turns the cache off.
+        The most memory per process for cached chunks; 0 turns the cache off.
     normalize
         The `(start, end)` of the training period. Values then come as `(value - mean) / std` by
         level, with that period's stored statistics. `True` takes the whole store.
@@ -187,8 +194,9 @@ class Reader(StreamSource):
         start, end
             By default, the first stamp of those variables, and the end of their last step.
         gaps
-            A window in which a variable lacks a step is left out (`"skip"`), gets NaN there
-            (`"fill"`), or gives the steps that any variable has (`"keep"`).
+            A window in which a variable lacks a step, or a lead, member or level of it, is left out
+            (`"skip"`), gets NaN there (`"fill"`), or gives the steps that any variable has
+            (`"keep"`). With `"skip"`, variables of different cadences give the stamps they share.
         region
             Slices of indices by dimension.
 
@@ -242,15 +250,15 @@ class Reader(StreamSource):
         Returns
         -------
         dict
-            A slice for each dimension of the grid. Across the seam, `slice(-2, 3)` stands for the
-            last two cells and then the first three.
+            A slice for each dimension of the variables' grids. Across the seam, `slice(-2, 3)`
+            stands for the last two cells and then the first three.
 
         Examples
         --------
         >>> vstore.Reader("radklim.icechunk").region(lat=(50, 52), lon=(8, 11))
         {'y': slice(...), 'x': slice(...)}
         """
-        return grid_of(self._group, self._names[0]).region(lat, lon)
+        return region_of(self._group, self._names, (lat, lon))
 
     def points(
         self,
@@ -263,6 +271,8 @@ class Reader(StreamSource):
         thin: int = 1,
     ) -> Points:
         """A period as one row for each cell and step, with each level as a channel.
+
+        Members and leads are channels too, and the times of forecasts are the starts of their runs.
 
         Parameters
         ----------
@@ -280,7 +290,8 @@ class Reader(StreamSource):
         Returns
         -------
         Points
-            With `coords` (latitude and longitude in degrees), `data`, `datetimes` and `static`.
+            With `coords` (latitude and longitude in degrees), `data`, `datetimes`, `static` and
+            the names of the `channels`.
 
         Examples
         --------
@@ -352,11 +363,10 @@ class Reader(StreamSource):
         return self._scalings[name].within(spans_of(self._group, self._names, region)).undo(values)
 
     def __repr__(self) -> str:
-        group, axis = self._group, self._group.axis
+        group = self._group
         lines = [
             f"<vstore Reader {group.snapshot.address.store} at {self.snapshot_id}>",
-            f"  {axis.describe_range()}, {counted(len(axis), 'step')} ({axis.describe_cadence()}), "
-            f"{counted(len(axis.gaps()), 'gap')}",
+            f"  {_describe(group.axis)}",
         ]
         for name in self._names:
             variable = group.variables[name]
@@ -365,4 +375,6 @@ class Reader(StreamSource):
             )
             units = "normalised" if name in self._scalings else variable.attrs.get("units", "")
             lines.append(f"  {name}(time{sizes}) {group.served_dtype(name)} {units}".rstrip())
+            if (own := stamps_of_any(group, [name])).steps is not None:
+                lines.append(f"      only {_describe(own.axis)}")
         return printable(*lines)

@@ -1,8 +1,11 @@
 """Which steps of its store a variable holds; at the others it reads as missing."""
 
+from collections.abc import Mapping
+from functools import lru_cache
+
 import numpy as np
 
-from vstore.schema.catalog import Variable
+from vstore.schema.catalog import Presence, Variable
 from vstore.schema.values import Array
 
 
@@ -20,6 +23,21 @@ def held_steps(variable: Variable, steps: int) -> Array:
     changes[starts] += 1
     changes[starts + counts] -= 1
     return np.cumsum(changes[:-1], dtype=np.int8) > 0
+
+
+@lru_cache(maxsize=16)
+def unpacked_presence(presence: Presence) -> tuple[Array, Array]:
+    """Which fields are held at each step, and which at any."""
+    held = presence.unpack()
+    return held, held.any(axis=0)
+
+
+def has_place(variable: Variable, place: Mapping[str, int]) -> bool:
+    """Variables share a dimension of levels, and need not each have all of them."""
+    if variable.presence is None:
+        return True
+    ever = unpacked_presence(variable.presence)[1]
+    return bool(ever[tuple(place.get(dim, slice(None)) for dim in variable.presence.dims)].any())
 
 
 def lacking_fields(variable: Variable) -> int:

@@ -16,7 +16,8 @@ type Geographic = Literal["latitude", "longitude"]
 _STANDARD_NAMES: dict[Kind, str] = {
     "lead": "forecast_period",
     "member": "realization",
-    "level": "air_pressure altitude depth height model_level_number air_potential_temperature",
+    "level": "air_pressure altitude depth height model_level_number air_potential_temperature "
+    "sea_water_pressure height_above_mean_sea_level",
     "y": "latitude grid_latitude projection_y_coordinate projection_y_angular_coordinate",
     "x": "longitude grid_longitude projection_x_coordinate projection_x_angular_coordinate",
 }
@@ -24,7 +25,8 @@ _NAMES: dict[Kind, str] = {
     "member": "number member members member_id realization realisation ens ensemble "
     "ensemble_member",
     "level": "level levels lev plev depth height pressure_level isobaricinhpa hybrid model_level "
-    "bottom_top bottom_top_stag deptht depthu depthv depthw altitude",
+    "bottom_top bottom_top_stag deptht depthu depthv depthw altitude z nz nz1 ilev zlev "
+    "layer pressure sigma s_rho s_w soil_layers_stag",
     "y": "y lat latitude rlat south_north south_north_stag ny yc",
     "x": "x lon longitude rlon west_east west_east_stag nx xc",
     "cell": "cell cells ncells ncol values node nodes nod2 point points station stations "
@@ -71,8 +73,10 @@ def kind_of(dim: str, attrs: Attrs) -> Kind | None:
     for kind, standard_names in _STANDARD_NAMES.items():
         if attrs.get("standard_name") in standard_names.split():
             return kind
-    axis = str(attrs.get("axis")).upper()
-    if axis == "Z" or "positive" in attrs or str(attrs.get("units")) in _PRESSURE_UNITS:
+    axis, units = str(attrs.get("axis")).upper(), str(attrs.get("units"))
+    # Some files give latitudes and longitudes a `positive` too: north, or east.
+    is_upright = str(attrs.get("positive")).lower() in ("up", "down")
+    if axis == "Z" or is_upright or "formula_terms" in attrs or units in _PRESSURE_UNITS:
         return "level"
     if axis == "Y" or is_geographic(dim, attrs, "latitude"):
         return "y"
@@ -105,15 +109,15 @@ def visible_variables(catalog: Catalog, group: str) -> dict[str, Variable]:
     return {name: v for path in paths for name, v in catalog.groups[path].variables.items()}
 
 
-def _kinds(
-    variables: Mapping[str, Variable], variable: Variable, has_runs: bool
-) -> dict[str, Kind | None]:
+def kinds_of(catalog: Catalog, group: str, variable: Variable) -> dict[str, Kind | None]:
+    """What each dimension is marked as, or None."""
+    variables = visible_variables(catalog, group)
     kinds = {
         dim: kind_of(dim, variables[dim].attrs if dim in variables else {}) for dim in variable.dims
     }
     if kinds.keys() >= {"height", "width"}:
         kinds |= {"height": "y", "width": "x"}
-    if has_runs and LEAD_DIM in kinds:
+    if catalog.groups[group].leads and LEAD_DIM in kinds:
         kinds[LEAD_DIM] = "lead"
     coordinates = [geographic_coordinate(variables, variable, which) for which in _GEOGRAPHIC]
     spanned = {dim for name in coordinates if name for dim in variables[name].dims}
@@ -126,7 +130,7 @@ def _kinds(
 def dimensions_of(catalog: Catalog, group: str, variable: Variable) -> Dimensions:
     """Only a store of forecast runs has a lead; in any other, such a dimension is a level."""
     has_runs = bool(catalog.groups[group].leads)
-    kinds = _kinds(visible_variables(catalog, group), variable, has_runs)
+    kinds = kinds_of(catalog, group, variable)
     marked = [dim for dim, kind in kinds.items() if kind in ("x", "y", "cell")]
     unmarked = [dim for dim, kind in kinds.items() if kind is None]
     grid = marked

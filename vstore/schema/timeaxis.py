@@ -52,7 +52,7 @@ class TimeAxis:
     def cadence_after(self, steps: Array) -> Array:
         """The distance from each of these stamps to the next due one; for months, the longest."""
         longest_month = 31 * dates.DAY // self.tick_ns
-        cadences = [period.months * longest_month or period.cadence for period in self.periods]
+        cadences = [p.months * longest_month if p.months else p.cadence for p in self.periods]
         return np.array(cadences)[self._period_of(steps)]
 
     def _distances(self) -> Iterator[tuple[Period, Array]]:
@@ -82,7 +82,9 @@ class TimeAxis:
         after, lacking = [np.zeros(0, np.int64)], [np.zeros(1, np.int64)]
         for period, distances in self._distances() if self.is_regular else ():
             wide = np.flatnonzero(distances > period.cadence + period.cadence // 2)
-            cadence = period.months * _MEAN_MONTH / self.tick_ns or period.cadence
+            cadence = (
+                period.months * _MEAN_MONTH / self.tick_ns if period.months else period.cadence
+            )
             after.append(period.first + wide)
             lacking.append(np.maximum(np.rint(distances[wide] / cadence).astype(np.int64) - 1, 1))
         return np.concatenate(after), np.cumsum(np.concatenate(lacking))

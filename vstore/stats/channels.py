@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from vstore.read.channels import channels_of
 from vstore.read.group import GroupReader
-from vstore.schema.dimensions import dimensions_of
 from vstore.stats.stored import StoredStats
 
 
@@ -15,7 +14,7 @@ def channel_statistics(
     listed: dict[str, list[object]] = {"channels": [], "mean": [], "std": []}
     for name in names:
         scaling = StoredStats(group, name).scaling(steps)
-        grid = dimensions_of(group.snapshot.catalog, group.group, group.variables[name]).grid
+        grid = group.dimensions(name).grid
         for channel in channels_of(group, name, grid, group.spans([name], None)):
             mean, spread = scaling.of_channel(channel)
             listed["channels"].append(channel.name)

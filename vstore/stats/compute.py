@@ -12,7 +12,6 @@ from vstore.processes.progress import tracked
 from vstore.read.group import GroupReader
 from vstore.schema import statistics
 from vstore.schema.catalog import ROOT_SLOT, STATS, decode_record, slot_key
-from vstore.schema.dimensions import dimensions_of
 from vstore.schema.statistics import BlockEntry, BlockStats, StatsIndex
 from vstore.schema.values import Array, Floats, boxes, join_path
 from vstore.stats.stored import stats_index
@@ -58,7 +57,7 @@ def _pieces(
 def summarize_block(snapshot: Snapshot, path: str, name: str, steps: range) -> BlockStats:
     group = GroupReader(snapshot, path, threads=1, cache_bytes=0)
     variable = group.variables[name]
-    dimensions = dimensions_of(snapshot.catalog, path, variable)
+    dimensions = group.dimensions(name)
     sizes = dict(zip(variable.dims, variable.shape, strict=True))
     layers = [dim for dim in variable.dims if dim not in dimensions.grid]
     shape = (len(steps), *(sizes[dim] for dim in layers))
@@ -99,8 +98,8 @@ def _wanted(snapshot: Snapshot, variables: Sequence[str]) -> dict[int, _Task]:
     if unknown := set(variables) - names:
         raise UsageError(unknown_name("field", min(unknown), names))
     wanted = {
-        origin: (path, name, steps)
-        for origin, (path, name, steps) in blocks.items()
+        key: (path, name, steps)
+        for key, (path, name, steps) in blocks.items()
         if not variables or name in variables or join_path(path, name) in variables
     }
     return {} if wanted.keys() <= stats_index(snapshot).blocks.keys() else wanted
@@ -135,16 +134,16 @@ def _fill(
     stored = draft.get(slot_key(STATS, ROOT_SLOT))
     index = decode_record(stored, StatsIndex) if stored else StatsIndex()
     records = RecordArray(draft, STATS, index.slots)
-    entries = {origin: entry for origin, entry in index.blocks.items() if origin in current}
-    lacking = {origin: task for origin, task in wanted.items() if origin not in entries}
+    entries = {key: entry for key, entry in index.blocks.items() if key in current}
+    lacking = {key: task for key, task in wanted.items() if key not in entries}
 
     def save() -> None:
         records.put_root(StatsIndex(entries, records.keep_only(e.slot for e in entries.values())))
 
-    calls = ((o, partial(summarize_block, snapshot, *task)) for o, task in lacking.items())
-    for origin, block in tracked(parallel.on_dask(calls, jobs, scheduler), len(lacking), "Reading"):
+    calls = ((key, partial(summarize_block, snapshot, *task)) for key, task in lacking.items())
+    for key, block in tracked(parallel.on_dask(calls, jobs, scheduler), len(lacking), "Reading"):
         total = Floats.pack(statistics.joined(block.moments.unpack()))
-        entries[origin] = BlockEntry(records.put(block), total)
+        entries[key] = BlockEntry(records.put(block), total)
         if isinstance(draft, Draft) and draft.needs_checkpoint:
             save()
             draft.checkpoint()

@@ -13,7 +13,6 @@ from vstore.read.blocks import Span
 from vstore.read.group import GroupReader
 from vstore.schema import statistics
 from vstore.schema.catalog import ROOT_SLOT, STATS, decode_record, slot_key
-from vstore.schema.dimensions import dimensions_of
 from vstore.schema.statistics import BlockEntry, BlockStats, StatsIndex
 from vstore.schema.values import Array
 from vstore.stats.scaling import Scaling
@@ -22,10 +21,23 @@ from vstore.storage.snapshot import Snapshot
 
 @dataclass(frozen=True)
 class Stats:
-    """Over all finite values. `std` is the population's. With a `count` of 0, the rest are NaN.
+    """Statistics of all finite values of a variable in a period, as `Reader.stats` gives them.
 
-    `levels` holds the same figures as arrays over the level dimensions, if there are any. Leads
-    and members are no levels: the figures are over all of them.
+    Attributes
+    ----------
+    mean, std, min, max
+        `std` is the population's. With a `count` of 0, all four are NaN.
+    count
+        The number of values.
+    levels
+        The same figures as arrays over the dimensions of levels, if there are any. Leads and
+        members are no levels: the figures are over all of them.
+
+    Examples
+    --------
+    >>> rain = vstore.Reader("radklim.icechunk").stats()["RR"]
+    >>> rain.min, rain.levels
+    (0.0, None)
     """
 
     mean: Any
@@ -43,12 +55,6 @@ class Stats:
         if moments.ndim == 1:
             figures = [figure.item() for figure in figures]
         return cls(figures[0], figures[1], figures[2], figures[3], figures[4], levels)
-
-    def shift_and_scale(self) -> tuple[Array, Array]:
-        """By level, what normalises. A constant or empty field is not divided by zero."""
-        figures = self.levels or self
-        std = np.asarray(figures.std)
-        return np.nan_to_num(np.asarray(figures.mean)), np.where(std > 0, std, 1.0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,34 +95,31 @@ class StoredStats:
         if variable.origins is None or not snapshot.catalog.is_field(variable):
             raise UsageError(f"{name} is no numeric field along time, so it has no statistics.")
         self._snapshot, self._name, self._variable = snapshot, name, variable
-        self._origins = statistics.filed_blocks(snapshot.catalog, group.group, variable)
-        self._dimensions = dimensions_of(snapshot.catalog, group.group, variable)
+        self._blocks = statistics.filed_blocks(snapshot.catalog, group.group, variable)
+        self._dimensions = group.dimensions(name)
         self._sizes = dict(zip(variable.dims, variable.shape, strict=True))
 
-    def _entry(self, origin: int) -> BlockEntry:
-        if (
-            self._snapshot.address.source is None
-            and origin not in stats_index(self._snapshot).blocks
-        ):
+    def _entry(self, key: int) -> BlockEntry:
+        if self._snapshot.address.source is None and key not in stats_index(self._snapshot).blocks:
             stats_index.cache_clear()  # A copy has no snapshots: it gains statistics in place.
         blocks = stats_index(self._snapshot).blocks
-        if origin not in blocks:
+        if key not in blocks:
             state = "do not cover new or changed steps" if blocks else "have not been computed"
             raise VstoreError(
                 f"The statistics of {self._name} {state}. "
                 f"Run `vstore stats {self._snapshot.address.store}`, then open the store again."
             )
-        return blocks[origin]
+        return blocks[key]
 
     def _overlapping(self, first: int, stop: int) -> list[list[int]]:
-        starts, counts = self._origins[:, 0], self._origins[:, 1]
-        return list(self._origins[(starts < stop) & (starts + counts > first)].tolist())
+        starts, counts = self._blocks[:, 0], self._blocks[:, 1]
+        return list(self._blocks[(starts < stop) & (starts + counts > first)].tolist())
 
     def between(self, first: int, stop: int) -> Stats:
         shape = [self._sizes[dim] for dim in self._dimensions.levels]
         parts = [np.empty((0, math.prod(shape), 5))]
-        for start, count, origin in self._overlapping(first, stop):
-            entry = self._entry(origin)
+        for start, count, key in self._overlapping(first, stop):
+            entry = self._entry(key)
             if first <= start and start + count <= stop:
                 parts.append(entry.total.unpack()[None])
             else:
@@ -130,7 +133,10 @@ class StoredStats:
         """What normalises by the figures of these steps."""
         levels = self._dimensions.levels
         shape = [size if dim in levels else 1 for dim, size in self._sizes.items()]
-        mean, spread = self.between(steps.start, steps.stop).shift_and_scale()
+        stats = self.between(steps.start, steps.stop)
+        figures = stats.levels or stats
+        # A constant or empty field is not divided by zero.
+        mean, spread = np.nan_to_num([figures.mean]), np.where(figures.std > 0, figures.std, 1.0)
         return Scaling(self._variable.dims, mean.reshape(shape), spread.reshape(shape))
 
     def tiles(self, steps: Array, leads: Array, box: Mapping[str, Span]) -> Iterator[Tiles]:
@@ -140,11 +146,11 @@ class StoredStats:
         """
         grid, dims = self._dimensions.grid, self._variable.dims
         layers = [dim for dim in dims if dim not in grid]
-        for start, count, origin in self._overlapping(steps[0], steps[-1] + 1):
+        for start, count, key in self._overlapping(steps[0], steps[-1] + 1):
             places = slice(*np.searchsorted(steps, [start, start + count]))
             if places.start == places.stop:
                 continue
-            slot, own = self._entry(origin).slot, steps[places] - start
+            slot, own = self._entry(key).slot, steps[places] - start
             is_layered = _block(self._snapshot, slot).is_layered
             if not is_layered and (len(grid) != 2 or dims[-2:] != grid):
                 continue
@@ -186,5 +192,8 @@ def stored_scaling(group: GroupReader, name: str, period: Any) -> Scaling:
         )
     stored, steps = StoredStats(group, name), group.step_range(*period)
     if not stored.between(steps.start, steps.stop).count:
-        raise UsageError(f"{name} has no value from {period[0]} to {period[1]} to normalise by.")
+        raise UsageError(
+            f"{name} has no value from {period[0] or 'the start'} to {period[1] or 'the end'} to "
+            "normalise by. Choose another period, or other variables."
+        )
     return stored.scaling(steps)

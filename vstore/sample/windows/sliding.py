@@ -10,19 +10,27 @@ from vstore.errors import UsageError, printable, unknown_name
 from vstore.sample.epochs import Footprint, Items, Plan
 from vstore.sample.regions import unwrapped
 from vstore.sample.schedule import BLOCK, Extent, Gaps, Schedule
-from vstore.sample.stamps import Stamps, stamps_of_all, stamps_of_any
+from vstore.sample.stamps import Stamps, held_fields, stamps_at, stamps_of_all, stamps_of_any
 from vstore.sample.windows.window import Contents, Window
 from vstore.schema import dates
+from vstore.schema.coverage import held_steps
 from vstore.schema.values import Array, Ints, signature
 
 
 def _stamps_of(contents: Contents, gaps: Gaps) -> Stamps:
-    """A window that skips gaps needs every variable at every step; the others lose no step."""
-    group, names = contents.group, contents.names
-    if gaps == "skip":
-        return stamps_of_all(group, [(name, contents.spans) for name in names])
-    recorded = [name for name in names if group.variables[name].origins]
-    return stamps_of_any(group, recorded or names)
+    """Those of any variable. To skip gaps at several cadences, those that all variables share."""
+    group, count = contents.group, len(contents.group.axis)
+    names = [name for name in contents.names if group.variables[name].origins] or contents.names
+    anywhere = stamps_of_any(group, names)
+    if gaps != "skip":
+        return anywhere
+    stamps_of_all(group, [(name, contents.spans) for name in names])  # Refuses if there is none.
+    held = [held_steps(group.variables[name], count) for name in names]
+    axes = [stamps_at(group, steps).axis for steps in held]
+    cadences = {axis.describe_cadence() for axis in axes if axis.is_regular}
+    if cadences <= {anywhere.axis.describe_cadence()} and anywhere.axis.is_regular:
+        return anywhere
+    return stamps_at(group, np.all(held, axis=0))
 
 
 def make_windows(
@@ -71,7 +79,22 @@ class Windows(Items[Window]):
     def _begins(self) -> Array:
         if self._chosen is not None:
             return self._chosen.unpack()
-        return self._schedule.begins(self._stamps.axis)
+        begins = self._schedule.begins(self._stamps.axis)
+        return self._without_lacking_fields(begins) if self._schedule.gaps == "skip" else begins
+
+    def _without_lacking_fields(self, begins: Array) -> Array:
+        """Leave out the windows in which a stamp lacks a variable, or one of its fields."""
+        contents, stamps = self._contents, self._stamps
+        is_whole = np.ones(len(contents.group.axis), bool)
+        for name in contents.names:
+            is_whole &= held_fields(contents.group, name, contents.spans)
+        lacks = ~(is_whole if stamps.steps is None else is_whole[stamps.steps])
+        if not lacks.any():
+            return begins
+        lacking_before = np.concatenate([[0], np.cumsum(lacks)])
+        first, stop = map(stamps.axis.stamps_before, self._schedule.positions(stamps.axis, begins))
+        whole: Array = begins[lacking_before[first] == lacking_before[stop]]
+        return whole
 
     def __len__(self) -> int:
         return len(self._begins)
@@ -193,7 +216,7 @@ class Windows(Items[Window]):
 
     def _identity(self) -> object:
         contents, group = self._contents, self._contents.group
-        chosen = self._chosen and signature(self._chosen)
+        chosen = None if self._chosen is None else signature(self._chosen)
         store = group.snapshot.address.snapshot_id, group.group
         return store, tuple(contents.names), sorted(contents.spans.items()), self._schedule, chosen
 
@@ -228,7 +251,10 @@ class Windows(Items[Window]):
         axis, schedule = self._stamps.axis, self._schedule
         covered = ""
         if len(self):
-            covered = f", {axis.format(self._bounds(0)[0])} to {axis.format(self._bounds(-1)[1])}"
+            first, last = int(self._begins.argmin()), int(self._begins.argmax())
+            covered = f", {axis.format(self._bounds(first)[0])}"
+            if axis.cadence:
+                covered += f" to {axis.format(self._bounds(last)[1])}"
         return printable(
             f"<vstore Windows: {len(self):,} of {schedule.length.describe(axis)} every "
             f"{schedule.step.describe(axis)}{covered}, gaps={schedule.gaps}; "

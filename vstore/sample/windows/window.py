@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from vstore.errors import UsageError, printable, unknown_name
-from vstore.read.group import GroupReader
+from vstore.errors import UsageError, counted, printable, unknown_name
+from vstore.read.group import GroupReader, require_memory
 from vstore.sample.epochs import Plan, Workspace
 from vstore.sample.regions import RegionRead, Spans, fill_scaled
 from vstore.sample.windows import labelled
@@ -48,7 +48,7 @@ class Contents:
                 found[name] = dtype
         return found
 
-    @property
+    @cached_property
     def step_bytes(self) -> int:
         return sum(
             int(np.prod(self.group.shape(name, self.spans)))
@@ -58,6 +58,7 @@ class Contents:
 
     def plan(self, steps: Array, ticks: Array | None) -> "Plan[Window]":
         """For steps of the store, with -1 for one that is lacking."""
+        require_memory(len(steps) * self.step_bytes, f"A window of {counted(len(steps), 'step')}")
         numbers = [name for name in self.names if name not in self._decoded]
         regions = {name: RegionRead(self.group, name, steps, self.spans) for name in numbers}
 
@@ -65,8 +66,8 @@ class Contents:
             arrays, outs = dict.fromkeys(self.names), []
             for name, region in regions.items():
                 out = arrays[name] = space.output(name, region.shape, self._number_dtype(name))
-                scaling = self.scalings.get(name)
-                outs.append((region, out, scaling and scaling.within(self.spans)))
+                scaling = self.scalings[name].within(self.spans) if name in self.scalings else None
+                outs.append((region, out, scaling))
             fill_scaled(space, outs, self.group)
             for name in self._decoded:
                 arrays[name] = labelled.read_decoded(self.group, name, steps, self.spans)
@@ -204,7 +205,8 @@ def _coordinates(contents: Contents, steps: Array) -> Iterator[tuple[str, Any]]:
     group, time = contents.group, labelled.time_dim(contents.group)
     for name, variable in group.variables.items():
         dataset = labelled.dataset_of(group, name)
-        if name in dataset.coords and (variable.time_axis is None or (steps >= 0).all()):
+        is_coordinate = name in dataset.coords or variable.role == "mapping"
+        if is_coordinate and (variable.time_axis is None or (steps >= 0).all()):
             coordinate = dataset.variables[name]
             indexers = labelled.selection(coordinate, contents.spans) | {time: steps}
             yield name, coordinate.isel(indexers, missing_dims="ignore")
