@@ -48,6 +48,7 @@ def test_every_kind_of_variable_passes(source, store):
             ),
             "age": Var(("time",), [60 * n, 120], {"units": ("hours", "minutes")[n]}),
             "single": Var(CUBE, noise(n, (2, 4, 5), "i2"), {"scale_factor": np.float32(0.3)}),
+            "turned": Var(("time", *("xy", "yx")[n]), noise(n, ((2, 5, 4), (2, 4, 5))[n])),
             "letters": Var(("time", "n"), np.full((2, 3 + n), b"a", "S1")),
             "flags": Var(CUBE, np.full((2, 4, 5), 255, "u1"), {}, deflated(1, 4, 5), slice(0, 1)),
         }

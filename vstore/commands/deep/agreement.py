@@ -1,6 +1,5 @@
 """Whether what a store serves is what its file holds."""
 
-import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -37,7 +36,7 @@ def of_arrays(plan: Plan, catalog: Catalog) -> str:
 
 def _in_units_of(variable: VariableRecord, served: Served) -> tuple[Array, bool]:
     """The served values as numbers like the file's, and whether that took arithmetic."""
-    values, unit = served.values, cf.duration_unit(str(json.loads(variable.attrs).get("units")))
+    values, unit = served.values, cf.duration_unit(variable.units)
     if variable.coding.time_units and values.dtype.kind in "MO":
         return seconds_since_1970(values), False
     if unit and values.dtype.kind == "m":

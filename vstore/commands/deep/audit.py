@@ -68,10 +68,12 @@ def _open_directly(job: _Job) -> Iterator[DirectFile]:
             yield stack.enter_context(open_netcdf(view, path, job.time_name, parsed))
 
 
-def _truth(direct: DirectFile, piece: Piece, space: Sequence[slice]) -> Truth | None:
-    """What the file has for a box of the piece's array: time first, then the array's order."""
+def _truth(
+    direct: DirectFile, piece: Piece, dims: Sequence[str], space: Sequence[slice]
+) -> Truth | None:
+    """What the file has for a box with these dimensions, and time before them."""
     variable = piece.variable
-    dims, parts = piece.take(piece.form.dims, space) if piece.spans else (piece.form.dims, space)
+    dims, parts = piece.take(dims, space) if piece.spans else (dims, space)
     box = [parts[axis] for axis in axis_order(dims, variable.dims)]
     steps = slice(piece.first, piece.first + piece.count)
     truth = direct.read(variable, insert_at(variable.time_axis, steps, box))
@@ -92,7 +94,8 @@ def _compare(job: _Job, direct: DirectFile, place: Place, piece: Piece) -> str:
     readers = {"the Reader": served.from_reader, "plain Zarr": served.from_plain_zarr}
     if job.is_touched:
         del readers["plain Zarr"]
-    variable, extent = piece.variable, piece.box(piece.form.dims, piece.form.shape)
+    variable, stored = piece.variable, place.variable
+    extent = piece.box(stored.dims, stored.shape)
     lengths = [piece.count, *(part.stop - part.start for part in extent)]
     # A large field is often one chunk, which each of its slabs would decode again.
     slab_cells = max(_SLAB_CELLS, min(math.prod(lengths[1:]), _LARGEST_WHOLE_STEP))
@@ -102,10 +105,10 @@ def _compare(job: _Job, direct: DirectFile, place: Place, piece: Piece) -> str:
             slice(whole.start + own.start, whole.start + own.stop)
             for whole, own in zip(extent, slab, strict=True)
         ]
-        truth = _truth(direct, part, space)
+        truth = _truth(direct, part, stored.dims, space)
         is_first_slab = not any(own.start for own in slab)
         stamps = []
-        if is_first_slab and variable.role == "data" and piece.form.time_axis is not None:
+        if is_first_slab and variable.role == "data" and stored.time_axis is not None:
             stamps = direct.stamps(variable, slice(part.first, part.first + part.count))
         for reader, read in readers.items():
             found = read(place, slice(part.start, part.stop), space)
@@ -146,6 +149,16 @@ def _time_name(file: FileRecord, options: Options) -> str | None:
     return options.time or next((time.name for time in file.times.values()), None)
 
 
+def _as_scanned(piece: Piece) -> Piece:
+    """Light enough to send, and with the file's own units, which the plan may have converted."""
+    source, light = piece.variable.source, piece.light()
+    groups, name = piece.file.groups.values(), source.rpartition("/")[2]
+    namesakes = (group.variables[name] for group in groups if name in group.variables)
+    units = next((v for v in namesakes if v.source == source), piece.variable).units
+    table = piece.variable.table if is_grib(piece.variable) else None
+    return replace(light, variable=replace(light.variable, units=units, table=table))
+
+
 def _jobs(
     parts: Iterable[tuple[Place, Piece]], root: Location, options: Options, touched: Set[str]
 ) -> Iterator[tuple[None, _Job, FileRecord]]:
@@ -154,12 +167,7 @@ def _jobs(
         by_file[piece.file.path].append((place, piece))
     for own in by_file.values():
         file = own[0][1].file
-        light = [
-            (place, replace(piece.light(), variable=piece.variable))
-            if is_grib(piece.variable)
-            else (place, piece.light())
-            for place, piece in own
-        ]
+        light = [(place, _as_scanned(piece)) for place, piece in own]
         is_touched = any(fingerprint.path in touched for fingerprint in file.files)
         yield None, _Job(root, light[0][1].file, light, _time_name(file, options), is_touched), file
 

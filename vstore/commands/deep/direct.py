@@ -81,6 +81,10 @@ def unpacked(stored: Array, attrs: Attrs) -> Array:
 
 def decoded(stored: Array, attrs: Attrs, variable: VariableRecord) -> Truth | None:
     numbers, coding = unpacked(stored, attrs), variable.coding
+    if numbers.dtype == "i8" and (coding.time_units or "dtype" in attrs):
+        # As xarray writes NaT.
+        is_missing = numbers == np.iinfo("i8").min
+        numbers = np.where(is_missing, np.nan, numbers) if is_missing.any() else numbers
     if not coding.time_units:
         return Truth(numbers)
     # Bounds take their units from the time, and `time_units` may have corrected both.

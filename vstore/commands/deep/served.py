@@ -11,6 +11,8 @@ import xarray as xr
 from vstore.read.group import GroupReader
 from vstore.sample.epochs import Workspace
 from vstore.sample.windows.window import Contents
+from vstore.schema.catalog import Variable
+from vstore.schema.layout import axis_order
 from vstore.schema.values import Array
 from vstore.storage import repository
 from vstore.storage.sessions import Address
@@ -26,6 +28,10 @@ class Place:
     name: str
     path: str
     start: int
+
+    @property
+    def variable(self) -> Variable:
+        return _group_reader(self.address, self.group).variables[self.name]
 
 
 @dataclass(frozen=True)
@@ -91,14 +97,15 @@ def _characters(texts: Array, length: int) -> Array:
 
 def from_plain_zarr(place: Place, steps: slice, space: Sequence[slice]) -> Served:
     """It follows Icechunk's manifests, where the Reader has its own index."""
-    variable = _group_reader(place.address, place.group).variables[place.name]
+    catalog = _group_reader(place.address, place.group).snapshot.catalog
+    # A segment may order its dimensions otherwise than its variable does.
+    dims, layout = place.variable.dims, catalog.arrays[place.path].layout
+    box = layout.with_time(steps, [space[axis] for axis in axis_order(dims, layout.dims)])
     with repository.translate_errors(place.address.store), warnings.catch_warnings(action="ignore"):
         dataset = _plain_dataset(place.address, place.path.rpartition("/")[0])
-        array = dataset.variables[place.name]
-        values = array[variable.with_time(steps, space)].values
-        if variable.time_axis is None:
-            values, stamps = values[None], None
-        else:
-            stamps = dataset.variables[array.dims[variable.time_axis]][steps].values
-            values = np.moveaxis(values, variable.time_axis, 0)
+        array, stamps = dataset.variables[place.name], None
+        values = layout.time_first(array[box].values)
+        if layout.time_axis is not None:
+            stamps = dataset.variables[array.dims[layout.time_axis]][steps].values
+    values = values.transpose(0, *(axis + 1 for axis in axis_order(layout.dims, dims)))
     return Served(values, stamps, str(array.attrs.get("units")), unpacks_in_float64=True)
