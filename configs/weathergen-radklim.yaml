@@ -1,4 +1,4 @@
-# A WeatherGenerator stream that reads RADKLIM through vstore; docs/training.md has the set-up.
+# A WeatherGenerator stream that reads RADKLIM through vstore; docs/weathergen.md has the set-up.
 RADKLIM:
   type: vstore
   filenames: [radklim-rw.icechunk]
@@ -11,6 +11,13 @@ RADKLIM:
   # The training period, so that validation data does not leak into the normalisation.
   # Needs `vstore stats`. A JSON file can be given as stats_path instead.
   stats_period: ["2001-01-01", "2020-01-01"]
+
+  # A window of six hours has 3.7 million rows, far more than the tokenizer takes in good time.
+  # Every fourth cell along y and x leaves a sixteenth. A region or a frequency leaves fewer too:
+  #   region: {lat: [50, 52], lon: [8, 11]}
+  #   frequency: "3h"
+  thin: 4
+  drop_missing: any
 
   # Optional: ref (a tag or snapshot), group, variables, netcdf_base_path, cache_bytes.
 

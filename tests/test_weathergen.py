@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
-from support.files import CUBE, rain_file
+from support.files import CUBE, HOURS, Var, rain_file, write
 from support.oracle import open_file, same, truth
 from support.processes import cli, python
 
@@ -43,7 +43,7 @@ def make(host, source, store):
     cli("stats", store)
 
     def make(start="2009-12-31T12:00", end="2010-01-05T00:00", **stream):
-        info = yaml.safe_load(CONFIG.read_text())["RADKLIM"] | stream
+        info = yaml.safe_load(CONFIG.read_text())["RADKLIM"] | {"thin": 1} | stream
         handler = host.TimeWindowHandler(start, end, 12, 6)
         return DataReaderVstore(tw_handler=handler, filename=store, stream_info=info, stage="train")
 
@@ -99,3 +99,113 @@ def test_after_a_fork(make):
     expected = reader.get_target(2).data
     with multiprocessing.get_context("fork").Pool(1) as pool:
         same(pool.apply_async(reader.get_target, [2]).get(120).data, expected)
+
+
+def stamps_of(data):
+    return sorted({str(time)[5:13] for time in data.datetimes})
+
+
+@pytest.mark.parametrize("start", ["2010-01-01T00:00", "2009-12-31T13:00"])
+@pytest.mark.parametrize("frequency", ["5h", "05:00:00"])
+def test_frequency_keeps_its_phase_across_gaps_and_stages(make, start, frequency):
+    reader = make(start, frequency=frequency)
+    served = {
+        stamp for index in range(len(reader)) for stamp in stamps_of(reader.get_source(index))
+    }
+    hours = [hour for hour in range(0, 72, 5) if hour // 24 != 1]
+    assert sorted(served) == [f"01-{hour // 24 + 1:02}T{hour % 24:02}" for hour in hours]
+    assert reader.period == np.timedelta64(5, "h")
+
+
+@pytest.mark.parametrize(
+    ("keys", "rows", "columns"),
+    [
+        ({"thin": 3}, slice(0, 12, 3), slice(0, 10, 3)),
+        ({"region": {"y": [2, 9]}, "thin": 2}, slice(2, 9, 2), slice(0, 10, 2)),
+        ({"region": {"lat": [50, 52], "lon": [8, 11]}}, slice(5, 7), slice(3, 6)),
+        ({"region": {"latitude": [54, 90]}}, slice(10, 12), slice(0, 10)),
+    ],
+)
+def test_region_and_thin(make, source, keys, rows, columns):
+    data = make("2010-01-01T00:00", drop_missing="none", **keys).get_source(0)
+    expected = truth(source)[:12, rows, columns].stack(row=CUBE)
+    same(data.data[:, 0], expected)
+    same(data.coords, np.stack([expected.lat, expected.lon], 1).astype("f4"))
+
+
+@pytest.fixture
+def coast(host, source, store):
+    """Makes readers of four cells: air and sea, air alone, sea alone, and nothing."""
+    from vstore.weathergen import DataReaderVstore
+
+    nan = np.nan
+    variables = {
+        "time": Var(("time",), [0.0], {"units": HOURS}),
+        "lat": Var(("lat",), [50.0], {"units": "degrees_north"}),
+        "lon": Var(("lon",), [1.0, 2, 3, 4], {"units": "degrees_east"}),
+        "air": Var(("time", "lat", "lon"), [[[1, 2, nan, nan]]]),
+        "sea": Var(("time", "lat", "lon"), [[[5, nan, 7, nan]]]),
+        "depth": Var(("lat", "lon"), [[10, nan, 30, nan]]),
+    }
+    write(source / "coast.nc", variables)
+    vstore.build(source, store)
+    cli("stats", store)
+    handler = host.TimeWindowHandler("2010-01-01T00:00", "2010-01-02T00:00", 6, 6)
+    return lambda **keys: DataReaderVstore(handler, store, {"name": "coast", **keys})
+
+
+@pytest.mark.parametrize(
+    ("keys", "longitudes"),
+    [
+        ({}, [1]),
+        ({"drop_missing": "all"}, [1, 2, 3]),
+        ({"drop_missing": "none"}, [1, 2, 3, 4]),
+        ({"source": ["air"]}, [1, 2]),
+    ],
+)
+def test_drop_missing(coast, keys, longitudes):
+    assert coast(**keys).get_source(0).coords[:, 1].tolist() == longitudes
+
+
+def test_geoinfo_is_never_missing(coast):
+    reader = coast(drop_missing="none", geoinfo_channels=["depth"])
+    assert reader.get_source(0).geoinfos[:, 0].tolist() == [10, 20, 30, 20]
+    assert (reader.mean_geoinfo.tolist(), reader.stdev_geoinfo.tolist()) == ([20], [10])
+
+
+@pytest.mark.parametrize(
+    ("key", "ours"),
+    [
+        ("drop_mising", "drop_missing"),
+        ("freq", "frequency"),
+        ("regoin", "region"),
+        ("Thin", "thin"),
+    ],
+)
+def test_a_misspelt_key_of_ours_warns(coast, key, ours):
+    with pytest.warns(UserWarning, match=f"{key}.*{ours}"):
+        coast(**{key: 1})
+
+
+@pytest.mark.filterwarnings("error:The stream key")
+def test_the_keys_of_the_host_do_not_warn(coast):
+    shipped = yaml.safe_load(CONFIG.read_text())["RADKLIM"]
+    others = ["stream_id", "source_include", "train_source_channels", "target_channel_weights"]
+    keys = dict.fromkeys([*shipped, *others]) | {"drop_missing": "any"}
+    assert len(coast(**keys)) == 4
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"frequency": "90min"}, "multiple of the data's cadence"),
+        ({"frequency": 21600}, "in quotes"),
+        ({"drop_missing": "some"}, "drop_missing"),
+        ({"region": [50, 52]}, "Give degrees"),
+        ({"region": {"row": [0, 2]}}, "row"),
+        ({"thin": 0}, "thin"),
+    ],
+)
+def test_bad_keys_are_refused_at_once(make, keys, message):
+    with pytest.raises(vstore.UsageError, match=message):
+        make(**keys)
