@@ -13,7 +13,8 @@ from support.processes import cli, cli_json
 import vstore
 from vstore.commands import comparing
 from vstore.schema.values import Fingerprint
-from vstore.storage import etags, files
+from vstore.storage import files
+from vstore.storage.buckets import etags
 
 
 @pytest.fixture(scope="module")

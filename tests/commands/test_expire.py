@@ -196,3 +196,13 @@ def test_the_last_state_before_an_edit_stays(source, store):
     commit_by_another_tool(store, overwrite)
     expire_by_vstore(store)
     same(vstore.Reader(store, ref=own).read()["RR"], truth(source))
+
+
+@pytest.mark.parametrize("expiry", [expire_by_icechunk, expire_by_vstore])
+def test_a_tag_before_harmless_commits(expiry, source, store):
+    repository(store).create_tag("own", history(store)[-1].id)
+    for _ in range(2):
+        commit_by_another_tool(store, note)
+        commit_by_another_tool(store, note)
+        expiry(store)
+        same(vstore.Reader(store).read()["RR"], truth(source))

@@ -55,7 +55,7 @@ def test_ctrl_c_ends_a_wait(wait, served, bucket):
 
 
 def test_a_store_in_a_bucket_outlasts_an_outage(served, bucket, caplog, monkeypatch):
-    monkeypatch.setattr("vstore.storage.retries._last_warning", {})
+    monkeypatch.setattr("vstore.storage.buckets.retries._last_warning", {})
     bucket.go_down(4)
     same(vstore.Reader("s3://bucket/store").read()["RR"], truth(served[0] / "source"))
     assert caplog.text.count("not answering") == 1

@@ -9,7 +9,8 @@ from support.bucket import serve_bucket
 
 from vstore.errors import OutageError, SourceError
 from vstore.processes import waiting
-from vstore.storage import files, retries
+from vstore.storage import files
+from vstore.storage.buckets import retries
 from vstore.storage.location import Location
 
 DATA = random.Random(0).randbytes(1 << 20)

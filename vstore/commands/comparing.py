@@ -14,7 +14,8 @@ from vstore.processes.parallel import core_count
 from vstore.processes.progress import tracked
 from vstore.processes.waiting import giving_up_on
 from vstore.schema.values import Fingerprint
-from vstore.storage import etags, files
+from vstore.storage import files
+from vstore.storage.buckets import etags
 from vstore.storage.location import Location
 
 BY_TIMES = "size and times"

@@ -15,7 +15,8 @@ from msgspec import Struct
 from vstore.builder.report import format_bytes
 from vstore.errors import StoreError, UsageError, counted
 from vstore.schema.dates import parse_duration
-from vstore.storage import bucket, edits, repository, sessions
+from vstore.storage import edits, repository, sessions
+from vstore.storage.buckets import objects
 from vstore.storage.location import Location
 from vstore.storage.lock import exclusive
 from vstore.storage.repository import MAIN, UNFINISHED, ask
@@ -172,7 +173,7 @@ def _objects(store: Location, folder: str) -> list[_Object]:
     if not store.is_local:
         return [
             _Object(meta["path"].removeprefix(place.child("")), meta["size"], meta["last_modified"])
-            for meta in bucket.list_metadata(place)
+            for meta in objects.list_metadata(place)
         ]
     if not os.path.isdir(place.path):
         return []
@@ -202,11 +203,11 @@ def _unused_logs(
     ]
 
 
-def _delete(store: Location, folder: str, objects: list[_Object]) -> int:
+def _delete(store: Location, folder: str, unused: list[_Object]) -> int:
     place = store.below(folder)
     if store.is_local:
-        for unused in objects:
-            os.unlink(place.child(unused.name))
-    elif objects:
-        bucket.delete(place, [unused.name for unused in objects])
-    return sum(unused.size for unused in objects)
+        for one in unused:
+            os.unlink(place.child(one.name))
+    elif unused:
+        objects.delete(place, [one.name for one in unused])
+    return sum(one.size for one in unused)

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from vstore.errors import AccessError, MissingFileError, SourceError, log
 from vstore.processes.forks import SharedSet
 from vstore.schema.values import Fingerprint
-from vstore.storage import bucket, etags
+from vstore.storage.buckets import etags, objects
 from vstore.storage.location import Location
 
 type Range = tuple[int, int]
@@ -43,7 +43,7 @@ def _local_fingerprint(path: str, status: os.stat_result) -> Fingerprint:
 def fingerprint_of(root: Location, path: str) -> Fingerprint:
     """The file as the storage describes it now, without a digest."""
     if not root.is_local:
-        return bucket.head(root, path)
+        return objects.head(root, path)
     with _reading(root, path):
         return _local_fingerprint(path, os.stat(root.child(path)))
 
@@ -62,7 +62,7 @@ def list_files(
     root: Location, enter: Callable[[str], bool] = lambda _: True
 ) -> Iterator[Fingerprint]:
     """Every regular file below `root`; a broken link has size -1. `enter` picks local folders."""
-    return _walk(root, "", enter, frozenset()) if root.is_local else bucket.list_objects(root)
+    return _walk(root, "", enter, frozenset()) if root.is_local else objects.list_objects(root)
 
 
 def _walk(
@@ -119,7 +119,7 @@ def _blocks(root: Location, fingerprint: Fingerprint) -> Iterator[memoryview]:
     path, size = fingerprint.path, fingerprint.size
     spans = [(path, at, min(at + _MERGED_BYTES, size)) for at in range(0, size, _MERGED_BYTES)]
     for batch in batched(spans, _DOWNLOADS):
-        for now, data in bucket.get_spans(root, batch):
+        for now, data in objects.get_spans(root, batch):
             require_untouched(root, fingerprint, now)
             yield data
 
@@ -253,7 +253,7 @@ def _read_objects(root: Location, wanted: Sequence[tuple[Fingerprint, Range]]) -
         indices = list(group)
         for start, end, members in _merge([wanted[index][1] for index in indices]):
             requests.append((fingerprint, start, end, [indices[member] for member in members]))
-    answers = bucket.get_spans(root, [(file.path, start, end) for file, start, end, _ in requests])
+    answers = objects.get_spans(root, [(file.path, start, end) for file, start, end, _ in requests])
     parts = [memoryview(b"")] * len(wanted)
     for (indexed, start, end, members), (now, data) in zip(requests, answers, strict=True):
         require_unchanged(root, indexed, now)

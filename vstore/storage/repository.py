@@ -18,9 +18,9 @@ from zarr.buffer import default_buffer_prototype
 
 from vstore.errors import StoreError, unknown_name
 from vstore.processes.waiting import all_of, wait_for
+from vstore.storage.buckets.retries import retrying, timeout_seconds, wait_for_bucket
 from vstore.storage.credentials import current_keys, keys_in_environment
 from vstore.storage.location import Location
-from vstore.storage.retries import retrying, timeout_seconds, wait_for_bucket
 
 CONTAINER = "vstore-source"
 MAIN = "main"

@@ -9,9 +9,9 @@ from typing import Any
 
 from vstore.errors import AccessError, MissingFileError, SourceError
 from vstore.schema.values import Fingerprint
+from vstore.storage.buckets.retries import retrying, timeout_seconds, wait_for_bucket
 from vstore.storage.credentials import Keys, current_keys
 from vstore.storage.location import Location
-from vstore.storage.retries import retrying, timeout_seconds, wait_for_bucket
 
 _REQUESTS_PER_CALL = 32
 
