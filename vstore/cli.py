@@ -1,25 +1,25 @@
 """The command line: parsing and printing only. Each command imports its work when it runs."""
 
 import io
-import json
 import logging
-import math
-import re
 import sys
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
-import msgspec
 import typer
 from typer import Argument, Option
 
 import vstore
+from vstore.commands import flags
+from vstore.commands.printing import print_json, show
 from vstore.errors import BuildError, UsageError, VstoreError, counted, log, printable
 from vstore.storage.location import Location
 
 app = typer.Typer(
     help="Train on NetCDF, GRIB and radar archives in place.",
+    epilog="A bucket that fails is tried again for VSTORE_RETRY_SECONDS (120). A connection counts "
+    "as failed after VSTORE_TIMEOUT_SECONDS (20) of silence.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -27,67 +27,12 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-Store = Annotated[
-    str, Argument(metavar="STORE", help="A folder, or a URL such as s3://bucket/prefix.")
-]
-AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
-DryRun = Annotated[bool, Option("--dry-run", help="Only report what would happen.")]
-Ref = Annotated[str, Option(help="A branch, tag or snapshot id.")]
-Group = Annotated[str | None, Option(help="The group to read.")]
-Start = Annotated[str | None, Option(help="The first time of the period.")]
-End = Annotated[str | None, Option(help="The end of the period, which it excludes.")]
-Variables = Annotated[list[str] | None, Option(help="Only these variables: a,b or repeated.")]
-Jobs = Annotated[int | None, Option("--jobs", "-j", min=1, help="Local processes or threads.")]
-Scheduler = Annotated[str | None, Option(help="The address of a Dask scheduler to run on.")]
-
 
 class Format(StrEnum):
     KERCHUNK = "kerchunk"
     KERCHUNK_PARQUET = "kerchunk-parquet"
     ZARR = "zarr"
     ZARR2 = "zarr2"
-
-
-def _for_json(value: Any) -> Any:
-    """JSON has no NaN, and no way to spell bytes that are not UTF-8."""
-    if isinstance(value, dict):
-        return {_for_json(key): _for_json(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_for_json(item) for item in value]
-    if isinstance(value, str):
-        return re.sub(r"[\ud800-\udfff]", lambda match: printable(match[0]), value)
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def _print_json(result: object) -> None:
-    print(json.dumps(_for_json(msgspec.to_builtins(result, enc_hook=str.__str__)), indent=2))
-
-
-def _show(result: Any, as_json: bool, text: object = None) -> None:
-    """Print a result: as JSON, as `text`, or as its own `lines()`."""
-    if as_json:
-        _print_json(result)
-    else:
-        print(printable(*result.lines()) if text is None else printable(text))
-
-
-def _names(given: list[str] | None) -> list[str]:
-    return [name.strip() for part in given or () for name in part.split(",") if name.strip()]
-
-
-def _pairs(text: str | None, flag: str, value: str, example: str) -> dict[str, tuple[str, ...]]:
-    pairs = {}
-    for part in text.split(",") if text else ():
-        match = re.fullmatch(rf"\s*([^=]+?)\s*=\s*{value}\s*", part)
-        if not match:
-            raise UsageError(f"Cannot read {part!r} in {flag}. Write it like {example}.")
-        pairs[match[1]] = match.groups()[1:]
-    return pairs
-
-
-def _sizes(text: str | None, flag: str) -> dict[str, int]:
-    pairs = _pairs(text, flag, r"([1-9]\d*)", "y=256,x=256, with sizes above zero")
-    return {dim: int(size) for dim, (size,) in pairs.items()}
 
 
 def _print_version(asked: bool) -> None:
@@ -111,7 +56,7 @@ def demo(
         "vstore-demo"
     ),
 ) -> None:
-    """Write a small RADKLIM-like archive, build it, serve windows and plot one."""
+    """Write a small archive, build it, serve windows and plot one."""
     from vstore.commands.demo import run_demo
 
     for text in run_demo(folder):
@@ -123,33 +68,37 @@ def build(
     source: Annotated[
         str | None,
         Argument(
+            metavar="SOURCE",
             help="A folder, glob, file or URL: NetCDF, GRIB, RADOLAN, ODIM or KNMI files, "
-            "also in a plain tar, or Kerchunk references."
+            "also in a plain tar, or Kerchunk references.",
         ),
     ] = None,
-    store: Annotated[
-        str | None, Argument(help="A folder, or a URL such as s3://bucket/prefix.")
-    ] = None,
+    store: Annotated[str | None, Argument(metavar="STORE", help=flags.STORE_HELP)] = None,
     config: Annotated[
-        Path | None, Option(help="A YAML file of options; flags win over it.")
+        Path | None, Option(metavar="FILE", help="A YAML file of options; flags win over it.")
     ] = None,
     include: Annotated[
-        list[str] | None, Option(help="Only files that match; may be repeated.")
+        list[str] | None, Option(metavar="GLOB", help="Only files that match; may be repeated.")
     ] = None,
     exclude: Annotated[
-        list[str] | None, Option(help="No files that match; may be repeated.")
+        list[str] | None, Option(metavar="GLOB", help="No files that match; may be repeated.")
     ] = None,
-    variables: Variables = None,
-    group: Annotated[str | None, Option(help="Only this group, as the store's root.")] = None,
-    time: Annotated[str | None, Option(help="The variable that holds time.")] = None,
+    variables: flags.Variables = None,
+    group: Annotated[
+        str | None, Option(metavar="PATH", help="Only this group, as the store's root.")
+    ] = None,
+    time: Annotated[
+        str | None, Option(metavar="NAME", help="The variable that holds time.")
+    ] = None,
     time_units: Annotated[
-        str | None, Option(help="Its CF units, where they are missing or wrong.")
+        str | None, Option(metavar="UNITS", help="Its CF units, where they are missing or wrong.")
     ] = None,
     time_from_name: Annotated[
-        str | None, Option(help="A strptime pattern in the names of one-step files.")
+        str | None,
+        Option(metavar="PATTERN", help="A strptime pattern in the names of one-step files."),
     ] = None,
     time_from_attr: Annotated[
-        str | None, Option(help="The global attribute with a one-step file's time.")
+        str | None, Option(metavar="NAME", help="The global attribute with a one-step file's time.")
     ] = None,
     on_overlap: Annotated[
         str | None,
@@ -162,14 +111,20 @@ def build(
         ),
     ] = None,
     static: Annotated[
-        list[str] | None, Option(help="Variables to take as fixed, though they have one time step.")
+        list[str] | None,
+        Option(metavar="NAMES", help="Variables to take as fixed, despite their one time step."),
     ] = None,
     stack: Annotated[
-        list[str] | None, Option(help="Coordinates to join files along besides time: a,b.")
+        list[str] | None,
+        Option(
+            metavar="NAMES", help="Also join files along these coordinates, such as a member's."
+        ),
     ] = None,
     forecasts: Annotated[
         bool | None,
-        Option("--forecasts/--no-forecasts", help="Lay forecast runs out by start and lead."),
+        Option(
+            "--forecasts/--no-forecasts", help="Keep every lead: time is then the start of a run."
+        ),
     ] = None,
     checksum: Annotated[
         bool | None,
@@ -181,17 +136,19 @@ def build(
     prune: Annotated[
         bool | None, Option("--prune/--no-prune", help="Drop the steps of files that are gone.")
     ] = None,
-    jobs: Jobs = None,
-    scheduler: Scheduler = None,
-    tag: Annotated[str | None, Option(help="Give the resulting snapshot a name.")] = None,
-    dry_run: DryRun = False,
-    as_json: AsJson = False,
+    jobs: flags.Jobs = None,
+    scheduler: flags.Scheduler = None,
+    tag: Annotated[
+        str | None, Option(metavar="NAME", help="Name the snapshot, which then never expires.")
+    ] = None,
+    dry_run: flags.DryRun = False,
+    as_json: flags.AsJson = False,
 ) -> None:
     """Create the store, or bring it up to date."""
     keywords: dict[str, Any] = {name: value for name, value in locals().items() if value != []}
     del keywords["as_json"]
     report = vstore.build(**keywords)
-    _show(report, as_json)
+    show(report, as_json)
     if report.problems:
         print(
             f"A build would be refused for {counted(len(report.problems), 'problem')}.",
@@ -202,63 +159,64 @@ def build(
 
 @app.command()
 def info(
-    store: Store,
-    ref: Ref = "main",
+    store: flags.Store,
+    ref: flags.Ref = "main",
     window: Annotated[
-        str | None, Option(help="Show the overhead of reading this long, such as 12h or 12 steps.")
+        str | None,
+        Option(metavar="LENGTH", help="Show the overhead of reading 12h, say, or 12 steps."),
     ] = None,
     crop: Annotated[
-        str | None, Option(help="Show the overhead of a crop, such as y=256,x=256.")
+        str | None,
+        Option(metavar="SIZES", help="Show the overhead of a crop, such as y=256,x=256."),
     ] = None,
-    as_json: AsJson = False,
+    as_json: flags.AsJson = False,
 ) -> None:
-    """Show variables, time range, gaps, files, bytes and history."""
+    """Show variables, times, gaps, files, bytes and history."""
     from vstore.commands.info import info as describe
 
-    length = int(window) if window and window.isdigit() else window
-    found = describe(store, ref, length, _sizes(crop, "--crop"))
-    _show(found, as_json)
+    length = int(window) if window and window.isdecimal() else window
+    show(describe(store, ref, length, flags.parse_sizes(crop, "--crop")), as_json)
 
 
 @app.command()
 def verify(
-    store: Store,
+    store: flags.Store,
     deep: Annotated[
         bool,
         Option("--deep", help="Also hash the files, and compare every value with a direct read."),
     ] = False,
-    ref: Ref = "main",
+    ref: flags.Ref = "main",
     source_root: Annotated[
-        str | None, Option(help="Check the files in this place instead.")
+        str | None, Option(metavar="PLACE", help="Check the files in this place instead.")
     ] = None,
-    as_json: AsJson = False,
+    as_json: flags.AsJson = False,
 ) -> None:
-    """Check that the source files are still the ones that were indexed."""
+    """Check that the source files are still the indexed ones."""
     from vstore.commands.verify import verify as check
 
     verdict = check(Location.parse(store), ref, source_root, deep)
-    _show(verdict, as_json)
+    show(verdict, as_json)
     if not verdict.ok:
         raise typer.Exit(1)
 
 
 @app.command()
 def relocate(
-    store: Store,
+    store: flags.Store,
     new_source: Annotated[
         str, Argument(metavar="NEW_SOURCE", help="The folder or URL that holds the files now.")
     ],
-    as_json: AsJson = False,
+    as_json: flags.AsJson = False,
 ) -> None:
-    """Point the store at a moved archive, after checking that its files are the same."""
+    """Check a moved archive, and point the store at it."""
     from vstore.commands.relocate import relocate as move
 
-    _show(move(Location.parse(store), new_source), as_json)
+    show(move(Location.parse(store), new_source), as_json)
 
 
 @app.command()
 def expire(
-    store: Store,
+    store: flags.Store,
     older_than: Annotated[
         str,
         Option(
@@ -267,55 +225,62 @@ def expire(
             "Keep it above the length of your longest job.",
         ),
     ] = "7d",
-    dry_run: DryRun = False,
-    as_json: AsJson = False,
+    dry_run: flags.DryRun = False,
+    as_json: flags.AsJson = False,
 ) -> None:
     """Drop old snapshots and give their space back. Tags stay."""
     from vstore.commands.expire import expire as drop
 
-    _show(drop(Location.parse(store), older_than, dry_run=dry_run), as_json)
+    show(drop(Location.parse(store), older_than, dry_run=dry_run), as_json)
 
 
 @app.command()
 def stats(
-    store: Store,
-    variables: Variables = None,
-    group: Group = None,
-    start: Start = None,
-    end: End = None,
+    store: flags.Store,
+    variables: flags.Variables = None,
+    group: flags.Group = None,
+    start: flags.Start = None,
+    end: flags.End = None,
     weathergen: Annotated[
         Path | None, Option(metavar="FILE", help="Also write WeatherGenerator's JSON.")
     ] = None,
-    jobs: Jobs = None,
-    scheduler: Scheduler = None,
-    as_json: AsJson = False,
+    jobs: flags.Jobs = None,
+    scheduler: flags.Scheduler = None,
+    as_json: flags.AsJson = False,
 ) -> None:
-    """Compute and store the statistics that are lacking, and show those of a period."""
+    """Show a period's statistics; compute and store those lacking."""
     from vstore.commands.stats import report_stats
 
     report = report_stats(
-        store, _names(variables), group, (start, end), weathergen, jobs, scheduler
+        store, flags.parse_names(variables), group, (start, end), weathergen, jobs, scheduler
     )
-    _show(report, as_json)
+    show(report, as_json)
 
 
 @app.command()
 def plot(
-    store: Store,
+    store: flags.Store,
     out: Annotated[
         Path | None,
-        Option("--out", "--output", "-o", help="By default window.png or coverage.png."),
+        Option(
+            "--out", "--output", "-o", metavar="FILE", help="By default window.png or coverage.png."
+        ),
     ] = None,
-    variable: Annotated[str | None, Option(help="By default the first 2-D field.")] = None,
-    start: Start = None,
-    end: End = None,
-    frames: Annotated[int, Option(min=1, max=24, help="The most maps to draw.")] = 6,
+    variable: Annotated[
+        str | None,
+        Option(
+            metavar="NAME", help="A field, or a channel such as t_850. By default the first map."
+        ),
+    ] = None,
+    start: flags.Start = None,
+    end: flags.End = None,
+    frames: Annotated[int, Option(min=1, max=24, metavar="N", help="The most maps to draw.")] = 6,
     coverage: Annotated[
         bool, Option("--coverage", help="Draw stored and missing steps instead.")
     ] = False,
-    group: Group = None,
-    ref: Ref = "main",
-    as_json: AsJson = False,
+    group: flags.Group = None,
+    ref: flags.Ref = "main",
+    as_json: flags.AsJson = False,
 ) -> None:
     """Draw a window as a row of maps, or the coverage over time."""
     from vstore.commands.plot import plot_coverage, plot_window
@@ -327,38 +292,39 @@ def plot(
         plot_coverage(fields, out)
     else:
         plot_window(fields, out, variable, start, end, frames)
-    _show({"out": str(out)}, as_json, out)
+    show({"out": str(out)}, as_json, out)
 
 
 @app.command()
 def export(
-    store: Store,
-    out: Annotated[str, Argument(metavar="OUT")],
+    store: flags.Store,
+    out: Annotated[str, Argument(metavar="OUT", help="The file or folder to write.")],
     kind: Annotated[Format, Option("--format", help="References, or a real copy.")],
     chunks: Annotated[
-        str | None, Option(help="A copy's chunks, such as time=24,y=256,x=256.")
+        str | None, Option(metavar="SIZES", help="A copy's chunks, such as time=24,y=256,x=256.")
     ] = None,
-    variables: Variables = None,
-    start: Start = None,
-    end: End = None,
-    region: Annotated[str | None, Option(help="Index ranges, such as y=0:256,x=300:556.")] = None,
+    variables: flags.Variables = None,
+    start: flags.Start = None,
+    end: flags.End = None,
+    region: Annotated[
+        str | None, Option(metavar="RANGES", help="Index ranges, such as y=0:256,x=300:556.")
+    ] = None,
     compress: Annotated[
         bool | None,
         Option("--compress/--no-compress", help="By default on for zarr, and off for zarr2."),
     ] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier export.")] = False,
-    ref: Ref = "main",
-    jobs: Jobs = None,
-    scheduler: Scheduler = None,
-    as_json: AsJson = False,
+    ref: flags.Ref = "main",
+    jobs: flags.Jobs = None,
+    scheduler: flags.Scheduler = None,
+    as_json: flags.AsJson = False,
 ) -> None:
-    """Write Kerchunk references, or a rechunked copy as Zarr 3 or Zarr 2."""
+    """Write Kerchunk references, or a rechunked Zarr copy."""
     from vstore.export.copy import Choice
     from vstore.export.formats import export as write
 
-    ranges = _pairs(region, "--region", r"(-?\d+)?:(-?\d+)?", "y=0:256,x=300:556")
-    slices = {dim: slice(*(end and int(end) for end in ends)) for dim, ends in ranges.items()}
-    choice = Choice(tuple(_names(variables)), start, end, slices, _sizes(chunks, "--chunks"))
+    slices, sizes = flags.parse_ranges(region, "--region"), flags.parse_sizes(chunks, "--chunks")
+    choice = Choice(tuple(flags.parse_names(variables)), start, end, slices, sizes)
     write(
         store,
         out,
@@ -370,7 +336,7 @@ def export(
         jobs=jobs,
         scheduler=scheduler,
     )
-    _show({"out": out, "format": kind.value}, as_json, f"Wrote {out}.")
+    show({"out": out, "format": kind.value}, as_json, f"Wrote {out}.")
 
 
 def main() -> None:
@@ -384,7 +350,7 @@ def main() -> None:
     except VstoreError as error:
         if "--json" in sys.argv:
             problems = error.problems if isinstance(error, BuildError) else []
-            _print_json({"error": str(error), "problems": problems})
+            print_json({"error": str(error), "problems": problems})
         print(printable(error), file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)
     finally:

@@ -1,15 +1,20 @@
 """`vstore info`: what a store holds, its history, and how to open it without vstore."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from msgspec import Struct
 
 from vstore.builder.report import Summary, format_bytes, summarize
 from vstore.errors import UsageError, unknown_name
+from vstore.read.channels import labels_of
+from vstore.read.group import GroupReader
 from vstore.sample.schedule import Extent
-from vstore.schema.catalog import SEGMENTS_GROUP, ArrayEntry
+from vstore.schema.catalog import LEAD_DIM, SEGMENTS_GROUP, ArrayEntry, Catalog
 from vstore.schema.codecs import field_codec_names, format_version
+from vstore.schema.dates import UNIT_NAMES
+from vstore.schema.dimensions import dimensions_of
 from vstore.schema.values import join_path
 from vstore.storage import repository
 from vstore.storage.location import Location
@@ -17,6 +22,7 @@ from vstore.storage.repository import ask
 from vstore.storage.snapshot import Snapshot
 
 _LISTED_COMMITS = 10
+_LISTED_LABELS = 10
 _MOST_COMMITS = 1000
 
 
@@ -36,7 +42,23 @@ class Overhead(Struct, frozen=True):
     factor: float
 
 
+class Labels(Struct, frozen=True):
+    """The leads or the members of a group."""
+
+    group: str
+    dimension: str
+    values: list[str]
+
+    def describe(self) -> str:
+        values = self.values
+        shown = values if len(values) <= _LISTED_LABELS else [*values[:4], "...", *values[-2:]]
+        group = f"/{self.group}: " if self.group else ""
+        return f"{group}{len(values):,} along {self.dimension}: {', '.join(shown)}"
+
+
 class Info(Summary, frozen=True, kw_only=True):
+    leads: list[Labels]
+    members: list[Labels]
     history: list[Commit]
     tags: dict[str, str]
     overheads: list[Overhead]
@@ -46,16 +68,21 @@ class Info(Summary, frozen=True, kw_only=True):
 
     def lines(self) -> list[str]:
         lines = super().lines()
+        at = lines.index("Variables") if self.variables else len(lines)
+        lines[at:at] = [
+            *(f"Leads      {one.describe()}; time is the start of a run" for one in self.leads),
+            *(f"Members    {one.describe()}" for one in self.members),
+        ]
         for cost in self.overheads:
             lines.append(
                 f"Overhead   {cost.variable}: {cost.factor:.1f}x; such a read decodes "
                 f"{format_bytes(cost.decoded_bytes)} to give {format_bytes(cost.wanted_bytes)}"
             )
         if self.codecs:
-            extra = " (with its 'grib' extra)" if "vstore.grib" in self.codecs else ""
+            extra = ", with its 'grib' extra" if "vstore.grib" in self.codecs else ""
             lines.append(
-                f"Format     {self.format_version}: plain xr.open_zarr needs vstore installed"
-                f"{extra}, for the codec {', '.join(self.codecs)}"
+                f"Codecs     {', '.join(self.codecs)} (store format {self.format_version}): "
+                f"plain xr.open_zarr needs vstore installed{extra}"
             )
         how = "with xarray, where vstore is installed" if self.codecs else "without vstore"
         code = self.open_without_vstore.split("\n")
@@ -90,6 +117,33 @@ def _history(store: Location, snapshot_id: str) -> tuple[list[Commit], dict[str,
             if snapshot.parent_id and repository.UNFINISHED not in snapshot.metadata
         ]
     return commits, tags
+
+
+def _leads(catalog: Catalog) -> list[Labels]:
+    return [
+        Labels(path, LEAD_DIM, _in_one_unit(group.leads))
+        for path, group in catalog.groups.items()
+        if group.leads
+    ]
+
+
+def _in_one_unit(durations: Sequence[int]) -> list[str]:
+    """18h, 24h, 30h, as forecasters count, and not 18h, 1d, 30h."""
+    units = ("h", "min", "s", "ns")
+    unit = next(unit for unit in units if not math.gcd(*durations) % UNIT_NAMES[unit])
+    return [f"{duration // UNIT_NAMES[unit]}{unit}" for duration in durations]
+
+
+def _members(snapshot: Snapshot) -> list[Labels]:
+    """So small a coordinate is in the store itself, so no source file is read."""
+    catalog, found = snapshot.catalog, {}
+    for path, group in catalog.groups.items():
+        for name, variable in group.variables.items():
+            dim = None if variable.is_side else dimensions_of(catalog, path, variable).member
+            if dim and (path, dim) not in found:
+                reader = GroupReader(snapshot, path, threads=1, cache_bytes=0)
+                found[path, dim] = Labels(path, dim, list(labels_of(reader, name, dim)))
+    return list(found.values())
 
 
 def _call(function: str, keywords: dict[str, object]) -> str:
@@ -168,6 +222,8 @@ def info(store: str, ref: str, window: int | str | None, crop: dict[str, int]) -
     layouts = [entry.layout for entry in snapshot.catalog.arrays.values()]
     return Info(
         **summarize(snapshot.catalog, address.store, address.source, address.snapshot_id),
+        leads=_leads(snapshot.catalog),
+        members=_members(snapshot),
         history=history,
         tags=tags,
         format_version=format_version(layouts),
