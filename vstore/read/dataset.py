@@ -91,8 +91,11 @@ def _lazy(group_reader: GroupReader, name: str, dim: str, steps: int, unmask: bo
     variable, catalog = group_reader.variables[name], group_reader.snapshot.catalog
     layout, uniform = catalog.entries(variable)[0].layout, catalog.stored_form(variable, steps)
     stored, coding = uniform or (group_reader.dtype(name), Coding())
+    own = dict(variable.attrs)
+    if unmask and own.get("dtype") == "bool" and group_reader.dtype(name).kind == "f":
+        del own["dtype"]  # As a boolean, what is missing would be true.
     # Dates and durations are masked by xarray, which keeps their integers exact.
-    is_plain = stored.kind in "iuf" and not coding.time_units and "dtype" not in variable.attrs
+    is_plain = stored.kind in "iuf" and not coding.time_units and "dtype" not in own
     decoded = not uniform or (unmask and is_plain)
     if not uniform and not unmask:
         raise UsageError(
@@ -100,7 +103,7 @@ def _lazy(group_reader: GroupReader, name: str, dim: str, steps: int, unmask: bo
             "form. Leave mask_and_scale on, or open a segment's group with xr.open_zarr."
         )
     packing = coding.packing_attributes(layout.dtype)
-    attrs: Attrs = variable.attrs | coding.time_attributes() | ({} if decoded else packing)
+    attrs: Attrs = own | coding.time_attributes() | ({} if decoded else packing)
     chunks = dict(zip(layout.dims, layout.chunks, strict=True))
     time_chunks = (
         {} if variable.time_axis is None else {dim: _time_chunks(group_reader, variable, steps)}

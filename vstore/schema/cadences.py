@@ -39,6 +39,9 @@ def alike(distances: Array | int, cadence: Array | int) -> Array:
 
 def _median(distances: Array) -> int:
     middle = (len(distances) - 1) // 2
+    # Partitioning is slow on ties, and most distances of an archive are one and the same.
+    if 2 * np.count_nonzero(distances == distances[middle]) > len(distances):
+        return int(distances[middle])
     return int(np.partition(distances, middle)[middle])
 
 
