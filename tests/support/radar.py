@@ -11,6 +11,7 @@ LAEA = "+proj=laea +lat_0=55.0 +lon_0=10.0 +x_0=1950000.0 +y_0=-2100000.0 +units
 KNMI_STEREOGRAPHIC = "+proj=stere +lat_0=90 +lon_0=0 +lat_ts=60 +a=6378.14 +b=6356.75 +x_0=0 y_0=0"
 OPERA_CODES = {"gain": 1.0, "offset": 0.0, "nodata": -9999000.0, "undetect": -8888000.0}
 BYTE_CODES = {"gain": 0.5, "offset": -32.0, "nodata": 255.0, "undetect": 0.0}
+RUN_LENGTH = b"PG102045100000814BY29371LV 6  1.0 19.0CS0BG460460\x03"
 
 
 def radolan(cells, time=NOON, product="RW", *, exponent=-1, version=3, more="", sites="boo,ros"):

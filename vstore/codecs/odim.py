@@ -21,13 +21,16 @@ def decode_into(
     out: Array,
     *,
     stored: str,
-    undetect: float,
-    nodata: float | None = None,
+    undetect: float | str,
+    nodata: float | str | None = None,
     gain: float = 1.0,
     offset: float = 0.0,
     shuffled: bool = False,
 ) -> None:
-    """Fill the floats of `out` from inflated bytes, which are numbers of the dtype `stored`."""
+    """Fill the floats of `out` from inflated bytes, which are numbers of the dtype `stored`.
+
+    An infinite code is given as text.
+    """
     if stored not in _STORED_TYPES:
         raise ValueError(f"{stored!r} is no type of ODIM's")
     raw = np.frombuffer(data, "u1")
@@ -38,6 +41,6 @@ def decode_into(
     if (gain, offset) != (1, 0):
         out *= gain
         out += offset
-    np.copyto(out, 0, where=cells == undetect)
+    np.copyto(out, 0, where=cells == float(undetect))
     if nodata is not None:
-        np.copyto(out, np.nan, where=cells == nodata)
+        np.copyto(out, np.nan, where=cells == float(nodata))

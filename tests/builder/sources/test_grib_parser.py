@@ -203,6 +203,40 @@ def test_spectral_fields_are_refused_by_name_and_the_others_are_served():
     assert "u" in store.root.arrays
 
 
+@pytest.mark.parametrize(("section", "octet"), [(3, 13), (4, 8), (5, 10)])
+def test_a_template_that_eccodes_lacks_is_refused_by_name(section, octet):
+    data = bytearray(message(cells(0), None, parameterCategory=1, parameterNumber=201))
+    at = data.index(sections(bytes(data))[section]) + octet - 1
+    data[at : at + 2] = (40999).to_bytes(2)
+    store = parsed(data, message(cells(1), "u"))
+    assert "a template that it lacks" in store.refused["p0_1_201"]
+    assert "u" in store.root.arrays
+
+
+def test_local_statistics_and_open_limits_have_names():
+    above = {"productDefinitionTemplateNumber": 5, "probabilityType": 1}
+    above |= {"scaledValueOfLowerLimit": 255}
+    above |= {"scaleFactorOfUpperLimit": 1, "scaledValueOfUpperLimit": 25}
+    local = {"productDefinitionTemplateNumber": 8, "typeOfStatisticalProcessing": 196}
+    data = bytearray(message(cells(1), "u", **above))
+    data[data.index(sections(bytes(data))[4]) + 37] = 255
+    dataset = opened(message(cells(0), "u"), data, message(cells(2), "u", **local))
+    assert set(dataset.data_vars) == {"u", "u_probability1_upper2p5", "u_statistic196"}
+
+
+def test_a_seasonal_ensemble_has_a_member_0_although_it_states_no_size():
+    seasonal = {"edition": 1, "localDefinitionNumber": 16, "marsType": "fcmean"}
+    dataset = opened(*(message(cells(n), **seasonal, number=n) for n in range(2)))
+    assert_array_equal(dataset.t.sel(number=[0, 1])[0], [cells(0), cells(1)])
+
+
+def test_an_ensemble_mean_and_spread_of_edition_1_are_named_apart():
+    dataset = opened(
+        *(message(cells(n), edition=1, marsType=t) for n, t in enumerate(["em", "es"]))
+    )
+    assert_array_equal([dataset.t_em[0], dataset.t_es[0]], [cells(0), cells(1)])
+
+
 def test_runs_that_overlap_need_the_forecast_layout():
     messages = [message(cells(0), lead=6), message(cells(1), run=6)]
     with pytest.raises(UnfitFileError, match="both reach 2020-01-01T06:00"):

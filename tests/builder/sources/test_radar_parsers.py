@@ -1,6 +1,7 @@
 """The radar parsers as VirtualiZarr parsers: each file read through its `ManifestStore`."""
 
 import io
+import re
 import warnings
 from datetime import datetime, timedelta
 
@@ -42,6 +43,16 @@ def parsed(parser, data):
 def opened(parser, data):
     with warnings.catch_warnings(action="ignore", category=xr.SerializationWarning):
         return xr.open_zarr(parsed(parser, data), consolidated=False, zarr_format=3, chunks=None)
+
+
+def refusal(parser, data):
+    """Why the file, or else all that it holds, is refused."""
+    try:
+        store = parsed(parser, data)
+    except UnfitFileError as error:
+        return str(error)
+    assert not store.root.arrays
+    return "; ".join(f"{name}: {reason}" for name, reason in store.refused.items())
 
 
 def edited(data, change):
@@ -117,15 +128,14 @@ def test_radolan_grids_lie_where_dwd_says(shape, version, lon, lat):
         (lambda data: data.replace(b"VV", b"VW"), "unknown entry 'VW  60"),
         (lambda data: data.replace(b"GP   3x   4", b"MF 00000001"), "lacks GP"),
         (lambda data: data.replace(b"RW14", b"RW34"), "day"),
-        (lambda data: data.replace(b"RW", b"DX"), "DX is a polar scan"),
-        (lambda data: data.replace(b"RW", b"HG"), "HG is a product of four-byte"),
-        (lambda _: b"PG102045100000814BY29371LV 6  1.0 19.0CS0BG460460\x03", "PG is a run-length"),
+        (lambda data: data.replace(b"RW", b"DX"), "DX: a polar scan"),
+        (lambda data: data.replace(b"RW", b"HG"), "HG: a product of four-byte"),
+        (lambda _: radar.RUN_LENGTH, "PG: a run-length"),
     ],
 )
 def test_radolan_that_cannot_be_read_exactly_is_refused(change, message):
     data = radar.radolan(COUNTS.astype("u2"), more="VV  60")
-    with pytest.raises(UnfitFileError, match=message):
-        parsed(RadolanParser(), change(data))
+    assert re.search(message, refusal(RadolanParser(), change(data)))
 
 
 def odim_value(cell, quantity, is_float, gain, offset, nodata, undetect):
@@ -233,14 +243,30 @@ def test_odim_nowcasts_of_dwd_are_valid_at_the_end_of_their_dataset():
 )
 def test_odim_that_cannot_be_read_exactly_is_refused(path, attrs, message):
     data = edited(radar.odim(io.BytesIO(), DBZH), lambda file: radar.label(file, path, **attrs))
-    with pytest.raises(UnfitFileError, match=message):
-        parsed(OdimParser(), data)
+    assert re.search(message, refusal(OdimParser(), data))
 
 
 def test_odim_counts_without_a_gain_are_not_served():
     data = radar.odim(io.BytesIO(), {"dataset1/data1": (COUNTS, {"quantity": "DBZH"})})
-    with pytest.raises(UnfitFileError, match="it lacks gain and nodata and offset"):
-        parsed(OdimParser(), data)
+    assert refusal(OdimParser(), data) == "DBZH: it lacks gain and nodata and offset"
+
+
+def test_odim_codes_may_be_infinite_as_at_meteoswiss():
+    codes = {"quantity": "ACRR", "gain": 1.0, "offset": 0.0, "nodata": np.nan, "undetect": np.inf}
+    layers = {"dataset1/data1": (np.array([[np.nan, np.inf, 1.5]]), codes)}
+    ds = opened(OdimParser(), radar.odim(io.BytesIO(), layers))
+    np.testing.assert_array_equal(ds.ACRR, [[np.nan, 0, 1.5]])
+
+
+def test_odim_of_dmi_has_its_coding_at_the_root_and_its_quantity_as_the_product():
+    data = radar.odim(io.BytesIO(), {"dataset1/data1": (COUNTS, {})})
+    edited(data, lambda file: radar.label(file, "what", product="DBZH", **BYTE_CODES))
+    np.testing.assert_array_equal(opened(OdimParser(), data).DBZH, COUNTS / 2 - 32)
+
+
+def test_odim_of_version_1_has_images():
+    data = radar.odim(io.BytesIO(), {"image1": DBZH["dataset1/data1"]}, kind="IMAGE")
+    np.testing.assert_array_equal(opened(OdimParser(), data).DBZH, COUNTS / 2 - 32)
 
 
 @settings(max_examples=20)
@@ -283,8 +309,7 @@ def test_knmi_nowcasts_have_a_step_for_each_image(compression):
 
 def test_knmi_with_another_calibration_is_refused():
     data = radar.knmi(io.BytesIO(), [("RAIN_[MM/H]", COUNTS)], formula="GEO=10**((PV-109)/32)")
-    with pytest.raises(UnfitFileError, match=r"rain: its calibration 'GEO=10\*\*"):
-        parsed(KnmiParser(), data)
+    assert refusal(KnmiParser(), data).startswith("rain: its calibration 'GEO=10**")
 
 
 def test_virtualizarr_takes_the_parsers(tmp_path):

@@ -41,6 +41,14 @@ class Frame:
     stop: int
     sections: tuple[Section, ...]
 
+    def parameter(self, read: Read) -> tuple[int, ...]:
+        """Its table and number in edition 1; else its discipline, category and number."""
+        if self.edition == 1:
+            places = [self.sections[0].offset + at for at in (3, 8)]
+        else:
+            places = [self.start + 6, *(self.sections[-4].offset + at for at in (9, 10))]
+        return tuple(_number(read, place, 1) for place in places)
+
     def message(self, read: Read, *, headers_only: bool = False) -> memoryview:
         """A message of this field alone. With `headers_only`, zeros stand for the bulk."""
         at = _INDICATOR_BYTES[self.edition]

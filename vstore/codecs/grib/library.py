@@ -80,7 +80,10 @@ class Message:
         return None if value in missing else value
 
     def text(self, key: str) -> str:
-        value = self._eccodes.codes_get_string(self._handle, key) if self.has(key) else ""
+        try:
+            value = self._eccodes.codes_get_string(self._handle, key)
+        except self._eccodes.KeyValueNotFoundError:  # Also for a code that its tables lack.
+            return ""
         return "" if value in ("unknown", "~") else str(value)
 
     def size(self, key: str) -> int:

@@ -4,10 +4,12 @@ import io
 import json
 import re
 from collections.abc import Sequence
+from datetime import datetime, timedelta
 from typing import Any
 
 import h5py
 import numpy as np
+from dateutil.parser import parse as parse_date
 
 from vstore.commands.deep.direct import DirectFile, Truth
 from vstore.schema.records import VariableRecord
@@ -43,7 +45,42 @@ class RadarFile:
         return Truth(values, tolerance=largest * _UNPACKED_IN_ANOTHER_ORDER)
 
     def stamps(self, variable: VariableRecord, steps: slice) -> list[Truth]:
-        return []
+        """The file's nominal time and, for a nowcast, its valid times."""
+        if not is_radar(variable):
+            return []
+        if (path := json.loads(variable.attrs).get("hdf5_group")) is None:
+            choices = _radolan_times(self._content)
+        else:
+            with h5py.File(io.BytesIO(self._content), "r") as file:
+                choices = _knmi_times(file) if "overview" in file else _odim_times(file, path)
+        seconds = (np.array(times, "M8[s]").astype("f8")[steps] for times in choices)
+        return [Truth(found) for found in seconds if len(found) == steps.stop - steps.start]
+
+
+def _radolan_times(content: bytes) -> list[list[datetime]]:
+    header = content.partition(b"\x03")[0].decode("latin-1")
+    start = datetime.strptime(f"20{header[15:17]}{header[13:15]}{header[2:8]}", "%Y%m%d%H%M")
+    leads = re.findall(r"VV *(-?\d+)", header[17:].partition("MS")[0])
+    return [[start + timedelta(minutes=int(lead))] for lead in (*leads, 0)]
+
+
+def _odim_times(file: Any, path: str) -> list[list[datetime]]:
+    root, product = _attributes(file, "what"), _attributes(file[path.split("/")[1]], "what")
+    pairs = (root["date"], root["time"]), (product.get("enddate"), product.get("endtime"))
+    texts = (re.sub(r"\D", "", f"{date}{time}") for date, time in pairs)
+    return [[parse_date(text)] for text in texts if len(text) in (12, 14)]
+
+
+def _knmi_times(file: Any) -> list[list[datetime]]:
+    def instant(text: str) -> datetime:
+        day, hours, minutes, seconds = re.split("[;:.]", text.strip("\0 "))[:4]
+        clock = timedelta(hours=int(hours), minutes=int(minutes), seconds=int(seconds))
+        return parse_date(day) + clock
+
+    overview = _attributes(file, "overview")
+    choices = [[overview.get(f"product_datetime_{side}")] for side in ("end", "start")]
+    choices.append([_attributes(image, ".").get("image_datetime_valid") for image in _images(file)])
+    return [[instant(str(text)) for text in texts] for texts in choices if all(texts)]
 
 
 def _radolan(content: bytes, shape: tuple[int, ...], is_reflectivity: bool) -> Array:
@@ -82,7 +119,7 @@ def _odim(group: Any) -> Array:
     cells = group["data"][()]
     values: Array = cells * np.float64(what.get("gain", 1)) + np.float64(what.get("offset", 0))
     undetected = _is_code(cells, what.get("undetect"))
-    if str(what.get("quantity")).strip("\0 ") in ("RATE", "ACRR"):
+    if str(what.get("quantity", what.get("product"))).strip("\0 ") in ("RATE", "ACRR"):
         values[undetected] = 0
     elif cells.dtype.kind == "f":
         values[undetected] = np.nan
@@ -94,8 +131,12 @@ def _knmi(first: Any, ndim: int) -> Array:
     """One image, or with three dimensions all of them, which are the leads of a nowcast."""
     if ndim == 2:
         return _knmi_image(first, first)
-    numbers = sorted(int(name[5:]) for name in first.file if re.fullmatch(r"image\d+", name))
-    return np.stack([_knmi_image(first.file[f"image{number}"], first) for number in numbers])
+    return np.stack([_knmi_image(image, first) for image in _images(first.file)])
+
+
+def _images(file: Any) -> list[Any]:
+    numbers = sorted(int(name[5:]) for name in file if re.fullmatch(r"image\d+", name))
+    return [file[f"image{number}"] for number in numbers]
 
 
 def _knmi_image(image: Any, first: Any) -> Array:

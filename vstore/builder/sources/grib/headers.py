@@ -42,6 +42,8 @@ _VARIANT_KEYS = {
     "spatialProcessing": "spatial",
     "clusterIdentifier": "cluster",
 }
+_SUMMARY_TYPES = ("em", "es", "ses", "taem", "taes", "hcmean", "fcmax", "fcmin", "fcstdev")
+"""In edition 1, only ECMWF's type tells an ensemble's mean from its spread, and the like."""
 _TEXT_KEYS = ("shortName", "name", "units", "cfName", "cfVarName", "gridType")
 _INTEGER_KEYS = ("uvRelativeToGrid", "discipline", "parameterCategory", "parameterNumber")
 
@@ -72,11 +74,10 @@ def _word(text: str) -> str:
     return re.sub(r"\W", "_", text, flags=re.ASCII)
 
 
-def _quantity(message: Message, edition: int) -> str:
+def _quantity(message: Message, frame: Frame, read: Read) -> str:
     if name := message.text("cfVarName") or message.text("shortName"):
         return _word(name)
-    keys = ("table2Version", "indicatorOfParameter") if edition == 1 else _INTEGER_KEYS[1:]
-    return "p" + "_".join(str(message.integer(key)) for key in keys)
+    return "p" + "_".join(map(str, frame.parameter(read)))
 
 
 def _level_type(message: Message, edition: int) -> str:
@@ -87,10 +88,25 @@ def _level_type(message: Message, edition: int) -> str:
     return "_".join(["level", *(str(code) for code in codes if code not in (None, 255))])
 
 
+def _step_type(message: Message) -> str:
+    if name := message.text("stepType"):
+        return _word(name)
+    code = message.integer("typeOfStatisticalProcessing")
+    return "instant" if code is None else f"statistic{code}"
+
+
+def _stated(message: Message, key: str) -> float | None:
+    """ecCodes makes up a number, and complains, for a limit whose scale is marked as missing."""
+    scale = f"scaleFactorOf{key[0].upper()}{key[1:]}"
+    return None if message.has(scale) and message.integer(scale) is None else message.number(key)
+
+
 def _variant(message: Message) -> str:
     """What the product's template adds to its parameter."""
-    values = {word: message.number(key) for key, word in _VARIANT_KEYS.items()}
-    parts = (f"{word}{value:g}" for word, value in values.items() if value is not None)
+    values = {word: _stated(message, key) for key, word in _VARIANT_KEYS.items()}
+    parts = [f"{word}{value:g}" for word, value in values.items() if value is not None]
+    if not parts and (kind := message.text("dataType")) in _SUMMARY_TYPES:
+        return kind
     return _word("_".join(parts).replace("-", "m").replace(".", "p"))
 
 
@@ -119,12 +135,16 @@ def _times(message: Message) -> tuple[int, int, int]:
     return run, exact if is_exact else valid + second, (end - start) * unit
 
 
+def _is_in_ensemble(message: Message) -> bool:
+    """ECMWF gives the number 0 of 0 to its single forecasts, but also to a seasonal member."""
+    is_member = message.text("dataType") in ("cf", "pf") or message.has("systemNumber")
+    return is_member or bool(message.integer("totalNumber"))
+
+
 def _place(message: Message, level_type: str) -> dict[str, float]:
     place: dict[str, float] = {}
     number = message.integer("number")
-    # ECMWF gives its single forecasts the number 0 of 0.
-    in_ensemble = message.integer("totalNumber") or message.text("dataType") in ("cf", "pf")
-    if number is not None and (number or in_ensemble):
+    if number is not None and (number or _is_in_ensemble(message)):
         place["number"] = number
     if (level := message.number("level")) is not None:
         place[level_type] = round(level, 9)
@@ -132,6 +152,8 @@ def _place(message: Message, level_type: str) -> dict[str, float]:
 
 
 def _refusal(message: Message, edition: int) -> str:
+    if not message.has("7777"):
+        return "ecCodes stops within its headers: they are damaged, or of a template that it lacks"
     packing = message.text("packingType")
     if packing.startswith(("spectral", "bifourier")):
         return "it holds spectral coefficients, not the cells of a grid"
@@ -154,13 +176,13 @@ def _require_all_cells(message: Message) -> None:
 def describe(frame: Frame, read: Read) -> Field:
     headers = frame.message(read, headers_only=True)
     with opened(headers) as message:
-        field = _describe(message, frame)
+        field = _describe(message, frame, read)
     if not field.refusal:
         require_sound(headers, headers_only=True)
     return field
 
 
-def _describe(message: Message, frame: Frame) -> Field:
+def _describe(message: Message, frame: Frame, read: Read) -> Field:
     level_type = _level_type(message, frame.edition)
     refusal = _refusal(message, frame.edition)
     if not refusal and frame.edition == 1:
@@ -170,9 +192,9 @@ def _describe(message: Message, frame: Frame) -> Field:
     is_layer = message.number("bottomLevel") != message.number("topLevel")
     grid = None if refusal else grid_of(message)
     identity = Identity(
-        quantity=_quantity(message, frame.edition),
+        quantity=_quantity(message, frame, read),
         level_type=level_type,
-        step_type=_word(message.text("stepType")) or "instant",
+        step_type=_step_type(message),
         variant=_word(message.text("packingType")) if refusal else _variant(message),
         parameter=str(message.integer("paramId") or 0),
         grid=grid.label if grid else "",

@@ -11,7 +11,6 @@ from virtualizarr.manifests import ManifestArray, ManifestGroup
 from vstore.builder.sources.arrays import inlined
 from vstore.builder.sources.manifests import ParsedStore
 from vstore.builder.sources.radar import grids
-from vstore.schema.records import UnfitFileError
 from vstore.schema.values import Attrs
 
 RAIN_AMOUNT = {"standard_name": "lwe_thickness_of_precipitation_amount", "units": "mm"}
@@ -21,9 +20,9 @@ REFLECTIVITY = {"standard_name": "equivalent_reflectivity_factor", "units": "dBZ
 _SECONDS = {"units": "seconds since 1970-01-01 00:00:00", "calendar": "proleptic_gregorian"}
 
 
-def no_composite(found: str) -> UnfitFileError:
-    """For a sound file that holds nothing that can be read exactly."""
-    return UnfitFileError("Radar files hold no composite that vstore reads", found)
+def all_refused(refused: Mapping[str, str], registry: Any) -> ParsedStore:
+    """A sound file with nothing that can be read exactly, which `variables` can then pass over."""
+    return ParsedStore(ManifestGroup({}, attributes={}), registry=registry, refused=refused)
 
 
 @dataclass(frozen=True)

@@ -113,7 +113,3 @@ def locate(view: View, dataset: Any) -> tuple[Layout, Array] | None:
         return None
     layout = Layout(dataset.dtype.str, ("y", "x"), chunks.shape, None, 1, codecs=chunks.codecs)
     return layout, chunks.table[..., 1:]
-
-
-def reasons(refused: dict[str, str]) -> str:
-    return "; ".join(f"{name}: {reason}" for name, reason in refused.items())

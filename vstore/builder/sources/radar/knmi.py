@@ -12,7 +12,7 @@ from vstore.builder.sources.arrays import inlined, referenced
 from vstore.builder.sources.manifests import ParsedStore, view_at
 from vstore.builder.sources.netcdf.hdf5 import open_hdf5
 from vstore.builder.sources.radar import composite, grids, hdf5
-from vstore.builder.sources.radar.composite import Frame, no_composite
+from vstore.builder.sources.radar.composite import Frame, all_refused
 from vstore.builder.sources.radar.hdf5 import RefusedFieldError, attributes, number, numbered
 from vstore.builder.sources.view import View
 from vstore.schema.layout import Coding
@@ -134,7 +134,7 @@ def _arrange(file: Any) -> tuple[Frame, dict[str, list[Any]]]:
         return Frame(None, _time(overview, "product_datetime_end")), fields
     valid = [_time(label, "image_datetime_valid") for label in labels]
     if len({_parameter(image)[0] for image in images}) > 1 or valid != sorted(set(valid)):
-        raise no_composite("its images are of several times, but no series of one quantity")
+        raise unreadable("its images are of several times, but no series of one quantity")
     (name,) = hdf5.unique_names([(_parameter(images[0])[0], "image")])
     return Frame(None, valid, run=_time(overview, "product_datetime_start")), {name: images}
 
@@ -147,9 +147,11 @@ class KnmiParser:
         with open_hdf5(view) as file:
             times, images = _arrange(file)
             geographic = attributes(file, "geographic")
-            refused = {scan.name.strip("/"): "a polar scan" for scan in numbered(file, "scan")}
+            refused = {"polar_volume": "a polar volume"} if numbered(file, "scan") else {}
             if not any("image_data" in members[0] for members in images.values()):
-                raise no_composite("a polar volume" if refused else "it has no image1/image_data")
+                if not refused:
+                    raise unreadable("damaged: it has no image1/image_data")
+                return all_refused(refused, registry)
             shape = (
                 int(number(geographic, "geo_number_rows")),
                 int(number(geographic, "geo_number_columns")),
@@ -165,6 +167,6 @@ class KnmiParser:
                     refused[name] = str(reason)
             product = attributes(file, "overview").get("product_group_name", "")
         if not fields:
-            raise no_composite(hdf5.reasons(refused))
+            return all_refused(refused, registry)
         attrs = {"institution": "KNMI", "source": f"KNMI {product}".strip()}
         return frame.store(fields, attrs, registry, refused)

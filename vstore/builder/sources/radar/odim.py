@@ -15,7 +15,7 @@ from vstore.builder.sources.arrays import UNCODED, inlined, referenced
 from vstore.builder.sources.manifests import ParsedStore, view_at
 from vstore.builder.sources.netcdf.hdf5 import open_hdf5
 from vstore.builder.sources.radar import composite, grids, hdf5
-from vstore.builder.sources.radar.composite import Frame, no_composite
+from vstore.builder.sources.radar.composite import Frame, all_refused
 from vstore.builder.sources.radar.hdf5 import RefusedFieldError, attributes, number, numbered
 from vstore.builder.sources.view import View
 from vstore.codecs.odim import decode_into
@@ -61,21 +61,25 @@ class _Layer:
 
 def _layers(file: Any) -> Iterator[_Layer]:
     """An attribute holds for all data below its group, unless they have their own."""
-    for product in numbered(file, "dataset"):
+    # In version 1, an image is a product and its only data at once.
+    for product in numbered(file, "dataset") or numbered(file, "image"):
         where = attributes(file, "where") | attributes(product, "where")
         shared = attributes(file, "what") | attributes(product, "what")
         kind = str(shared.get("product", ""))
         height = shared.get("prodpar", "")
         detailed = f"{kind}_{height:g}" if isinstance(height, float) else f"{kind}_{height}"
         names: tuple[str, ...] = ("", kind, detailed, product.name)
-        for index, group in enumerate(numbered(product, "data")):
+        if kind in _MEANINGS:
+            shared.setdefault("quantity", kind)  # As DMI gives it.
+        groups = [product] if "data" in product else numbered(product, "data")
+        for index, group in enumerate(groups):
             what = shared | attributes(group, "what")
             quantity = what.get("quantity", "")
             own = (*(f"{quantity}_{name}" for name in names), f"{quantity}{group.name}")
             layer = _Layer(group, own if quantity else own[-1:], what, where)
             yield layer
             yield from _qualities(group, layer)
-            if index == 0:
+            if index == 0 and group is not product:
                 yield from _qualities(product, layer)
 
 
@@ -173,9 +177,9 @@ def _field(url: str, view: View, layer: _Layer, attrs: Attrs) -> ManifestArray:
     coding = hdf5.linear_coding(gain, offset, missing)
     located = hdf5.locate(view, dataset)
     if is_rain and undetect is not None and undetect != nodata and undetect * gain + offset != 0:
-        settings = {"gain": gain, "offset": offset, "undetect": undetect}
-        if nodata is not None:
-            settings["nodata"] = nodata
+        numbers = {"gain": gain, "offset": offset, "undetect": undetect, "nodata": nodata}
+        # JSON has no infinity, which is MeteoSwiss's `undetect`.
+        settings = {k: str(n) if math.isinf(n) else n for k, n in numbers.items() if n is not None}
         return _rain(url, dataset, located, settings, attrs)
     if located is None:
         return inlined(dataset[()], ("y", "x"), attrs, coding)
@@ -200,6 +204,14 @@ def _rain(url: str, dataset: Any, located: Any, settings: Attrs, attrs: Attrs) -
     return referenced(url, spans, layout, dataset.shape, UNCODED, attrs)
 
 
+def _other_object(kind: str, registry: Any) -> ParsedStore:
+    """It is not named by its quantities, so that a composite of the same one can be chosen."""
+    if kind not in _OTHER_OBJECTS:
+        raise unreadable(f"damaged: {kind!r} is no ODIM object")
+    words = _OTHER_OBJECTS[kind]
+    return all_refused({"_".join(words.split()[1:]): f"{words} (ODIM object {kind})"}, registry)
+
+
 class OdimParser:
     """One field for each quantity and each quality layer. Row 0 is in the north."""
 
@@ -208,8 +220,9 @@ class OdimParser:
         with open_hdf5(view) as file:
             what = attributes(file, "what")
             if (kind := str(what.get("object"))) not in _CARTESIAN_OBJECTS:
-                raise no_composite(f"{_OTHER_OBJECTS.get(kind, 'unknown')} (ODIM object {kind})")
-            layers = list(_layers(file))
+                return _other_object(kind, registry)
+            if not (layers := list(_layers(file))):
+                raise unreadable("damaged: it has no dataset1/data1")
             names = hdf5.unique_names([layer.names for layer in layers])
             frame, fields, refused = None, {}, {}
             for name, layer in zip(names, layers, strict=True):
@@ -223,6 +236,6 @@ class OdimParser:
                 except RefusedFieldError as reason:
                     refused[name] = str(reason)
         if frame is None:
-            raise no_composite(hdf5.reasons(refused) or "it has no dataset1/data1, as ODIM 2 has")
+            return all_refused(refused, registry)
         attrs = {"source": f"ODIM {what.get('source', '')}".strip()}
         return frame.store(fields, attrs, registry, refused)

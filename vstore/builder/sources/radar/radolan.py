@@ -10,7 +10,7 @@ import numpy as np
 from vstore.builder.sources.arrays import referenced
 from vstore.builder.sources.manifests import ParsedStore, view_at
 from vstore.builder.sources.radar import composite, grids
-from vstore.builder.sources.radar.composite import Frame, no_composite
+from vstore.builder.sources.radar.composite import Frame, all_refused
 from vstore.builder.sources.view import View
 from vstore.codecs.radolan import END_OF_HEADER, LONGEST_HEADER, NO_DATA
 from vstore.schema.layout import Coding, FieldCodec, Layout
@@ -63,24 +63,31 @@ class _Header:
         return int(rows), int(columns)
 
 
-def _read_header(view: View) -> _Header:
+def _header_text(view: View) -> str:
     head, end, _ = view.read(0, LONGEST_HEADER).partition(END_OF_HEADER)
     text = head.decode("latin-1")
-    start = _START.match(text)
-    if not start or not end:
+    if not end or not _START.match(text):
         raise unreadable("truncated or damaged: its RADOLAN header is not complete")
-    product, day, hour, minute, site, month, year, size = start.groups()
-    if product == "DX":
-        raise no_composite("DX is a polar scan of one radar")
+    return text
+
+
+def _refusal(text: str) -> str:
+    if text[:2] == "DX":
+        return "a polar scan of one radar"
     if re.search(r"LV *\d", text.partition("MS")[0]):
-        raise no_composite(f"{product} is a run-length product of classes")
-    if product in _FOUR_BYTE_PRODUCTS:
-        raise no_composite(f"{product} is a product of four-byte codes")
+        return "a run-length product of classes"
+    return "a product of four-byte codes" if text[:2] in _FOUR_BYTE_PRODUCTS else ""
+
+
+def _parse_header(text: str) -> _Header:
+    start = _START.match(text)
+    assert start
+    product, day, hour, minute, site, month, year, size = start.groups()
     try:
         time = datetime(2000 + int(year), int(month), int(day), int(hour), int(minute))
     except ValueError as error:
         raise unreadable(f"damaged: in its RADOLAN header, {error}") from None
-    return _Header(product, site, time, len(head) + 1, int(size), _entries(text, start.end()))
+    return _Header(product, site, time, len(text) + 1, int(size), _entries(text, start.end()))
 
 
 def _entries(text: str, position: int) -> dict[str, str]:
@@ -163,7 +170,10 @@ class RadolanParser:
 
     def __call__(self, url: str, registry: Any) -> ParsedStore:
         view = view_at(url, registry)
-        header = _read_header(view)
+        text = _header_text(view)
+        if reason := _refusal(text):
+            return all_refused({text[:2]: reason}, registry)
+        header = _parse_header(text)
         codec = FieldCodec.of("vstore.radolan", cell_bytes=_cell_bytes(header, view.size))
         if "VV" in header.entries:
             lead = timedelta(minutes=int(header.entries["VV"]))

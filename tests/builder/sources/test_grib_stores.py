@@ -1,0 +1,190 @@
+"""Archives of GRIB files as stores: names, updates, and everything that reads them."""
+
+import gzip
+
+import msgspec
+import numpy as np
+import pytest
+import xarray as xr
+from numpy.testing import assert_array_equal
+from support.grib import LAMBERT, cells, from_sample, joined, message, write
+from support.oracle import open_plain, plain_session
+from support.processes import cli, cli_json, python
+
+import vstore
+from vstore.schema.catalog import decode_record, encode_record
+from vstore.schema.layout import FieldCodec, Layout
+
+START, HOUR = np.datetime64("2020-01-01"), np.timedelta64(1, "h")
+
+
+def built(source, store, **options):
+    """The dataset, after checking that nothing was copied and that plain xarray agrees."""
+    assert vstore.build(source, store, **options).copied_bytes == 0
+    dataset = vstore.open_dataset(store).load()
+    xr.testing.assert_equal(open_plain(store), dataset)
+    return dataset
+
+
+def winds(lead):
+    return joined(message(cells(lead), "u", lead=lead), message(-cells(lead), "v", lead=lead))
+
+
+@pytest.fixture(scope="module")
+def archive(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("grib")
+    for lead in range(6):
+        write(folder / "source" / f"f{lead:03}", b"HEADER\r\r\n", winds(lead))
+        write(folder / "source" / f"f{lead:03}.idx", b"1:0:d=2020010100:UGRD:500 mb:anl:\n")
+    vstore.build(folder / "source", folder / "store")
+    return folder / "store"
+
+
+def test_the_reader_the_loader_and_statistics(archive):
+    expected = np.array([cells(lead) for lead in range(6)])
+    reader = vstore.Reader(archive)
+    assert_array_equal(reader.read().times, START + np.arange(6) * HOUR)
+    assert_array_equal(reader.read()["v"], -expected)
+    (batch,) = vstore.Loader(reader.windows(2), 5, shuffle=False)
+    assert_array_equal(batch["u"], [expected[at : at + 2] for at in range(5)])
+    cli("stats", archive)
+    assert vstore.Reader(archive).stats()["u"].mean == pytest.approx(expected.mean())
+
+
+def test_the_commands(archive, tmp_path):
+    cli("verify", archive, "--deep")
+    cli("plot", archive, "--out", tmp_path / "map.png")
+    assert (tmp_path / "map.png").read_bytes().startswith(b"\x89PNG")
+    assert "vstore.grib" in cli("info", archive).stdout
+    assert cli_json("info", archive)["format_version"] == 2
+
+
+def test_plain_xarray_finds_the_codec_by_itself_and_cannot_write_with_it(archive, tmp_path):
+    code = """
+        import sys, icechunk, xarray as xr
+        storage = icechunk.local_filesystem_storage(sys.argv[1])
+        containers = icechunk.Repository.fetch_config(storage).virtual_chunk_containers
+        access = dict.fromkeys(containers, icechunk.credentials.LocalFileSystemAccess)
+        repo = icechunk.Repository.open(storage, authorize_virtual_chunk_access=access)
+        print(xr.open_zarr(repo.readonly_session("main").store, chunks=None).v[3, 1, 2].item())
+    """
+    assert float(python(code, archive).stdout) == -cells(3)[1, 2]
+    dataset = xr.open_zarr(plain_session(archive).store, chunks=None)
+    with pytest.raises(vstore.VstoreError, match="drop_encoding"):
+        dataset.to_zarr(tmp_path / "copy", consolidated=False)
+
+
+def test_without_eccodes_the_error_gives_the_install_command(archive, tmp_path):
+    (tmp_path / "eccodes.py").write_text("raise ImportError('absent')")
+    code = """
+        import os, sys
+        os.environ["PYTHONPATH"] = os.pathsep.join([sys.argv[3], *sys.path])
+        sys.path.insert(0, sys.argv[3])
+        import vstore
+        read = lambda: vstore.Reader(sys.argv[1]).read()
+        for call in (read, lambda: vstore.build(sys.argv[2], sys.argv[3] + "/store")):
+            try:
+                call()
+            except vstore.MissingExtraError as error:
+                print(error)
+    """
+    printed = python(code, archive, archive.with_name("source"), tmp_path).stdout
+    assert printed.count("pip install") == printed.count("[grib]") == 2
+
+
+def test_names_hold_over_files_that_hold_different_sets_and_an_update_is_a_fresh_build(
+    source, store, tmp_path
+):
+    write(source / "0.grib2", message(cells(0), typeOfLevel="tropopause"))
+    assert list(built(source, store).data_vars) == ["t"]
+    write(source / "1.grib2", message(cells(1), lead=1))
+    both = message(cells(2), lead=2), message(cells(3), lead=2, typeOfLevel="tropopause")
+    write(source / "2.grib2", *both)
+    updated, gap = built(source, store), np.full_like(cells(0), np.nan)
+    assert_array_equal(updated.t, [gap, cells(1), cells(2)])
+    assert_array_equal(updated.t_tropopause, [cells(0), gap, cells(3)])
+    xr.testing.assert_identical(updated, built(source, tmp_path / "fresh"))
+    chosen = built(source, tmp_path / "chosen", variables=["t_tropopause"])
+    assert_array_equal(chosen.t_tropopause, [cells(0), cells(3)])
+    assert list(chosen.data_vars) == ["t_tropopause"]
+
+
+def test_a_file_a_variable_level_and_member_needs_no_option(source, store):
+    for member in (0, 1):
+        for level in (500, 850):
+            data = message(cells(level + member), level=level, member=member)
+            write(source / f"t_{level}_{member}.grib2", data)
+    write(source / "2t.grib2", message(cells(2), "2t"))
+    write(source / "10u.grib2", message(cells(3), "10u"))
+    dataset = built(source, store)
+    assert_array_equal(dataset.t.sel(number=1, isobaricInhPa=850)[0], cells(851))
+    assert_array_equal([dataset.t2m[0], dataset.u10[0]], [cells(2), cells(3)])
+
+
+def test_grids_of_different_variables_are_named_apart_but_a_change_of_grid_is_refused(
+    source, store
+):
+    write(source / "t0.grib2", message(cells(0)))
+    write(source / "u0.grib2", message(cells(1, (3, 5)), "u", grid=LAMBERT))
+    dataset = built(source, store)
+    assert dataset.t.dims == ("time", "latitude_4x6", "longitude_4x6")
+    assert dataset.u.latitude_3x5.dims == dataset.u.dims[1:] == ("y_3x5", "x_3x5")
+    write(source / "t1.grib2", message(cells(0), lead=1, latitudeOfFirstGridPointInDegrees=53))
+    with pytest.raises(vstore.BuildError, match="Grids differ"):
+        vstore.build(source, store)
+
+
+def test_analyses_and_accumulations_of_other_runs_share_the_valid_time(source, store):
+    """As in ERA5."""
+    rain = {"name": "tp", "edition": 1, "stepType": "accum"}
+    write(
+        source / "era5.grib",
+        *(message(cells(hour), "2t", run=hour, edition=1) for hour in (6, 7, 8)),
+        *(message(cells(n), run=6, **rain, stepRange=f"{n - 1}-{n}") for n in (1, 2)),
+    )
+    dataset = built(source, store)
+    assert_array_equal(dataset.t2m, [cells(hour) for hour in (6, 7, 8)])
+    assert_array_equal(dataset.tp[1:], [cells(1), cells(2)])
+    samples = vstore.samples({"tp": vstore.Reader(store).stream("tp")})
+    assert_array_equal(samples.times, START + np.array([7, 8]) * HOUR)
+
+
+def test_runs_in_different_files_that_overlap_need_forecasts(source, store, tmp_path):
+    for run in (0, 6):
+        for lead in (0, 6):
+            write(
+                source / f"{run}_{lead}.grib2", message(cells(10 * run + lead), run=run, lead=lead)
+            )
+    assert "--forecasts" in cli("build", source, store, status=1).stderr
+    dataset = built(source, store, forecasts=True)
+    assert_array_equal(dataset.t, [[cells(0), cells(6)], [cells(60), cells(66)]])
+    write(source / "6_9.grib2", message(cells(69), run=6, lead=9))
+    updated = built(source, store)
+    assert_array_equal(updated.t[1, 2], cells(69))
+    xr.testing.assert_identical(updated, built(source, tmp_path / "fresh", forecasts=True))
+    cli("verify", store, "--deep")
+
+
+def test_variables_gets_past_a_spectral_field(source, store):
+    write(source / "a.grib2", from_sample("sh_ml_grib2"), message(cells(0), "u"))
+    refusal = cli("build", source, store, status=1).stderr
+    assert all(words in refusal for words in ("a.grib2", "t: ", "spectral", "--variables"))
+    assert_array_equal(built(source, store, variables=["u"]).u, [cells(0)])
+
+
+def test_a_gzipped_file_must_hold_one_field(source, store):
+    write(source / "0.grib2.gz", gzip.compress(message(cells(0), "u")))
+    assert_array_equal(built(source, store).u, [cells(0)])
+    for content in (winds(1), message(cells(1), "u", lead=1) + from_sample("sh_ml_grib2")):
+        write(source / "1.grib2.gz", gzip.compress(content))
+        with pytest.raises(vstore.BuildError, match=r"1\.grib2\.gz"):
+            vstore.build(source, store, variables=["u"])
+
+
+def test_a_store_cannot_name_a_foreign_codec():
+    layout = Layout("<f4", (), (), 0, 1, (FieldCodec("vstore.grib"), "gzip"))
+    assert decode_record(encode_record(layout), Layout) == layout
+    for codecs in (["pickle"], [{"name": "vstore.fields"}], ["gzip", {"name": "vstore.grib"}]):
+        record = encode_record(msgspec.to_builtins(layout) | {"codecs": codecs})
+        with pytest.raises(vstore.VstoreError, match="none of vstore's"):
+            decode_record(record, Layout)
