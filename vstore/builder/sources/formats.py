@@ -34,11 +34,11 @@ class Format:
 
 
 def _is_odim(file: Any) -> bool:
-    return "what" in file and "object" in file["what"].attrs
+    return file.id.links.exists(b"what") and "object" in file["what"].attrs
 
 
 def _is_knmi(file: Any) -> bool:
-    if "overview" not in file:
+    if not file.id.links.exists(b"overview"):
         return False
     return (
         "geographic" in file or "scan1" in file or "product_datetime_end" in file["overview"].attrs
@@ -109,14 +109,16 @@ def _open(view: View, stack: ExitStack, forecasts: bool) -> Source:
         return ClassicSource(view)
     if found is NETCDF4:
         from vstore.builder.sources.netcdf.hdf5 import HDF5Source, open_hdf5
+        from vstore.builder.sources.netcdf.siblings import Declarations
 
         # HDF5's versions disagree on whether addresses count the user block, so it is cut off.
         start = _hdf5_start(view) or 0
         content = view.part(start, view.size) if start else view
-        file = stack.enter_context(open_hdf5(content))
+        declarations = Declarations(content)
+        file = stack.enter_context(open_hdf5(declarations.watched))
         found = next(row for row in FORMATS if row.in_hdf5 and row.in_hdf5(file))
         if found is NETCDF4:
-            return HDF5Source(file, content, start)
+            return HDF5Source(file, declarations, content, start)
     from vstore.builder.sources.manifests import parse
 
     parser = pkgutil.resolve_name(f"{__package__}.{found.parser}")

@@ -185,9 +185,6 @@ class ManifestSource:
             array = zarr.open_array(self._store, path=path, mode="r", zarr_format=3)
             return np.asarray(array[tuple(region)]).astype(variable.dtype, copy=False)
 
-    def stored_digest(self, table: Array) -> None:
-        return None
-
     def chunks(self, variables: Sequence[FileVariable]) -> dict[str, Chunks]:
         require_readable(variables)
         return {variable.path: self._chunks(variable) for variable in variables}

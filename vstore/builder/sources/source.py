@@ -13,7 +13,7 @@ from vstore.builder.sources.view import View
 from vstore.schema.catalog import MISSING
 from vstore.schema.layout import Codecs
 from vstore.schema.records import UnfitFileError, unreadable
-from vstore.schema.values import Array, Attrs, Fingerprint, boxes, join_path
+from vstore.schema.values import Array, Attrs, Fingerprint, boxes
 
 SLAB_BYTES = 1 << 25
 MAX_CHUNKS = 20_000_000
@@ -42,7 +42,7 @@ class FileVariable:
 
     @property
     def path(self) -> str:
-        return join_path(self.group, self.name)
+        return f"{self.group}/{self.name}" if self.group else self.name
 
     @property
     def itemsize(self) -> int:

@@ -165,9 +165,6 @@ class KerchunkSource:
             values = np.asarray(np.char.decode(values, "utf-8", "replace"))
         return values.astype(variable.dtype)
 
-    def stored_digest(self, table: Array) -> None:
-        return None
-
     def chunks(self, variables: Sequence[FileVariable]) -> dict[str, Chunks]:
         require_readable(variables)
         return {variable.path: self._translated(variable) for variable in variables}

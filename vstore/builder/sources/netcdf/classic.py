@@ -136,9 +136,6 @@ class ClassicSource:
             # Every variable is checked, because a file that ends early is still being written.
             self._chunks[name] = within_view(view, variable, chunks)
 
-    def stored_digest(self, table: Array) -> None:
-        return None
-
     def chunks(self, variables: Sequence[FileVariable]) -> dict[str, Chunks]:
         shared = {variable.path: self._chunks[variable.path] for variable in variables}
         return {path: replace(one, table=np.array(one.table)) for path, one in shared.items()}

@@ -12,9 +12,10 @@ from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5d, h5t
+from h5py import h5d
 
-from vstore.builder.sources.netcdf.header import Stored
+from vstore.builder.sources.netcdf.declarations import storage_of
+from vstore.builder.sources.netcdf.header import ELSEWHERE, Stored
 from vstore.builder.sources.source import Chunks, FileVariable, empty_table, within_view
 from vstore.builder.sources.view import Span, View
 from vstore.schema.catalog import NATIVE
@@ -29,36 +30,35 @@ _FILTERS = _BUILT_IN_FILTERS | {307: "bz2", 32001: "blosc", 32015: "zstd"}
 _NUMBER_ATTRIBUTES = ("_FillValue", "missing_value", "scale_factor", "add_offset")
 _TEXT_ATTRIBUTES = ("units", "bounds", "_Unsigned")
 
-type _Filter = tuple[int, int, tuple[int, ...], bytes]
-"""Its number, flags, settings and name."""
-
 _parsed_kinds: dict[object, Codecs] = {}
 
 
 def of_dataset(view: View, dataset: h5py.Dataset) -> Chunks:
     """For parsers of other kinds of HDF5, which have read the header in their own way."""
     variable = FileVariable("", dataset.name, (), dataset.shape, np.dtype(dataset.dtype.str), {})
-    if dataset.is_virtual or dataset.external:
-        raise unreadable("its data is in other files", dataset.name)
+    storage = storage_of(dataset.id)
+    if storage.is_elsewhere:
+        raise unreadable(ELSEWHERE, dataset.name)
     if dataset.file.userblock_size:
         return Chunks(variable.nbytes, obstacle="the file starts with an HDF5 user block")
-    stored = Stored(variable, dataset.id, dataset.shape, dataset.id.get_create_plist(), False)
-    return locate(view, stored)
+    return locate(view, Stored(variable, storage, lambda: dataset.id, is_plain=False))
 
 
 def locate(view: View, stored: Stored) -> Chunks:
-    variable, properties = stored.variable, stored.properties
-    filters = tuple(map(properties.get_filter, range(properties.get_nfilters())))
-    if obstacle := _obstacle(stored, filters):
+    variable, storage = stored.variable, stored.storage
+    if obstacle := _obstacle(stored):
         return Chunks(stored.id.get_storage_size(), obstacle=obstacle)
-    index = _ChunkIndex(stored)
-    if filters and math.prod(index.shape) * variable.itemsize > MAX_CHUNK_BYTES:
+    if storage.filters and math.prod(storage.chunk_shape) * variable.itemsize > MAX_CHUNK_BYTES:
         raise unreadable("its compressed chunks hold over 2 GiB each", variable.path)
-    kind = variable.dtype, properties.get_layout(), filters
+    kind = variable.dtype, storage.layout, storage.filters
+    if kind in _parsed_kinds and storage.span:
+        table = np.array((0, *storage.span), np.int64, ndmin=len(storage.shape) + 1)
+        return within_view(view, variable, Chunks(storage.span[1], storage.shape, (), table))
+    index = _ChunkIndex(stored)
     if kind in _parsed_kinds:
         chunks = index.chunks(_parsed_kinds[kind])
-    elif _parser_fails_on(stored, filters, index):
-        chunks = index.chunks(tuple(_FILTERS[number] for number, *_ in filters))
+    elif _parser_fails_on(stored, index):
+        chunks = index.chunks(tuple(_FILTERS[number] for number, *_ in storage.filters))
     else:
         chunks = _parse(view, stored)
         _parsed_kinds[kind] = chunks.codecs
@@ -67,7 +67,7 @@ def locate(view: View, stored: Stored) -> Chunks:
 
 def spans_within(stored: Stored, region: Sequence[slice]) -> list[Span]:
     """Where the chunks of a region lie. Those of time bounds are often strewn among the data's."""
-    if stored.properties.get_layout() != h5d.CHUNKED:
+    if stored.storage.layout != h5d.CHUNKED:
         return []
     index = _ChunkIndex(stored)
     starts, stops = [part.start for part in region], [part.stop for part in region]
@@ -75,18 +75,17 @@ def spans_within(stored: Stored, region: Sequence[slice]) -> list[Span]:
     return list(zip(index.offsets[within].tolist(), index.sizes[within].tolist(), strict=True))
 
 
-def _obstacle(stored: Stored, filters: Sequence[_Filter]) -> str:
+def _obstacle(stored: Stored) -> str:
     """Why none of the dataset's chunks can be referenced."""
-    variable, layout = stored.variable, stored.properties.get_layout()
-    if layout == h5d.COMPACT:
+    variable, storage = stored.variable, stored.storage
+    if storage.layout == h5d.COMPACT:
         return "HDF5's compact layout has no byte range"
-    if layout == h5d.CONTIGUOUS and stored.shape != variable.shape:
+    if storage.layout == h5d.CONTIGUOUS and storage.shape != variable.shape:
         return "its shape is not that of its dimensions"
-    kind = stored.id.get_type()
-    if kind.get_class() != h5t.ENUM and kind != h5t.py_create(variable.dtype):
+    if not storage.is_raw:
         return "its numbers are not stored in a standard type"
     earlier: list[str] = []
-    for number, _, settings, name in filters:
+    for number, _, settings, name in storage.filters:
         if number not in _FILTERS:
             return f"Zarr has no codec for the filter {name.decode() or number}"
         if _FILTERS[number] == "shuffle":
@@ -102,15 +101,14 @@ class _ChunkIndex:
     """HDF5's own list of the written chunks, which alone has their filter masks."""
 
     def __init__(self, stored: Stored) -> None:
-        self._variable = variable = stored.variable
-        is_chunked = stored.properties.get_layout() == h5d.CHUNKED
-        self.shape = stored.properties.get_chunk() if is_chunked else stored.shape
+        variable, storage = stored.variable, stored.storage
+        self.shape = storage.chunk_shape
         self._table = empty_table(variable, self.shape)
         entries: list[Any] = []
-        if is_chunked:
+        if storage.layout == h5d.CHUNKED:
             stored.id.chunk_iter(entries.append)
-        elif size := stored.id.get_storage_size():
-            entries.append(((0,) * len(self.shape), 0, stored.id.get_offset(), size))
+        elif storage.span:
+            entries.append(((0,) * len(self.shape), 0, *storage.span))
         rank = len(self.shape)
         lines = np.array([(*corner, *rest) for corner, *rest in entries], np.int64)
         lines = lines.reshape(-1, rank + 3)
@@ -151,26 +149,26 @@ def _has_sound_scales(dataset: h5py.Dataset) -> bool:
         return False  # Copying a dataset to another file leaves its references dangling.
 
 
-def _parser_fails_on(stored: Stored, filters: Sequence[_Filter], index: _ChunkIndex) -> bool:
+def _parser_fails_on(stored: Stored, index: _ChunkIndex) -> bool:
     """The known cases in which VirtualiZarr 2.8 raises, or gives another array than netCDF-C."""
-    variable, dataset = stored.variable, h5py.Dataset(stored.id)
+    variable, storage, dataset = stored.variable, stored.storage, h5py.Dataset(stored.id)
     return (
         # It cannot decode Latin-1 text, hold references and compound values, or follow links.
         not stored.is_plain
         or not _has_usual_attributes(variable)
         # It has no codec for bzip2, and takes the settings of other plugins for granted.
-        or any(number not in _BUILT_IN_FILTERS for number, *_ in filters)
+        or any(number not in _BUILT_IN_FILTERS for number, *_ in storage.filters)
         # It leaves out a variable that was never written.
         or not len(index.sizes)
         # It does not know that an unlimited dimension may outgrow a variable.
-        or stored.shape != variable.shape
+        or storage.shape != variable.shape
         # It trims an uncompressed chunk that is larger than its array.
-        or (not filters and any(np.greater(index.shape, stored.shape)))
+        or (not storage.filters and any(np.greater(index.shape, storage.shape)))
         # It needs each axis's scale, and reads all values of a dataset that is one.
         or not _has_sound_scales(dataset)
         or dataset.is_scale
         # It takes enumerations for booleans, and cannot find a name that is not UTF-8.
-        or stored.id.get_type().get_class() == h5t.ENUM
+        or storage.is_enum
         or not isinstance(dataset.name, str)
     )
 
@@ -191,9 +189,11 @@ def _parse(view: View, stored: Stored) -> Chunks:
 def _checked(stored: Stored, chunks: Chunks, index: _ChunkIndex) -> Chunks:
     """The chunks, with those marked for copying that Zarr would read otherwise than HDF5."""
     assert chunks.table is not None
-    variable = stored.variable
+    variable, storage = stored.variable, stored.storage
     ends = index.corners + np.array(index.shape, np.int64)
-    is_partial = ends > stored.shape
+    is_partial = ends > storage.shape
+    if not (is_partial.any() or index.masks.any()):
+        return chunks
     raw_bytes = math.prod(index.shape) * variable.itemsize
     faults = {
         "a chunk's filter mask skips a filter": index.masks != 0,
@@ -203,7 +203,7 @@ def _checked(stored: Stored, chunks: Chunks, index: _ChunkIndex) -> Chunks:
         ),
         # Past the dataset's end, its last chunk may hold anything.
         "it ends within a chunk, before its dimension does": (
-            is_partial & np.less(stored.shape, variable.shape)
+            is_partial & np.less(storage.shape, variable.shape)
         ).any(axis=1),
     }
     for obstacle, affected in faults.items():
