@@ -55,11 +55,11 @@ def open_plain(store, group=None):
         return xr.open_zarr(plain_session(store).store, group=group, chunks=None).load()
 
 
-def open_segments(store, group=None):
+def open_segments(store, group=None, root=None):
     """The plain dataset, with the variables of segment groups joined in by xarray."""
     import zarr
 
-    root = open_plain(store, group)
+    root = open_plain(store, group) if root is None else root.copy()
     top = zarr.open_group(plain_session(store).store, path=group, mode="r")
     if "_segments" not in top:
         return root
@@ -135,15 +135,17 @@ def assert_matches(dataset, files, *, group=None, times=None, plain=False, skip=
             assert (xr.Variable("n", absent.ravel()).isnull() | (absent.ravel() == "")).all(), name
 
 
-def assert_exact(store, files, *, group=None, **how):
-    """Through plain xarray, vstore's Store, the engine and the Reader."""
+def assert_exact(store, files, *, group=None, plain=True, **how):
+    """Through the engine and the Reader and, with `plain`, plain xarray and vstore's Store."""
     files = netcdf_files(files) if isinstance(files, Path) else files
-    assert_matches(open_segments(store, group), files, group=group, plain=True, **how)
+    if plain:
+        root = open_plain(store, group)
+        assert_matches(open_segments(store, group, root), files, group=group, plain=True, **how)
+        with warnings.catch_warnings(action="ignore"):
+            through_store = xr.open_zarr(vstore.open_store(store), group=group, chunks=None).load()
+        xr.testing.assert_identical(through_store, root)
     dataset = vstore.open_dataset(store, group=group).load()
     assert_matches(dataset, files, group=group, **how)
-    with warnings.catch_warnings(action="ignore"):
-        through_store = xr.open_zarr(vstore.open_store(store), group=group, chunks=None).load()
-    xr.testing.assert_identical(through_store, open_plain(store, group))
     dim = _time_dim(dataset)
     names = [name for name, variable in dataset.variables.items() if dim in variable.dims]
     for cache_bytes in (0, 10**8):

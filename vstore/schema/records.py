@@ -155,6 +155,8 @@ class FileRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     """The variables that the store's own leads, members and levels stand for."""
     no_time: Problem | None = None
     """Of a file without time: what is wrong with it, unless it holds fixed fields for others."""
+    assumption: str = ""
+    """What the scanner took for granted, as a note for the report."""
 
     @property
     def path(self) -> str:

@@ -3,7 +3,7 @@
 import json
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
@@ -148,18 +148,34 @@ def _store_axis(records: Sequence[AxisRecord], lists: Sequence[Sequence[Any]]) -
     return StoreAxis(records[0].name, _in_order(lists, records[0]), dtype, attrs)
 
 
+def _uses(
+    holders: Mapping[str, Sequence[Holder]],
+) -> Iterator[tuple[str, FileRecord, VariableRecord, AxisRecord]]:
+    """The axes of all fields. A fixed field adds no lead, and no member that others lack."""
+    of_fixed, joined = [], set()
+    for name, held in holders.items():
+        for file, variable in held:
+            for record in variable.axes if variable.role == "data" else ():
+                if variable.is_fixed or not file.times:
+                    of_fixed.append((name, file, variable, record))
+                else:
+                    joined.add(record.name)
+                    yield name, file, variable, record
+    for name, file, variable, record in of_fixed:
+        is_own = record.kind == "level" or record.name in variable.dims
+        if record.kind != "lead" and (is_own or record.name not in joined):
+            yield name, file, variable, record
+
+
 def gather_axes(
     holders: Mapping[str, Sequence[Holder]], report: Callable[[Problem], None]
 ) -> Axes | None:
     """The union of the labels that the fields have; None if files disagree on their meaning."""
     users: dict[str, dict[AxisRecord, FileRecord]] = defaultdict(dict)
     lists: dict[str, dict[str, dict[tuple[Label | None, ...], None]]] = defaultdict(dict)
-    for name, held in holders.items():
-        for file, variable in held:
-            for record in variable.axes if variable.role == "data" else ():
-                if not (variable.is_fixed and record.kind == "lead"):
-                    users[record.name].setdefault(record, file)
-                    lists[record.name].setdefault(name, {})[_held_labels(variable, record)] = None
+    for name, file, variable, record in _uses(holders):
+        users[record.name].setdefault(record, file)
+        lists[record.name].setdefault(name, {})[_held_labels(variable, record)] = None
     verdicts = [_agree(records, report) for records in users.values()]
     if not all(verdicts):
         return None

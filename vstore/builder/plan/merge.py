@@ -156,6 +156,9 @@ class Merger:
             return self._along_time(name, holders, dims)
         choices = list(dict.fromkeys(own for own in (fewest, dims) if own is not None))
         if all(variable.digest for _, variable in holders):
+            if self._differs_only_by_field(name, holders):
+                self._leave_out(name, holders, "it differs from variable to variable")
+                return None
             if placed := self._without_time(name, holders, role, choices):
                 return placed
             if any(v.places or v.is_fixed or not file.times for file, v in holders):
@@ -215,28 +218,33 @@ class Merger:
         self, name: str, holders: Sequence[Holder], dims: tuple[str, ...]
     ) -> Placed | None:
         """For a variable that may not gain time, although its files differ."""
-        if dims or any(_is_cut(variable) for _, variable in holders):
+        if any(_is_cut(variable) for _, variable in holders) or (dims and not _is_level(holders)):
             placed = self._place_static(holders, dims) or _once(holders[0])
             self._refuse(name, holders, placed.clashes)
             return placed
-        if all(variable.places == "level" for _, variable in holders):
-            by_field: dict[str, list[Holder]] = defaultdict(list)
-            for holder in holders:
-                for field_name in _fields_at(holder, self.group, name):
-                    by_field[field_name].append(holder)
-            refusals = [self._refuse_whole(name, own) for own in by_field.values()]
-            if not any(refusals):
-                self._leave_out(name, holders, "it differs from variable to variable")
-                return None
-        else:
-            self._refuse_whole(name, holders)
+        for own in self._by_field(name, holders) if _is_level(holders) else [holders]:
+            self._refuse(name, own, _against_first(_distinct(own)))
         return _once(_distinct(holders)[0])
 
-    def _refuse_whole(self, name: str, holders: Sequence[Holder]) -> bool:
-        return self._refuse(name, holders, _against_first(_distinct(holders)))
+    def _by_field(self, name: str, holders: Sequence[Holder]) -> Iterable[list[Holder]]:
+        by_field: dict[str, list[Holder]] = defaultdict(list)
+        for holder in holders:
+            for field_name in _fields_at(holder, self.group, name):
+                by_field[field_name].append(holder)
+        return by_field.values()
 
-    def _refuse(self, name: str, holders: Sequence[Holder], clashes: Sequence[Clash]) -> bool:
-        """Report every file whose values are those of a piece that differs; say if there is one."""
+    def _differs_only_by_field(self, name: str, holders: Sequence[Holder]) -> bool:
+        """As the height of a temperature and that of a wind do."""
+
+        def agree(own: Sequence[Holder]) -> bool:
+            return self.comparer.agree(_against_first(_distinct(own)), rounding=True)
+
+        if not _is_level(holders) or agree(holders):
+            return False
+        return all(map(agree, self._by_field(name, holders)))
+
+    def _refuse(self, name: str, holders: Sequence[Holder], clashes: Sequence[Clash]) -> None:
+        """Report every file whose values are those of a piece that differs."""
         rounding = all(variable.role == "coordinate" for _, variable in holders)
         differences = self.comparer.differences(clashes, rounding=rounding)
         found = {
@@ -251,7 +259,6 @@ class Merger:
                 path = join_path(self.group, name)
                 problem = agreement.problem(GRIDS_DIFFER, file.path, path, difference, expected)
                 self.report(_reworded(problem, name, file, variable))
-        return bool(found)
 
     def _along_time(
         self, name: str, holders: Sequence[Holder], dims: tuple[str, ...]
@@ -299,6 +306,10 @@ class Merger:
 
 def _once(holder: Holder) -> Placed:
     return Placed([whole_static(holder)], [], ())
+
+
+def _is_level(holders: Sequence[Holder]) -> bool:
+    return all(variable.places == "level" and not _is_cut(variable) for _, variable in holders)
 
 
 def _is_cut(variable: VariableRecord) -> bool:

@@ -1,65 +1,14 @@
-"""What to say when files hold the same place. The advice must not lose a lead, member or level."""
+"""Files that hold the same place: which are problems, and what `--on-overlap` dropped."""
 
-import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
+from vstore.builder.plan.advice import diagnose_overlap
 from vstore.builder.plan.axes import Axes
 from vstore.builder.plan.placing import Clash
 from vstore.builder.plan.timeline import Timeline
-from vstore.builder.sources import cf
 from vstore.errors import Problem, counted
-from vstore.schema.records import FileRecord, VariableRecord
-
-_CHOOSE = "Leave them out with --exclude, or choose with --on-overlap first|last."
-_FORECASTS = (
-    "Forecast runs overlap in their valid times",
-    "Build with --forecasts, which keeps every run, lead and member.",
-)
-_GRIB_FORECAST = "GRIB_forecast"
-
-
-def _is(names: tuple[str, ...], name: str, variable: VariableRecord) -> bool:
-    return cf.is_one_of(names, name, json.loads(variable.attrs))
-
-
-def _differing(a: FileRecord, b: FileRecord, group: str) -> dict[str, VariableRecord]:
-    """The small variables that may tell two files of the same times apart."""
-    others = b.groups[group].variables
-    return {
-        name: variable
-        for name, variable in a.groups[group].variables.items()
-        if variable.values and name in others and not variable.is_bounds
-        if (variable.values, variable.coding, variable.units)
-        != (others[name].values, others[name].coding, others[name].units)
-    }
-
-
-def _diagnosis(file: FileRecord, owner: FileRecord, group: str) -> tuple[str, str]:
-    """The cause of an overlap, and the way out."""
-    variables = file.groups[group].variables
-    differing = _differing(file, owner, group)
-    if not file.forecasts:
-        # In one file, runs can only differ from step to step.
-        along_time = {name: v for name, v in variables.items() if v.time_axis is not None}
-        telling = along_time if file is owner else differing
-        has_runs = any(_is(cf.START_NAMES, name, v) for name, v in variables.items())
-        parts = [cf.START_NAMES, cf.LEAD_NAMES, *([cf.MEMBER_NAMES] if has_runs else [])]
-        is_marked = any(_GRIB_FORECAST in t.attrs for f in (file, owner) for t in f.times.values())
-        if is_marked or any(_is(part, name, v) for name, v in telling.items() for part in parts):
-            return _FORECASTS
-    for name, variable in differing.items():
-        is_member = _is(cf.MEMBER_NAMES, name, variable)
-        is_scalar = variable.role == "coordinate" and len(variable.dims) <= (
-            variable.dtype == "|S1"
-        )
-        is_label = is_member or is_scalar or variable.places == "levels"
-        if variable.digest and is_label and not variable.follows_time:
-            cause = f"Files hold the same time steps for another {name}"
-            return cause, f"Join them along it with --stack {name}."
-    if file is owner:
-        return "Files repeat their own time steps", _CHOOSE
-    return "Files repeat time steps that other files hold", _CHOOSE
+from vstore.schema.records import FileRecord
 
 
 def _by_files(clashes: Iterable[Clash]) -> Iterator[tuple[Clash, int]]:
@@ -109,7 +58,7 @@ class Overlaps:
         for (kept, lost), steps in _by_files(clashes):
             pair = id(lost.file), id(kept.file)
             if pair not in self._diagnoses:
-                self._diagnoses[pair] = _diagnosis(lost.file, kept.file, self._group)
+                self._diagnoses[pair] = diagnose_overlap(lost.file, kept.file, self._group)
             cause, way_out = self._diagnoses[pair]
             spans = [span for span in lost.spans if span.dim in lost.form.dims]
             labels = ", ".join(self._axes.dims[span.dim].format(span.start) for span in spans)

@@ -3,6 +3,7 @@
 First builds, updates and dry runs all plan the whole store; writing then skips what is there.
 """
 
+import json
 import math
 import re
 from collections import defaultdict
@@ -12,6 +13,7 @@ from dataclasses import replace as changed
 from msgspec.structs import replace
 
 from vstore.builder.options import Options
+from vstore.builder.plan.advice import notes_on_leads, with_forecast_advice
 from vstore.builder.plan.agreement import merged_attributes
 from vstore.builder.plan.arrays import Fits, MergedGroup, is_side, lay_out, without_names
 from vstore.builder.plan.arrays import Plan as Plan
@@ -51,6 +53,11 @@ def make_plan(records: Sequence[FileRecord], options: Options, comparer: Compare
     for path, group in groups.items():
         lay_out(path, group, fits, plan)
     _note_segments(plan)
+    plan.notes += sorted({file.assumption for file in files} - {""})
+    if files and not options.forecasts:
+        typical = next(file for file in files if file.times)
+        plan.problems = dict.fromkeys(with_forecast_advice(plan.problems, typical))
+        plan.notes += notes_on_leads(typical)
     return plan
 
 
@@ -70,6 +77,9 @@ def _check_names(records: Sequence[FileRecord], options: Options, plan: Plan) ->
         for path, group in record.groups.items():
             for name, variable in group.variables.items():
                 known.update((name, join_path(path, name), variable.source))
+                known.update(axis.name for axis in variable.axes)
+            if not known.issuperset(options.stack):
+                known.update(json.loads(group.attrs).keys() & options.stack)
     for option in ("variables", "static", "stack"):
         for name in getattr(options, option):
             if name not in known:

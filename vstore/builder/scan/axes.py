@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from msgspec.structs import replace
 
 from vstore.builder.options import Options
 from vstore.builder.scan.time_choice import value_dims
@@ -26,11 +27,11 @@ _OUTDATED = {*cf.CODING_ATTRIBUTES, *cf.RANGE_ATTRIBUTES, "coordinates", "_Encod
 
 @dataclass(frozen=True)
 class FoundAxis:
-    """`dim` is the file's dimension for it, and `variable` its coordinate, where it has them."""
+    """`dim` is the file's dimension for it, where it has one; `variables` gave its labels."""
 
     record: AxisRecord
     dim: str | None
-    variable: FileVariable | None = None
+    variables: tuple[FileVariable, ...] = ()
 
 
 def as_json(attrs: Attrs) -> str:
@@ -121,7 +122,7 @@ def find_axes(
     candidates: Sequence[FileVariable],
     options: Options,
     time_dim: str | None,
-    lead_dim: str | None,
+    lead_dims: Sequence[str | None],
 ) -> list[FoundAxis]:
     """The axes among the variables that one group sees, with the nearest group's first."""
     found: dict[str, FoundAxis] = {}
@@ -133,7 +134,7 @@ def find_axes(
         if len(dims) > 1:
             raise _unfit(f"it has the {len(dims)} dimensions {', '.join(dims)}", variable)
         dim = dims[0] if dims else None
-        shares_dim = dim and dim in (lead_dim, *(axis.dim for axis in found.values()))
+        shares_dim = dim and dim in (*lead_dims, *(axis.dim for axis in found.values()))
         if name in found or (shares_dim and kind != "named"):
             continue
         if shares_dim:
@@ -148,5 +149,22 @@ def find_axes(
             attrs["standard_name"] = cf.MEMBER_NAMES[0]
         by_step = dim is not None and dim == time_dim
         record = AxisRecord(name, kind, tuple(labels), dtype, as_json(attrs), by_step)
-        found[name] = FoundAxis(record, None if by_step else dim, variable)
+        found[name] = FoundAxis(record, None if by_step else dim, (variable,))
     return list(found.values())
+
+
+def axes_in_attributes(attrs: Attrs, names: Sequence[str], options: Options) -> list[FoundAxis]:
+    """Those of `names` that are global attributes of one value, as CMIP's `variant_label` is."""
+    axes = []
+    for name in names:
+        values = np.ravel(plain_attribute(attrs.get(name, [])))
+        if values.size != 1:
+            continue
+        dtype = {"i": "<i8", "f": "<f8"}.get(values.dtype.kind, "|O")
+        is_member = options.forecasts and cf.is_one_of(cf.MEMBER_NAMES, name, {})
+        marks = {"standard_name": cf.MEMBER_NAMES[0]} if name in cf.MEMBER_ATTRIBUTES else {}
+        record = AxisRecord(name, "named", (values.item(),), dtype, as_json(marks))
+        if is_member:
+            record = replace(record, name=MEMBER_DIM, kind="member")
+        axes.append(FoundAxis(record, None))
+    return axes

@@ -63,6 +63,13 @@ def _chosen(source: Source, options: Options) -> list[FileVariable]:
     return [variable for path, variable in source.variables.items() if path in paths]
 
 
+def _voters(source: Source, roles: dict[str, Role], chosen: set[str]) -> dict[str, Role]:
+    """The roles for the choice of time, in which fields that were not chosen have no say."""
+    others = [p for p, v in source.variables.items() if p not in chosen and len(v.dims) > 1]
+    has_fields = any(roles[p] == "data" and len(source.variables[p].dims) > 1 for p in chosen)
+    return roles | dict.fromkeys(others, "coordinate") if has_fields else roles
+
+
 def describe(source: Source, fingerprint: Fingerprint, options: Options) -> FileRecord:
     chosen, top = _chosen(source, options), options.group
     if not chosen and options.variables:
@@ -73,10 +80,11 @@ def describe(source: Source, fingerprint: Fingerprint, options: Options) -> File
     fixed = _named(chosen, options.static, top)
     is_fixed = bool(fixed) and all(v.path in fixed or roles[v.path] != "data" for v in chosen)
     groups = sorted({above for v in chosen for above in lineage(v.group)} | {""})
+    paths = {variable.path for variable in chosen}
     frames, no_time = find_frames(
-        source, fingerprint.path, groups, roles, options, is_fixed=is_fixed
+        source, fingerprint.path, groups, _voters(source, roles, paths), options, is_fixed=is_fixed
     )
-    paths = {v.path for v in chosen} | {v.path for f in frames.values() for v in f.dated}
+    paths |= {variable.path for frame in frames.values() for variable in frame.dated}
     chosen = [variable for path, variable in source.variables.items() if path in paths]
     scanner = _Scanner(source, chosen, roles, frames, fixed)
     # Fixed fields often come with a date of no meaning, which must not enter the time axis.
@@ -112,6 +120,7 @@ def describe(source: Source, fingerprint: Fingerprint, options: Options) -> File
         forecasts=options.forecasts,
         replaced=tuple(sorted({p for f in frames.values() if f.axes for p in f.replaced})),
         no_time=no_time.problem("") if no_time else None,
+        assumption=next((frame.assumption for frame in frames.values() if frame.assumption), ""),
     )
 
 
@@ -201,8 +210,7 @@ class _Scanner:
                     bounds.attrs.setdefault("calendar", variable.attrs["calendar"])
 
     def _has_leads(self, variable: FileVariable) -> bool:
-        leads = self._frames[variable.group].leads
-        return leads is not None and leads.dim in variable.dims
+        return any(axis.dim in variable.dims for axis in self._frames[variable.group].leads)
 
     def _time_axis(self, variable: FileVariable) -> int | None:
         frame = self._frames[variable.group]
@@ -271,9 +279,27 @@ class _Scanner:
             return False
         if self._roles[variable.path] != "data":
             return True
-        if axis.variable and axis.variable.path in self._named_coordinates:
-            return axis.variable.path in self._coordinates(variable)
+        own = {coordinate.path for coordinate in axis.variables}
+        if record.kind != "lead" and not own.isdisjoint(self._named_coordinates):
+            return not own.isdisjoint(self._coordinates(variable))
         return axis.dim not in self._data_dims
+
+    def _axes(self, variable: FileVariable, is_grid: bool) -> tuple[AxisRecord, ...]:
+        frame = self._frames[variable.group]
+        axes = [axis for axis in frame.axes if self._lies_on(variable, axis, is_grid)]
+        leads = [axis for axis in axes if axis.record.kind == "lead"]
+        if len(leads) > 1:
+            own = max(leads, key=lambda axis: self._claim(axis, variable))
+            axes = [axis for axis in axes if axis is own or axis.record.kind != "lead"]
+        return tuple(axis.record for axis in axes)
+
+    def _claim(self, leads: FoundAxis, variable: FileVariable) -> tuple[bool, bool]:
+        """How surely these leads are the variable's, in a file that has several."""
+        named = self._coordinates(variable)
+        is_linked = any(
+            v.path in named or variable.path in self._bounds(v) for v in leads.variables
+        )
+        return leads.dim in variable.dims, is_linked
 
     def _record(self, variable: FileVariable, chunks: Chunks | None) -> VariableRecord:
         frame, role = self._frames[variable.group], self._roles[variable.path]
@@ -299,9 +325,6 @@ class _Scanner:
         if role == "coordinate" and not (follows_time or is_displaced):
             places = cf.placing(variable, variable.name in dims)
         is_grid = places in ("grid", "levels") or role == "mapping"
-        axes: list[AxisRecord] = [
-            a.record for a in frame.axes if self._lies_on(variable, a, is_grid)
-        ]
         units = variable.text("units") or self._duration_units.get(variable.path, "")
         record = VariableRecord(
             source=variable.path,
@@ -322,7 +345,7 @@ class _Scanner:
             places=places,
             is_bounds=variable.path in self._all_bounds,
             fixed_steps=written if variable.path in self._fixed else 0,
-            axes=tuple(axes),
+            axes=self._axes(variable, is_grid),
             values=found.values,
         )
         if chunks is None or chunks.table is None:

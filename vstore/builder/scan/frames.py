@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from vstore.builder.options import Options
-from vstore.builder.scan.axes import FoundAxis, as_json, find_axes
+from vstore.builder.scan.axes import FoundAxis, as_json, axes_in_attributes, find_axes
 from vstore.builder.scan.runs import START_ATTRIBUTES, find_runs
 from vstore.builder.scan.time_choice import time_candidates
 from vstore.builder.scan.times import FoundTime, find_times
@@ -28,10 +28,11 @@ class Frame:
     axes: Sequence[FoundAxis] = ()
     replaced: set[str] = field(default_factory=set)
     """The paths of the variables that the store's own coordinates stand for."""
+    assumption: str = ""
 
     @property
-    def leads(self) -> FoundAxis | None:
-        return next((axis for axis in self.axes if axis.record.kind == "lead"), None)
+    def leads(self) -> list[FoundAxis]:
+        return [axis for axis in self.axes if axis.record.kind == "lead"]
 
     @property
     def time_name(self) -> str:
@@ -41,7 +42,7 @@ class Frame:
         """Whether one of the store's own coordinates has this name."""
         names = [axis.record.name for axis in self.axes]
         names += [self.time_name] if self.time else []
-        return name in names or (name == VALID_TIME and self.leads is not None)
+        return name in names or (name == VALID_TIME and bool(self.leads))
 
     def time_record(self, vacant: tuple[int, ...]) -> TimeRecord:
         time = self.time
@@ -84,7 +85,7 @@ def find_frames(
     try:
         if options.forecasts:
             try:
-                runs = find_runs(source, path, groups, options)
+                runs = find_runs(source, path, groups, roles, options)
             except UnfitFileError:
                 if not is_fixed:
                     raise
@@ -104,9 +105,14 @@ def find_frames(
         dated = run.variables if run else (time.variable,) if time and time.variable else ()
         replaced = {v.path for v in dated if run or (time and v.name == time.name)}
         seen = [v for above in lineage(group) for v in by_group[above] if v.path not in replaced]
-        axes = [run.leads] if run else []
-        lead_dim = run.leads.dim if run else None
-        axes += find_axes(source, seen, options, time.dim if time else None, lead_dim)
-        replaced |= {axis.variable.path for axis in axes if axis.variable}
-        frames[group] = Frame(owner, time, dated, axes, replaced)
+        axes = [*run.leads] if run else []
+        axes += find_axes(
+            source, seen, options, time.dim if time else None, [axis.dim for axis in axes]
+        )
+        replaced |= {variable.path for axis in axes for variable in axis.variables}
+        if time and not is_fixed:
+            attrs = source.groups[""] | source.groups[options.group]
+            names = [name for name in options.stack if not cf.find(source.variables, group, [name])]
+            axes += axes_in_attributes(attrs, names, options)
+        frames[group] = Frame(owner, time, dated, axes, replaced, run.assumption if run else "")
     return frames, no_time

@@ -14,12 +14,13 @@ from vstore.builder.scan.axes import (
     microseconds,
     read_numbers,
 )
+from vstore.builder.scan.run_choice import Timing, is_dated, no_runs, timings
 from vstore.builder.scan.time_choice import value_dims
-from vstore.builder.scan.times import FoundTime, decode_variable, find_times
+from vstore.builder.scan.times import FoundTime, decode_variable, instant_from_outside
 from vstore.builder.sources import cf
 from vstore.builder.sources.source import FileVariable, Source
-from vstore.schema import dates, time_units
-from vstore.schema.catalog import LEAD_DIM, VALID_TIME
+from vstore.schema import dates
+from vstore.schema.catalog import LEAD_DIM, Role
 from vstore.schema.records import DURATION, AxisRecord, UnfitFileError
 from vstore.schema.time_units import MICROSECOND
 from vstore.schema.values import Array
@@ -31,10 +32,8 @@ _LEAD_ATTRIBUTES = as_json(
 )
 _SECOND = 10**6
 _LONGEST_LEAD = (2**63 - 1) // MICROSECOND
-_WAY_OUT = (
-    "Name the start of the runs with --time, --time-from-name or --time-from-attr. Files that are "
-    "no forecasts need a store without --forecasts; leave them out with --exclude."
-)
+_WGRIB2_OF_ONE_RUN = (1, 3)
+"""The values of `reference_time_type` with which `reference_time` holds for the whole file."""
 
 
 @dataclass(frozen=True)
@@ -42,8 +41,11 @@ class Runs:
     """`starts` has no variable: the store's coordinates replace all of `variables`."""
 
     starts: FoundTime
-    leads: FoundAxis
+    leads: tuple[FoundAxis, ...]
+    """Each field lies on one of them."""
     variables: tuple[FileVariable, ...]
+    assumption: str = ""
+    """What was taken for the start although nothing in the file says so."""
 
 
 @dataclass(frozen=True)
@@ -74,124 +76,111 @@ class _Microseconds:
         return _Microseconds(self.dims[:axis] + self.dims[axis + 1 :], lowest)
 
 
-def _no_runs(found: str, variable: FileVariable | None = None) -> UnfitFileError:
-    path = variable.path if variable else None
-    return UnfitFileError("No forecast runs were found", found, _WAY_OUT, path)
-
-
-def _is_dated(variable: FileVariable) -> bool:
-    if variable.is_number:
-        return cf.has_time_units(variable) or time_units.is_absolute(variable.text("units"))
-    return variable.name == "Times" or variable.text("standard_name") == cf.START_NAMES[0]
-
-
-def _likeliest(candidates: Sequence[FileVariable], names: tuple[str, ...]) -> FileVariable | None:
-    found = [v for v in candidates if cf.is_one_of(names, v.name, v.attrs)]
-    return max(found, key=lambda v: v.text("standard_name") == names[0], default=None)
-
-
-def _parts(
-    source: Source, group: str, options: Options
-) -> tuple[FileVariable | None, FileVariable | None, FileVariable | None]:
-    """The variables of a group that hold the start, the lead and the valid time."""
-    members = [v for v in source.variables.values() if v.group == group and v.dtype is not None]
-    bounds = {p for v in members for p in cf.named_by(source.variables, v, "bounds", "climatology")}
-    members = [v for v in members if v.path not in bounds and len(value_dims(v)) <= 2]
-    durations = [v for v in members if v.is_number and cf.duration_unit(v.text("units"))]
-    lead = _likeliest(durations, cf.LEAD_NAMES)
-    dated = [v for v in members if _is_dated(v)]
-    if options.time:
-        start = next((v for v in members if options.time.strip("/") in (v.name, v.path)), None)
-    else:
-        start = _likeliest(dated, cf.START_NAMES)
-    dated = [v for v in dated if v is not start]
-    valid = next((v for v in dated if v.name == VALID_TIME), None)
-    times = [v for v in dated if v is not valid and _is_called_time(v)]
-    time = times[0] if times else dated[0] if len(dated) == 1 and not valid else None
-    if start or not time or options.time:
-        return start, lead, valid or time
-    if valid:
-        return time, lead, valid
-    if lead is None or (time.dims and set(time.dims) >= set(lead.dims) and lead.dims):
-        return None, lead, time
-    if time.text("standard_name") != "time":
-        return time, lead, None
-    if lead.dims and not (options.time_from_name or options.time_from_attr):
-        raise _no_runs("it may be the start or, as its standard name says, the valid time", time)
-    return None, lead, time
-
-
-def _is_called_time(variable: FileVariable) -> bool:
-    names = (variable.name.lower(), variable.text("standard_name"))
-    return "time" in names or "times" in names or variable.text("axis") == "T"
-
-
-def _read(source: Source, variable: FileVariable, is_dated: bool) -> _Microseconds:
+def _read(source: Source, variable: FileVariable, *, as_dates: bool) -> _Microseconds:
     dims = value_dims(variable)
     values = np.ma.masked_all(variable.shape[: len(dims)], "i8")
     flat = values.reshape(-1)
     try:
-        if is_dated and not (variable.is_number and _is_dated(variable)):
+        if as_dates and not (variable.is_number and is_dated(variable)):
             time = decode_variable(source, variable, is_named=True)
             flat[: len(time.ticks)] = microseconds(time.ticks, time.tick_ns)
         else:
             present, numbers = read_numbers(source, variable)
-            flat[present.ravel()] = (as_instants if is_dated else as_durations)(numbers, variable)
+            flat[present.ravel()] = (as_instants if as_dates else as_durations)(numbers, variable)
     except ValueError as error:
-        raise _no_runs(str(error), variable) from None
+        raise no_runs(str(error), variable) from None
     return _Microseconds(dims, flat.reshape(values.shape))
 
 
-def _start_from_outside(
-    source: Source, path: str, calendar: str, options: Options
-) -> _Microseconds:
-    """A name or an attribute dates the run, however many leads the file holds."""
-    clock = FileVariable("", "time", (), (), np.dtype("i8"), {"calendar": calendar})
-    header = _Header(source.groups, {"time": clock})
-    time = find_times(header, path, [""], {"time": "coordinate"}, options)[""]  # type: ignore[arg-type]
-    return _Microseconds((), np.ma.asarray(time.ticks[0]))
-
-
-@dataclass(frozen=True)
-class _Header:
-    groups: dict[str, dict[str, object]]
-    variables: dict[str, FileVariable]
-    record_dims: frozenset[str] = frozenset()
-
-
-def _runs(source: Source, path: str, group: str, options: Options) -> Runs | None:
-    start, lead, valid = _parts(source, group, options)
-    is_outside = bool(options.time_from_name or options.time_from_attr)
-    if is_outside and start and not valid and not lead:
-        return None
-    if sum(map(bool, (start or is_outside, lead, valid))) < 2 or (options.time and not start):
-        return None
-    dated = [variable for variable in (start, valid) if variable]
-    if options.time_units and dated and dated[0].is_number and not options.time_from_attr:
-        dated[0].attrs["units"] = options.time_units
-    try:
-        calendar = dates.calendar_name(dated[0].attrs.get("calendar") if dated else None)
-    except ValueError as error:
-        raise _no_runs(str(error), dated[0]) from None
-    leads = _read(source, lead, is_dated=False) if lead else None
-    valids = _read(source, valid, is_dated=True) if valid else None
-    if is_outside:
-        starts = _start_from_outside(source, path, calendar, options)
-    elif start:
-        starts = _read(source, start, is_dated=True)
+def _starts(
+    source: Source, path: str, timing: Timing, calendar: str, options: Options
+) -> _Microseconds | None:
+    """The starts, where they are given and need not be worked out."""
+    valid = timing.valid
+    if options.time_from_name or options.time_from_attr:
+        instant = instant_from_outside(source, path, calendar, options) // MICROSECOND
+    elif timing.start:
+        return _read(source, timing.start, as_dates=True)
+    elif valid and (reference := _wgrib2_reference(valid)) is not None:
+        instant = as_instants(reference, valid)[0]
     else:
-        assert valids
-        assert leads
+        return None
+    return _Microseconds((), np.ma.asarray(instant))
+
+
+def _wgrib2_reference(time: FileVariable) -> Array | None:
+    kind, reference = (
+        np.ravel(time.attrs.get(f"reference_time{end}", [])) for end in ("_type", "")
+    )
+    is_number = reference.size == 1 and reference.dtype.kind in "iuf" and time.is_number
+    return reference if is_number and kind.size == 1 and kind[0] in _WGRIB2_OF_ONE_RUN else None
+
+
+def _starts_and_leads(
+    source: Source, path: str, timing: Timing, options: Options
+) -> tuple[FoundTime, FoundAxis] | None:
+    start, lead, valid = timing.start, timing.lead, timing.valid
+    if not (lead or valid) or (options.time and not start):
+        return None
+    dated = start or valid
+    if options.time_units and dated and dated.is_number and not options.time_from_attr:
+        dated.attrs["units"] = options.time_units
+    try:
+        calendar = dates.calendar_name(dated.attrs.get("calendar") if dated else None)
+        starts = _starts(source, path, timing, calendar, options)
+    except ValueError as error:
+        raise no_runs(str(error), dated) from None
+    leads = _read(source, lead, as_dates=False) if lead else None
+    valids = _read(source, valid, as_dates=True) if valid else None
+    if starts is None:
+        if not (valids and leads):
+            return None
         starts = valids.minus(leads)
     if valids:
         implied = valids.minus(starts)
         mismatch = implied.minus(leads) if leads else None
         if mismatch and np.ma.filled(abs(mismatch.values) > _SECOND, False).any():
-            raise _no_runs("it is not the valid time minus the start of the run", lead)
+            raise no_runs("it is not the valid time minus the start of the run", lead)
         leads = implied.minus(mismatch) if mismatch else implied
     assert leads
-    variables = tuple(variable for variable in (start, lead, valid) if variable)
-    return Runs(*_arranged(source, starts, leads, calendar, variables), variables)
+    return _arranged(source, starts, leads, calendar, timing)
+
+
+def _runs(
+    source: Source, path: str, group: str, roles: dict[str, Role], options: Options
+) -> Runs | None:
+    found = [
+        (timing, *parts)
+        for timing in timings(source, group, roles, options)
+        if (parts := _starts_and_leads(source, path, timing, options))
+    ]
+    if not found:
+        return None
+    main, starts, _ = found[0]
+    for timing, own, _ in found:
+        if own.dim != starts.dim or not np.array_equal(own.ticks, starts.ticks):
+            raise UnfitFileError(
+                "The fields of a file belong to different runs",
+                f"its runs are not those of {main.variables[0].name}",
+                "Choose fields of the same runs with --variables.",
+                timing.variables[0].path,
+            )
+    variables = {v.path: v for timing, *_ in found for v in timing.variables}
+    leads = {tuple(v.path for v in axis.variables): axis for *_, axis in found}
+    return Runs(starts, tuple(leads.values()), tuple(variables.values()), _assumed(main, options))
+
+
+def _assumed(timing: Timing, options: Options) -> str:
+    start = timing.start
+    is_told = options.time or options.time_from_name or options.time_from_attr
+    if (
+        is_told
+        or timing.valid
+        or not start
+        or cf.is_one_of(cf.START_NAMES, start.name, start.attrs)
+    ):
+        return ""
+    return f"{start.name} was taken for the start of the runs, and not for the valid time."
 
 
 def _arranged(
@@ -199,9 +188,10 @@ def _arranged(
     starts: _Microseconds,
     leads: _Microseconds,
     calendar: str,
-    variables: Sequence[FileVariable],
+    timing: Timing,
 ) -> tuple[FoundTime, FoundAxis]:
     """Starts along one dimension at most, and leads along that and one more."""
+    variables = timing.variables
     own = {variable.path for variable in variables}
     used = {dim for path, v in source.variables.items() if path not in own for dim in v.dims}
     for dim, size in zip(starts.dims, starts.values.shape, strict=True):
@@ -214,33 +204,33 @@ def _arranged(
     lead_dims = [dim for dim in leads.dims if dim != run_dim]
     if len(starts.dims) > 1 or len(lead_dims) > 1:
         dims = " and ".join(starts.dims if len(starts.dims) > 1 else lead_dims)
-        raise _no_runs(f"the runs or their leads vary along both {dims}", variables[0])
+        raise no_runs(f"the runs or their leads vary along both {dims}", variables[0])
     ticks = starts.values.reshape(-1)
     written = int(ticks.count())
     if np.ma.getmaskarray(ticks)[:written].any() or not (written or run_dim):
-        raise _no_runs("the start of a run is missing", variables[0])
+        raise no_runs("the start of a run is missing", variables[0])
     lead_dim = lead_dims[0] if lead_dims else None
     if run_dim in leads.dims and not np.ma.getmaskarray(leads.values).any():
         leads = leads.without(run_dim)
     table = np.ma.asarray(leads.along([run_dim, lead_dim]))
     if np.ma.filled(abs(table) > _LONGEST_LEAD, False).any():
-        raise _no_runs("a lead is longer than 292 years", variables[-1])
+        raise no_runs("a lead is longer than 292 years", variables[-1])
     labels = tuple((table * MICROSECOND).ravel().tolist())
     record = AxisRecord(LEAD_DIM, "lead", labels, DURATION, _LEAD_ATTRIBUTES, len(table) > 1)
     if not table.count():
         written = 0
     time = FoundTime(np.ma.getdata(ticks)[:written], MICROSECOND, calendar, run_dim, None)
-    return time, FoundAxis(record, lead_dim)
+    return time, FoundAxis(record, lead_dim, tuple(v for v in variables if v is not timing.start))
 
 
 def find_runs(
-    source: Source, path: str, groups: Sequence[str], options: Options
+    source: Source, path: str, groups: Sequence[str], roles: dict[str, Role], options: Options
 ) -> dict[str, Runs]:
     """The runs of each of `groups` that has its own, parents first."""
-    found = {group: _runs(source, path, group, options) for group in sorted(groups)}
+    found = {group: _runs(source, path, group, roles, options) for group in sorted(groups)}
     if not any(found.values()):
-        names = [v.name for v in source.variables.values() if v.group in groups and _is_dated(v)]
-        raise _no_runs(
+        names = [v.name for v in source.variables.values() if v.group in groups and is_dated(v)]
+        raise no_runs(
             "two of start, lead and valid time are needed, such as forecast_reference_time and "
             f"forecast_period; its dates are in: {', '.join(names) or 'no variable'}"
         )

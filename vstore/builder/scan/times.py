@@ -196,12 +196,27 @@ def _from_name(path: str, pattern: str, calendar: str) -> int:
 def _from_attribute(source: Source, options: Options, calendar: str) -> int:
     name = options.time_from_attr
     attrs = source.groups[""] | source.groups[options.group]
+    owner, _, own_name = name.rpartition(":")
+    if name not in attrs and (paths := cf.find(source.variables, options.group, [owner])):
+        attrs, name = source.variables[paths[0]].attrs, own_name
+        if name not in attrs:
+            raise ValueError(f"{owner} has no attribute {name!r}")
+        if time_units.is_relative(str(attrs[name])):
+            ticks, tick_ns = decode_numbers(np.zeros(1, "i8"), attrs[name], calendar)
+            return int(ticks[0]) * tick_ns
     if name not in attrs:
         raise ValueError(f"it has no global attribute {name!r}, only {', '.join(attrs) or 'none'}")
     if options.time_units and not isinstance(attrs[name], str):
         ticks, tick_ns = decode_numbers(np.ravel(attrs[name]), options.time_units, calendar)
         return int(ticks[0]) * tick_ns
     return dates.parse_date(str(attrs[name]), calendar)
+
+
+def instant_from_outside(source: Source, path: str, calendar: str, options: Options) -> int:
+    """The time in the file's name or in an attribute, in nanoseconds since 1970."""
+    if options.time_from_name:
+        return _from_name(path, options.time_from_name, calendar)
+    return _from_attribute(source, options, calendar)
 
 
 def _from_outside(
@@ -221,10 +236,7 @@ def _from_outside(
         if dim and sizes[dim] != 1:
             raise ValueError(f"it holds {sizes[dim]} steps, and a name or attribute gives one time")
         calendar = dates.calendar_name(own[0].attrs.get("calendar") if own else None)
-        if options.time_from_name:
-            instant = _from_name(path, options.time_from_name, calendar)
-        else:
-            instant = _from_attribute(source, options, calendar)
+        instant = instant_from_outside(source, path, calendar, options)
     except ValueError as error:
         raise _no_time(str(error)) from None
     return FoundTime(np.array([instant // MICROSECOND], "i8"), MICROSECOND, calendar, dim, None)

@@ -30,7 +30,13 @@ LEAD_NAMES = (
 )
 MEMBER_NAMES = ("realization", "number", "member", "ensemble_member", "ensemble", "ens")
 """For each part of a forecast: its standard name, then the names that producers give it."""
+MEMBER_ATTRIBUTES = (
+    *("variant_label", "member_id", "driving_model_ensemble_member", "realization_index"),
+    *MEMBER_NAMES,
+)
+"""The global attributes by which CMIP, CORDEX and others tell the members of an ensemble apart."""
 
+_NUMBERING = re.compile(r"_?\d(_hours)?$")
 _LEVEL_NAMES = ("lev", "level", "plev", "height", "depth", "altitude", "pressure")
 _LEVEL_STANDARD_NAMES = ("height", "depth", "altitude", "air_pressure", "model_level_number")
 _DEFAULT_FILLS = {
@@ -225,8 +231,11 @@ def geographic_axis(variable: FileVariable) -> bool:
 
 
 def is_one_of(names: tuple[str, ...], name: str, attrs: Attrs) -> bool:
-    """Whether a variable has the first of `names` as its standard name, or is called by any."""
-    return str(attrs.get("standard_name")) == names[0] or name.lower() in names
+    """Whether a variable has the first of `names` as its standard name, or is called by any.
+
+    Converters number their coordinates: `time1`, `forecast_period_0`, `initial_time0_hours`.
+    """
+    return str(attrs.get("standard_name")) == names[0] or _NUMBERING.sub("", name.lower()) in names
 
 
 def placing(variable: FileVariable, is_dimension: bool) -> Placing:

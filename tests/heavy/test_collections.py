@@ -1,9 +1,11 @@
 """Real collections from their producers, compared on every variable."""
 
 import numpy as np
+import pandas as pd
 import pytest
+import xarray as xr
 from support.files import SHARED
-from support.oracle import assert_exact, open_file
+from support.oracle import assert_exact, open_file, plain_session, same
 
 import vstore
 
@@ -14,8 +16,8 @@ pytestmark = pytest.mark.skipif(not COLLECTIONS.is_dir(), reason="../shared/coll
 @pytest.mark.parametrize(
     "name",
     [
-        *("cmip5-ecearth-day", "cmip6-fgoals-g3", "cordex-wrf381p", "mur25-sst", "stageiv-radar"),
-        *("fesom-unstructured", "hadgem2cc-var-per-file", "nwm-chrtout"),
+        *("cmip6-fgoals-g3", "mur25-sst", "stageiv-radar", "fesom-unstructured"),
+        *("hadgem2cc-var-per-file", "nwm-chrtout", "metoffice-rain-accum"),
     ],
 )
 def test_exact_and_virtual(name, store):
@@ -23,6 +25,44 @@ def test_exact_and_virtual(name, store):
     dataset = assert_exact(store, COLLECTIONS / name)
     if name == "nwm-chrtout":
         assert dataset.streamflow.dims == ("time", "feature_id")
+    if name == "metoffice-rain-accum":
+        assert dataset.forecast_period.dims == dataset.forecast_period_bnds.dims[:1] == ("time",)
+
+
+@pytest.mark.parametrize("name", ["cmip5-ecearth-day", "cordex-wrf381p"])
+def test_many_small_chunks(name, store):
+    """zarr takes a millisecond a chunk, so plain xarray reads only some of the steps."""
+    assert vstore.build(COLLECTIONS / name, store).copied_bytes == 0
+    dataset = assert_exact(store, COLLECTIONS / name, plain=False)
+    plain = xr.open_zarr(plain_session(store).store, chunks=None)
+    for own, variable in dataset.variables.items():
+        some = {"time": slice(None, None, 97)} if "time" in variable.dims else {}
+        same(plain.variables[own].isel(some), variable.isel(some), own)
+
+
+def test_icon(store):
+    def times(_, file):
+        days, fractions = np.divmod(file.time.values, 1)
+        return (
+            pd.to_datetime(days.astype(int).astype(str)).values
+            + pd.to_timedelta(fractions, "D").values
+        )
+
+    assert vstore.build(COLLECTIONS / "icon-native", store).copied_bytes == 0
+    assert_exact(store, COLLECTIONS / "icon-native", times=times)
+
+
+def test_met_office_leads_are_a_run(store):
+    source = COLLECTIONS / "metoffice-rain-accum"
+    vstore.build(source, store, forecasts=True)
+    dataset = vstore.open_dataset(store)
+    for file in map(open_file, source.iterdir()):
+        found = dataset.sel(
+            time=file.forecast_reference_time.values,
+            step=file.time.values - file.forecast_reference_time.values,
+        )
+        for name in ("lwe_thickness_of_precipitation_amount", "time_bnds"):
+            same(found[name].squeeze(), file[name].squeeze(), name)
 
 
 @pytest.mark.parametrize("misfits", ["auto", "copy", "segment"])
