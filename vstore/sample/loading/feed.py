@@ -147,12 +147,11 @@ class Feed:
                     raise CancelledError
                 # A signal that another thread caught does not end a wait without a limit.
                 self._batch_done.wait(_POLL_SECONDS)
-            pending = self._pending.pop(number)
-            if pending.errors:
-                raise pending.errors[min(pending.errors)]
+            if errors := self._pending[number].errors:
+                raise errors[min(errors)]
             self._batches_taken += 1
             self._allow(number + 1 + self._prefetch)
-            return pending.result
+            return self._pending.pop(number).result
 
     def close(self) -> None:
         if self._stop.is_set() or os.getpid() != self._pid:
@@ -177,6 +176,11 @@ class Feed:
         self._memory.close()
         self._scratch.close()
         with self._lock:
+            # An error's traceback leads back to its holder, so a batch would outlive the pass.
+            for errand in self._errands.values():
+                errand.error = None
+            for pending in self._pending.values():
+                pending.errors.clear()
             self._errands.clear()
             self._pending.clear()
 
@@ -280,7 +284,10 @@ class Feed:
     def _assemble(self, errand: _Errand, batch: Batch, row: int) -> None:
         self._check_open()
         if errand.error is not None:
-            raise errand.error
+            try:
+                raise errand.error
+            finally:
+                errand.error = None
         assert errand.plan is not None
         fetched = {fields: delivery.unpack() for fields, delivery in errand.deliveries.items()}
         space = _FedWorkspace(fetched, self._team, self._scratch, batch, row)

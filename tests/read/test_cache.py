@@ -1,0 +1,106 @@
+"""The cache of decoded chunks, as readers and loaders meet it."""
+
+import threading
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from support.files import cube, deflated
+from support.loading import SMALL_CACHE, built_in, count_decodes, hourly_rain, sparse_rain
+from support.oracle import same
+
+import vstore
+from vstore.read import decode
+
+FRAME_BYTES = 400 * 360 * 4
+
+
+@pytest.fixture(scope="module")
+def rain(tmp_path_factory):
+    return sparse_rain(tmp_path_factory.mktemp("rain"))
+
+
+def test_frames_that_compress_fit_many_times_over(rain, monkeypatch):
+    windows = vstore.Reader(rain.store, cache_bytes=3 * FRAME_BYTES).windows(4, 4)
+    decodes = count_decodes(monkeypatch)
+    for _ in range(2):
+        same(np.concatenate([window["RR"] for window in windows]), rain.values)
+    assert list(decodes.values()) == [1] * 48
+
+
+@pytest.mark.parametrize("rows", [(0, 3), (360, 370), (364, 365), (399, 400)])
+def test_a_crop_of_a_compressed_frame_is_right_on_either_side_of_a_band(rain, rows):
+    reader = vstore.Reader(rain.store)
+    reader.windows(2)[5]
+    crop = reader.windows(2, region={"y": slice(*rows), "x": slice(20, 340)})[5]
+    same(crop["RR"], rain.values[5:7, slice(*rows), 20:340])
+
+
+def test_the_cache_keeps_to_its_size_with_frames_that_do_not_compress(tmp_path):
+    cube(tmp_path / "source" / "a.nc", range(40), shape=(100, 100), create=deflated(1, 100, 100))
+    noisy = built_in(tmp_path, "v")
+    windows = vstore.Reader(noisy.store, cache_bytes=400_000, threads=1).windows(2)
+    windows[0]
+    tracemalloc.start()
+    try:
+        assert sum(1 for _ in windows) == 39
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert 300_000 < held < 500_000
+    same(windows[-1]["v"], noisy.values[-2:])
+
+
+def test_random_crops_decode_each_tile_once(tmp_path, monkeypatch):
+    cube(tmp_path / "source" / "a.nc", range(12), shape=(32, 32), create=deflated(2, 8, 8))
+    tiled = built_in(tmp_path, "v")
+    reader = vstore.Reader(tiled.store, threads=4)
+    samples = reader.samples(3, crop={"y": 13, "x": 13}, crops_per_window=20)
+    decodes = count_decodes(monkeypatch)
+    for batch in vstore.Loader(samples, 16):
+        for index, (y, x), frames in zip(
+            *map(batch.get, ["index", "corner", "input"]), strict=True
+        ):
+            same(frames[:, 0], tiled.values.values[index // 20 :][:3, y : y + 13, x : x + 13])
+    assert len(decodes) > 80
+    assert set(decodes.values()) == {1}
+
+
+@pytest.mark.timeout(60)
+def test_threads_that_want_the_same_chunks_decode_each_once(rain, monkeypatch):
+    windows, together = vstore.Reader(rain.store, threads=2).windows(24), threading.Barrier(6)
+    decodes = count_decodes(monkeypatch)
+
+    def read(_):
+        together.wait()
+        return windows[0]["RR"]
+
+    with ThreadPoolExecutor(6) as pool:
+        for frames in pool.map(read, range(6)):
+            same(frames, rain.values[:24])
+    assert list(decodes.values()) == [1] * 24
+
+
+@pytest.mark.timeout(60)
+def test_a_chunk_whose_decoding_was_interrupted_can_be_read_again(rain, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    windows = vstore.Reader(rain.store).windows(3)
+    with monkeypatch.context() as patch:
+        patch.setattr(decode, "decode_into", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            windows[0]
+    same(windows[0]["RR"], rain.values[:3])
+
+
+def test_the_default_order_decodes_far_less_than_a_full_shuffle(tmp_path, monkeypatch):
+    store, decodes = hourly_rain(tmp_path, days=10).store, count_decodes(monkeypatch)
+    totals = {}
+    for mixing in ("cache", "full"):
+        decodes.clear()
+        windows = vstore.Reader(store, cache_bytes=2 * SMALL_CACHE).windows(6)
+        assert sum(1 for _ in windows.shuffled(mixing=mixing)) == 235
+        totals[mixing] = decodes.total() / 240
+    assert totals["cache"] < 2 < 4 < totals["full"]

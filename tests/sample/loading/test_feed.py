@@ -1,0 +1,197 @@
+"""The Loader's threads: reading ahead, errors, memory, and ending."""
+
+import _thread
+import gc
+import threading
+import tracemalloc
+from contextlib import contextmanager, suppress
+
+import numpy as np
+import pytest
+from support.bucket import serve_bucket
+from support.files import rain_file
+from support.loading import SPARSE_SHAPE, hourly_rain, own_threads, served, sparse_rain
+from support.oracle import same, truth
+from support.processes import python, wait_until
+
+import vstore
+
+pytestmark = pytest.mark.timeout(120)
+
+BATCH_BYTES = 4 * 3 * np.prod(SPARSE_SHAPE) * 4
+
+
+@pytest.fixture(scope="module")
+def rain(tmp_path_factory):
+    return sparse_rain(tmp_path_factory.mktemp("rain"))
+
+
+@pytest.fixture(scope="module")
+def remote(tmp_path_factory):
+    """A bucket, and a local store of the files in it."""
+    folder = tmp_path_factory.mktemp("remote")
+    for day in range(3):
+        rain_file(folder / "bucket" / "rain", day)
+    with serve_bucket(folder / "bucket") as bucket:
+        vstore.build(f"{bucket.url}/rain", folder / "store")
+        yield bucket, folder / "store", truth(folder / "bucket")
+
+
+@pytest.fixture
+def no_thread_is_left():
+    before = own_threads()
+    yield
+    assert own_threads() <= before
+
+
+def uncached(rain):
+    return vstore.Reader(rain.store, cache_bytes=0, threads=2)
+
+
+@contextmanager
+def traced():
+    """Without the collector of cycles, which would free memory only now and then."""
+    gc.disable()
+    tracemalloc.start()
+    try:
+        yield tracemalloc.get_traced_memory
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+
+
+@pytest.mark.parametrize("prefetch", [0, 1, 3])
+def test_it_decodes_prefetch_batches_ahead_unasked(rain, prefetch):
+    done = []
+    samples = uncached(rain).samples(1).map(lambda item: done.append(1) or item)
+    batches = iter(vstore.Loader(samples, 4, prefetch=prefetch))
+    next(batches)
+    wait_until(lambda: len(done) >= 4 * (1 + prefetch))
+    batches.close()
+    assert len(done) == 4 * (1 + prefetch)
+
+
+def test_a_batch_stays_the_callers_and_so_does_any_view_of_it(rain):
+    loader = vstore.Loader(vstore.Reader(rain.store).windows(3), 4)
+    kept = []
+    for number, batch in enumerate(loader):
+        if number % 3:
+            batch["RR"][...] = -1
+        else:
+            kept.append((batch["index"][1:], batch["RR"][1:, 2]))
+    for batch in loader:
+        same(batch["RR"][:, 0], rain.values.values[batch["index"]])
+    for indices, frames in kept:
+        same(frames, rain.values.values[indices + 2])
+
+
+@pytest.mark.usefixtures("no_thread_is_left")
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_a_pass_holds_few_batches_and_a_broken_off_one_leaves_none(rain, prefetch):
+    loader = vstore.Loader(uncached(rain).windows(3), 4, prefetch=prefetch)
+    next(iter(loader))
+    with traced() as memory:
+        for number, batch in enumerate(loader):
+            if number == 7:
+                del batch
+                break
+        left, peak = memory()
+    assert BATCH_BYTES < peak < (prefetch + 2.5) * BATCH_BYTES
+    assert left < BATCH_BYTES / 10
+
+
+def test_a_failed_pass_leaves_no_batch(tmp_path):
+    rain = sparse_rain(tmp_path, steps=12)
+    loader = vstore.Loader(vstore.Reader(rain.store).windows(3), 4)
+    (rain.source / "rain.nc").write_bytes(b"gone")
+    with traced() as memory:
+        with suppress(vstore.SourceError):
+            pytest.fail(f"served {served(loader)}")
+        assert memory()[0] < BATCH_BYTES / 10
+
+
+@pytest.mark.usefixtures("no_thread_is_left")
+def test_the_threads_end_with_the_last_batch_although_nobody_asks_again(rain):
+    loader, before = vstore.Loader(uncached(rain).windows(1)[:8], 4), own_threads()
+    batches = iter(loader)
+    next(batches)
+    assert own_threads() - before
+    next(batches)
+    assert own_threads() <= before
+
+
+def test_two_passes_over_one_reader_run_side_by_side(rain):
+    windows = vstore.Reader(rain.store, cache_bytes=2 * 10**6).windows(2)
+    for pair in zip(vstore.Loader(windows, 4), vstore.Loader(windows, 4, seed=1), strict=True):
+        for batch in pair:
+            same(batch["RR"][:, 1], rain.values.values[batch["index"] + 1])
+
+
+@pytest.mark.usefixtures("no_thread_is_left")
+def test_a_missing_file_is_reported_when_its_batch_is_due_and_the_pass_can_be_resumed(tmp_path):
+    rain = hourly_rain(tmp_path, days=2)
+    loader = vstore.Loader(vstore.Reader(rain.store).windows(1), 5, shuffle=False, prefetch=9)
+    (rain.source / "rain_001.nc").rename(tmp_path / "away")
+    batches = iter(loader)
+    assert served(next(batches) for _ in range(4)) == list(range(20))
+    with pytest.raises(vstore.SourceError, match=r"rain_001\.nc"):
+        next(batches)
+    (tmp_path / "away").rename(rain.source / "rain_001.nc")
+    loader.load_state_dict(loader.state_dict())
+    assert served(loader) == list(range(20, 48))
+
+
+@pytest.mark.usefixtures("no_thread_is_left")
+@pytest.mark.parametrize(
+    ("raised", "seen"), [(KeyError, KeyError), (StopIteration, RuntimeError), (SystemExit,) * 2]
+)
+def test_an_error_of_a_mapped_function_is_raised_when_it_is_due(rain, raised, seen):
+    first_bad = rain.values.time.values[9].astype("M8[us]").astype(int)
+
+    def check(item):
+        if item["input_times"][0] >= first_bad:
+            raise raised
+        return item
+
+    batches = iter(vstore.Loader(uncached(rain).samples(1).map(check), 4, shuffle=False))
+    assert served([next(batches), next(batches)]) == list(range(8))
+    with pytest.raises(seen):
+        next(batches)
+
+
+def test_a_pass_that_is_left_open_does_not_hold_up_the_exit(rain):
+    code = """
+        import sys, vstore
+        batches = iter(vstore.Loader(vstore.Reader(sys.argv[1]).windows(3), 4))
+        next(batches)
+    """
+    assert python(code, rain.store).stderr == ""
+
+
+def test_from_a_bucket_many_requests_are_under_way_and_no_chunk_comes_twice(remote):
+    bucket, store, values = remote
+    bucket.reset()
+    vstore.Reader(store).read()
+    once = bucket.bytes_sent
+    bucket.reset()
+    bucket.set(latency=0.3)
+    for batch in vstore.Loader(vstore.Reader(store).windows(2), 2, mixing="full", prefetch=1):
+        same(batch["RR"], values.values[batch["index"][:, None] + np.arange(2)])
+    assert bucket.most_in_flight > 8
+    assert bucket.bytes_sent <= once
+
+
+@pytest.mark.usefixtures("no_thread_is_left")
+def test_ctrl_c_ends_the_wait_for_a_silent_bucket(remote):
+    bucket, store, _ = remote
+    loader = vstore.Loader(vstore.Reader(store).windows(2), 2)
+    bucket.reset()
+    bucket.set(silent=10**6)
+    interrupter = threading.Thread(
+        target=lambda: wait_until(lambda: bucket.log) and _thread.interrupt_main()
+    )
+    interrupter.start()
+    with pytest.raises(KeyboardInterrupt):
+        next(iter(loader))
+    interrupter.join()
+    assert loader.state_dict()["position"] == 0
