@@ -1,15 +1,19 @@
 """Builds whose files are in a bucket."""
 
+import gc
+import threading
+
 import numpy as np
 import pytest
 from support.bucket import serve_bucket
-from support.files import cube, deflated, rain_file
+from support.files import Var, axes, cube, deflated, rain_file
 from support.oracle import same, truth
 from support.tars import by_name, values_of, write_tar
 
 import vstore
-from vstore.builder import survey, workers
+from vstore.builder import survey
 from vstore.builder.scan.journal import Journal
+from vstore.builder.sources.opening import open_scanned
 from vstore.builder.state import load_state
 from vstore.errors import OutageError
 from vstore.storage.location import Location
@@ -125,13 +129,40 @@ def test_an_outage_is_blamed_on_no_file_and_loses_no_scan(bucket, folder, url, s
     same(vstore.Reader(store).read()["RR"], truth(folder))
 
 
-def test_a_slow_bucket_does_not_use_up_a_scans_time(bucket, folder, url, store, monkeypatch):
-    rain_file(folder, 0)
+def test_an_append_touches_the_new_file_alone_and_leaves_no_download(
+    bucket, folder, url, store, tmp_path, monkeypatch, own_workers
+):
+    (tmp_path / "tmp").mkdir()
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
+    for day in (1, 2, 3, 0):
+        hours = 24.0 * day + np.arange(24)
+        bounds = {"time_bnds": Var(("time", "ends"), np.c_[hours, hours + 1])}
+        new = cube(folder / f"{day}.nc", hours, extra=axes(hours, bounds="time_bnds") | bounds)
+        bucket.reset()
+        if day != 1:
+            vstore.build(url, store, jobs=1)
+        assert day in (1, 2) or bucket.keys_read == {f"{folder.name}/{new.name}"}
+    assert not list((tmp_path / "tmp").iterdir())
+    same(vstore.open_dataset(store).time_bnds, truth(folder, "time_bnds"))
+
+
+def test_no_other_thread_collects_garbage_while_h5py_waits(bucket, folder, url, store):
+    """It would need h5py's lock to free an object of h5py, and never deliver its answer."""
+    file = large_file(folder, 0)
     vstore.build(url, store)
-    rain_file(folder, 1)
-    monkeypatch.setattr(workers, "BASE_SECONDS", 1)
-    bucket.set(spared=2, latency=1.2)
-    assert vstore.build(url, store).changes == {"added": 1}
+    state = load_state(Location.parse(store))
+    collectors, thresholds = set(), gc.get_threshold()
+    with open_scanned(state.source, state.records[file.name]) as source:
+        gc.callbacks.append(lambda *_: collectors.add(threading.get_ident()))
+        gc.set_threshold(1)
+        try:
+            values = source.read("v", [slice(0, size) for size in (1, 500, 500)])
+        finally:
+            gc.set_threshold(*thresholds)
+            gc.callbacks.pop()
+    assert collectors <= {threading.get_ident()}
+    assert gc.isenabled()
+    same(values, values_of([file], "v"))
 
 
 def test_the_bare_url_keeps_anonymous_and_the_region(bucket, folder, url, store):

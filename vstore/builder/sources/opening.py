@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 from msgspec.structs import replace
@@ -13,6 +13,7 @@ from vstore.builder.sources.formats import open_source
 from vstore.builder.sources.source import Source
 from vstore.builder.sources.view import View
 from vstore.errors import SourceError
+from vstore.processes.collector import collector_paused
 from vstore.schema.records import FileRecord, UnfitFileError
 from vstore.schema.values import Fingerprint
 from vstore.storage import files
@@ -49,7 +50,10 @@ def open_content(view: View, offset: int, *, forecasts: bool) -> Iterator[Source
         raise packed.must_be_unpacked(packing)
     compression = packed.compression_of(view)
     if compression is None:
-        with open_source(view, forecasts=forecasts) as source:
+        # h5py holds its lock while it waits for a bucket. If the thread that brings the answer
+        # began a collection, it would wait for that lock to free an h5py object: a deadlock.
+        guard = collector_paused() if view.is_remote else nullcontext()
+        with guard, open_source(view, forecasts=forecasts) as source:
             yield PlacedSource(source, offset, view.size, None) if offset else source
         return
     content = packed.inflated(view, compression)
