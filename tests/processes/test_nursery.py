@@ -48,6 +48,17 @@ def test_an_idle_parent_leaves_and_is_replaced(monkeypatch):
     second.retire()
 
 
+def test_a_parent_that_was_warmed_up_in_vain_leaves_too(monkeypatch):
+    monkeypatch.setattr(nurseries, "IDLE_SECONDS", 0.05)
+    others, own = set(psutil.Process().children()), Nursery([])
+    own.warm_up()
+    (parent,) = set(psutil.Process().children()) - others
+    wait_until(lambda: parent.status() == psutil.STATUS_ZOMBIE, 30)
+    helper = Helper(own.launch)
+    assert helper.call(os.getppid) != parent.pid
+    helper.retire()
+
+
 def sleep_off_the_clock(waiting, working):
     with off_the_clock():
         time.sleep(waiting)

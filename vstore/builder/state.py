@@ -1,17 +1,20 @@
 """What a store holds before a command changes it, and committing a plan on top of that."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import icechunk
+import msgspec
 
 from vstore.builder.options import Options
 from vstore.builder.plan.planner import Plan, make_plan
+from vstore.builder.scan.sharing import EncodedRecord, RecordPool
 from vstore.builder.workers import Workers
 from vstore.builder.write.compare import FileComparer
 from vstore.builder.write.writer import Writer, manifest_rules
 from vstore.errors import StoreError
+from vstore.processes.collector import collector_paused
 from vstore.schema.catalog import INDEX, Catalog, decode_record, slot_key
 from vstore.schema.records import FileRecord
 from vstore.schema.values import Attrs
@@ -73,6 +76,8 @@ def require_room(store: Location) -> None:
     raise StoreError(f"{store} is not empty and is not a vstore. Use another path for the store.")
 
 
+# Records and plans are many objects without cycles, which the collector would walk over and over.
+@collector_paused()
 def load_state(store: Location, ref: str = repository.MAIN) -> StoreState:
     if not repository.exists(store):
         return StoreState(store)
@@ -86,13 +91,22 @@ def load_state(store: Location, ref: str = repository.MAIN) -> StoreState:
     sessions.check_version(store, version)
     state.catalog = decode_record(catalog, Catalog)
     state.edited = edited_elsewhere(repo, store, snapshot_id)[1] & state.catalog.arrays.keys()
-    keys = [slot_key(INDEX, slot) for slot in state.catalog.scan_slots]
-    for data in repository.get_many(session, keys):
-        for record in decode_record(data, list[FileRecord]):
-            state.records[record.path] = record
-            for file in record.files:
-                require_inside_source(file.path)
+    for record in _stored_records(session, state.catalog):
+        state.records[record.path] = record
+        for file in record.files:
+            require_inside_source(file.path)
     return state
+
+
+def _stored_records(session: icechunk.Session, catalog: Catalog) -> Iterator[FileRecord]:
+    pool = RecordPool()
+    keys = [slot_key(INDEX, slot) for slot in catalog.scan_slots]
+    for data in repository.get_many(session, keys):
+        try:
+            yield from map(pool.decoded, decode_record(data, list[EncodedRecord]))
+        except msgspec.MsgspecError:
+            decode_record(data, list[FileRecord])  # Says that the store is damaged.
+            raise
 
 
 def load_built(store: Location, ref: str = repository.MAIN) -> StoreState:
@@ -103,6 +117,7 @@ def load_built(store: Location, ref: str = repository.MAIN) -> StoreState:
     return state
 
 
+@collector_paused()
 def plan_store(
     state: StoreState,
     root: Location,

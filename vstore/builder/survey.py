@@ -3,7 +3,9 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
+import msgspec
 from msgspec.structs import replace
 
 from vstore.builder import discover
@@ -11,8 +13,9 @@ from vstore.builder.discover import Listing, Selection
 from vstore.builder.globs import PathFilter
 from vstore.builder.options import Options
 from vstore.builder.scan import kerchunk
-from vstore.builder.scan.job import ScanJob, Tar, Unchanged, needs_digest, scan
+from vstore.builder.scan.job import ScanJob, Tar, Unchanged, needs_digest, scan, with_record_as_json
 from vstore.builder.scan.journal import Journal
+from vstore.builder.scan.sharing import RecordPool
 from vstore.builder.scan.versions import SCAN_VERSION, has_same_bytes, succeeding
 from vstore.builder.sources.kerchunk import is_references
 from vstore.builder.state import StoreState
@@ -156,6 +159,7 @@ class _Scanner:
         }
         self.records: list[FileRecord] = []
         self.scanned = 0
+        self._pool = RecordPool()
 
     def scan_files(self, listing: Listing[Fingerprint]) -> None:
         """Also adds to `listing` what was passed over in tars, and all problems."""
@@ -205,7 +209,8 @@ class _Scanner:
     def run(self, jobs: Sequence[ScanJob]) -> tuple[list[Tar], list[Problem]]:
         """Keeps the records that the jobs give, and returns their other results."""
         tars, problems = [], []
-        results = self._workers.map(scan, ((job.path, job, job.size) for job in jobs))
+        sized = ((job.path, job, job.size) for job in jobs)
+        results = self._workers.map(partial(with_record_as_json, scan), sized)
         for path, result in tracked(results, len(jobs), "Scanning"):
             if isinstance(result, HelperDiedError):
                 problems.append(unreadable(f"damaged: while reading it, {result}").problem(path))
@@ -214,16 +219,17 @@ class _Scanner:
             elif isinstance(result, Tar):
                 tars.append(result)
             elif isinstance(result, Unchanged):
-                self._keep(replace(self._known[path], fingerprint=result.fingerprint))
+                record = replace(self._known[path], fingerprint=result.fingerprint)
+                self._keep(msgspec.json.encode(record))
             else:
                 self.scanned += 1
                 self._keep(result)
         return tars, problems
 
-    def _keep(self, record: FileRecord) -> None:
-        self.records.append(record)
+    def _keep(self, record_as_json: bytes) -> None:
+        self.records.append(self._pool.from_json(record_as_json))
         if self._journal:
-            self._journal.add(record)
+            self._journal.add(record_as_json)
 
 
 def _compare(survey: Survey, records: Iterable[FileRecord], state: StoreState) -> None:

@@ -24,6 +24,7 @@ _HEAVY_MODULES = (
     "vstore.builder.sources.netcdf.hdf5",
     "vstore.builder.sources.manifests",
     "vstore.builder.scan.job",
+    "vstore.builder.write.compare",
 )
 _MOST_JOBS_BY_DEFAULT = 8
 _SLOWEST_BYTES_PER_SECOND = 1 << 20

@@ -27,8 +27,8 @@ type Call = tuple[tuple[Any, ...], int | None]
 _START_SECONDS = 120
 _HEARTBEAT_SECONDS = 10
 _BOOTSTRAP = (
-    "import sys; sys.path[:] = sys.argv[4:]; from vstore.processes.helper import serve; "
-    "serve(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3].split())"
+    "import sys; sys.path[:] = sys.argv[5:]; from vstore.processes.helper import serve; "
+    "serve(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3].split(), float(sys.argv[4]))"
 )
 
 
@@ -54,14 +54,19 @@ def socket_pair() -> tuple[Connection, socket.socket]:
 
 
 class Interpreter:
-    """A new Python process. It imports `preload` before any time counts, and keeps `inherited`."""
+    """A new Python process. It imports `preload` before any time counts, and keeps `inherited`.
 
-    def __init__(self, preload: Sequence[str] = (), inherited: Sequence[int] = ()) -> None:
+    With `patience`, it exits if that many seconds pass before its first call.
+    """
+
+    def __init__(
+        self, preload: Sequence[str] = (), inherited: Sequence[int] = (), patience: float = 0
+    ) -> None:
         self.pipe, theirs = socket_pair()
         with theirs:
-            arguments = [str(theirs.fileno()), str(os.getpid()), " ".join(preload), *sys.path]
+            arguments = theirs.fileno(), os.getpid(), " ".join(preload), patience, *sys.path
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _BOOTSTRAP, *arguments],
+                [sys.executable, "-c", _BOOTSTRAP, *map(str, arguments)],
                 pass_fds=[theirs.fileno(), *inherited],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -234,7 +239,9 @@ def off_the_clock() -> Iterator[None]:
             yield
 
 
-def serve(descriptor: int, parent: int, preload: Sequence[str] = ()) -> NoReturn:
+def serve(
+    descriptor: int, parent: int, preload: Sequence[str] = (), patience: float = 0
+) -> NoReturn:
     """The helper's main loop."""
     global _server
     if _server is not None:
@@ -247,7 +254,8 @@ def serve(descriptor: int, parent: int, preload: Sequence[str] = ()) -> NoReturn
     for module in preload:
         __import__(module)
     with suppress(EOFError, OSError):
-        while True:
+        is_wanted = server.pipe.poll(patience or None)
+        while is_wanted:
             function, calls = server.pipe.recv()
             for args, seconds in calls:
                 if not server.run(function, args, seconds):

@@ -47,7 +47,7 @@ class Nursery:
         """Start the imports, and do not wait for them."""
         with self._lock:
             if _CAN_FORK and self._parent is None:
-                self._parent = _Parent(self._preload)
+                self._parent = _Parent(self._preload, patience=IDLE_SECONDS)
 
     def launch(self) -> Process:
         if not _CAN_FORK:
@@ -65,13 +65,13 @@ class Nursery:
 class _Parent:
     """The process that forks. A socket of its own carries the end of each fork's pipe to it."""
 
-    def __init__(self, preload: Sequence[str]) -> None:
+    def __init__(self, preload: Sequence[str], patience: float = 0) -> None:
         self._door, theirs = socket.socketpair()
         weakref.finalize(self, self._door.close)
         with theirs:
             theirs.setblocking(True)
             self._its_door = theirs.fileno()
-            self._helper = Helper(partial(Interpreter, preload, [self._its_door]))
+            self._helper = Helper(partial(Interpreter, preload, [self._its_door], patience))
             self._helper.start()
 
     def fork(self, pipe: socket.socket) -> int:

@@ -1,7 +1,9 @@
 """Scanning one file. This is the part of a build that runs in parallel."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
+import msgspec
 import xxhash
 from msgspec.structs import replace
 
@@ -74,8 +76,10 @@ def scan(job: ScanJob) -> FileRecord | Unchanged | Tar | Problem:
             if job.member:
                 return _scan_member(job, job.member, view.part(job.member.offset, job.member.size))
             return _list_tar(job, view) if is_tar(view) else _scan_file(job, view)
-    except (OutageError, MissingExtraError):
+    except OutageError:
         raise
+    except MissingExtraError as error:
+        raise MissingExtraError(f"Cannot read {job.root.show(job.path)}. {error}") from None
     except UnfitFileError as error:
         return error.problem(job.path)
     except SourceError as error:
@@ -83,6 +87,14 @@ def scan(job: ScanJob) -> FileRecord | Unchanged | Tar | Problem:
     except Exception as error:
         # The libraries answer a damaged header with errors of every kind.
         return unreadable(f"damaged ({type(error).__name__}: {error})").problem(job.path)
+
+
+def with_record_as_json[R](
+    function: Callable[[ScanJob], FileRecord | R], job: ScanJob
+) -> bytes | R:
+    """The journal takes a record as JSON, which is also quicker to receive than a pickle."""
+    result = function(job)
+    return msgspec.json.encode(result) if isinstance(result, FileRecord) else result
 
 
 def _lacks_digest(job: ScanJob) -> bool:

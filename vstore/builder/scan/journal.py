@@ -9,6 +9,7 @@ from typing import BinaryIO
 
 import msgspec
 
+from vstore.builder.scan.sharing import RecordPool
 from vstore.errors import log
 from vstore.schema.records import FileRecord
 from vstore.schema.values import signature
@@ -38,20 +39,20 @@ class Journal:
                 return {}
         self._heading = b""
         records: dict[str, FileRecord] = {}
-        decoder, whole = msgspec.json.Decoder(FileRecord), 0
+        pool, whole = RecordPool(), 0
         with open(self._file.fileno(), "rb", closefd=False) as lines:
             lines.seek(0)
             # A kill may have torn the last line.
             for line in filter(lambda line: line.endswith(b"\n"), lines):
                 whole += len(line)
                 with suppress(msgspec.MsgspecError):
-                    record = decoder.decode(line)
+                    record = pool.from_json(line)
                     records[record.path] = record
         self._file.truncate(whole)
         return records
 
-    def add(self, record: FileRecord) -> None:
-        self._file.write(self._heading + msgspec.json.encode(record) + b"\n")
+    def add(self, record_as_json: bytes) -> None:
+        self._file.write(self._heading + record_as_json + b"\n")
         self._heading = b""
 
     def set_aside(self) -> None:
