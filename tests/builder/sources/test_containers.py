@@ -15,7 +15,7 @@ import pytest
 from support.files import Var, cube, noise, rain_file, write
 from support.oracle import assert_exact, open_plain, same
 from support.processes import cli, cli_json
-from support.radar import NOON, radolan
+from support.radar import BYTE_CODES, NOON, knmi, odim, radolan
 from support.tars import by_name, tar_bytes, values_of, write_tar
 
 import vstore
@@ -181,6 +181,83 @@ def test_compressed_fields_alone_and_in_a_tar(compress, source, store):
     (source / "3-bin").write_bytes(composite(3))
     vstore.build(source, store)
     assert_composites(store, range(4))
+
+
+def grib_field(path, hour):
+    grib = pytest.importorskip("support.grib")
+    path.write_bytes(grib.message(levels(hour).astype(float), run=hour))
+    return levels(hour)
+
+
+def levels(hour):
+    return counts(hour).astype("u1") % 200 + 1
+
+
+def radolan_field(path, hour):
+    path.write_bytes(composite(hour))
+    return counts(hour)
+
+
+def odim_field(path, hour):
+    layers = {"dataset1/data1": (levels(hour), BYTE_CODES | {"quantity": "DBZH"})}
+    odim(path, layers, NOON + timedelta(hours=hour))
+    return levels(hour) / 2 - 32
+
+
+def knmi_field(path, hour):
+    knmi(path, [("REFLECTIVITY_[DBZ]", levels(hour))], NOON + timedelta(hours=hour))
+    return levels(hour) / 2 - 32
+
+
+def gzipped(write_field):
+    def gzipped_field(path, hour):
+        values = write_field(path, hour)
+        path.write_bytes(gzip.compress(path.read_bytes()))
+        return values
+
+    return gzipped_field
+
+
+FIELDS = {
+    "grib": grib_field,
+    "radolan": radolan_field,
+    "odim": odim_field,
+    "knmi": knmi_field,
+    "gzipped_grib": gzipped(grib_field),
+    "gzipped_radolan": gzipped(radolan_field),
+}
+
+
+@pytest.mark.parametrize("kind", FIELDS)
+def test_each_format_in_a_tar_is_updated_moved_and_verified(kind, source, store, tmp_path):
+    files = [tmp_path / f"field_{hour}" for hour in range(3)]
+    expected = np.stack([FIELDS[kind](file, hour) for hour, file in enumerate(files)])
+    write_tar(source / "a.tar", by_name(files[1:2]))
+    shutil.copy(files[2], source)
+    vstore.build(source, store)
+    write_tar(source / "a.tar", by_name(files[:2]))
+    report = vstore.build(source, store)
+    assert (report.changes, report.copied_bytes) == ({"added": 1, "restamped": 1}, 0)
+    moved = source.rename(tmp_path / "moved")
+    cli("relocate", store, moved)
+    reader = vstore.Reader(store)
+    name = reader.variables[0]
+    same(reader.read()[name], expected)
+    same(open_plain(store)[name], expected)
+    assert cli_json("verify", store, "--deep")["ok"]
+    write_tar(moved / "a.tar", by_name(files[1::-1]))
+    assert cli_json("verify", store, status=1)["changed"] == ["a.tar"]
+
+
+@pytest.mark.usefixtures("own_workers")
+def test_a_missing_extra_names_the_member_and_the_command(source, store, tmp_path, monkeypatch):
+    gzipped(grib_field)(tmp_path / "field", 0)
+    write_tar(source / "a.tar", {"field": tmp_path / "field"})
+    (tmp_path / "eccodes.py").write_text("raise ModuleNotFoundError(__name__)")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(vstore.MissingExtraError, match=r"a\.tar/field.*pip install '\.\[grib\]'"):
+        vstore.build(source, store, jobs=1)
+    assert not store.exists()
 
 
 def test_damaged_compressed_files_are_named(source, store):
