@@ -12,14 +12,14 @@ import numpy as np
 from vstore.errors import UsageError, unknown_name
 from vstore.processes.progress import tracked
 from vstore.read.group import whole_number
+from vstore.sample.crops.judge import Judge
+from vstore.sample.crops.placement import Cells, Placement
 from vstore.sample.epochs import Footprint
 from vstore.sample.regions import unwrapped
 from vstore.sample.schedule import MOST_ITEMS, cut_points
 from vstore.sample.streams import offsets
 from vstore.sample.streams.anchors import Anchors, Cycle, require_one_calendar
-from vstore.sample.streams.judge import Judge
 from vstore.sample.streams.offsets import Offsets
-from vstore.sample.streams.placement import Placement
 from vstore.sample.streams.recipe import Recipe, checked_crop, naming
 from vstore.sample.streams.timing import ALWAYS, Limits
 from vstore.schema import dates
@@ -42,6 +42,16 @@ class Options:
     min_valid: float
     weight_by: str | None
     seed: int
+
+
+def _require_room(name: str, recipe: Recipe, sizes: Mapping[str, int]) -> None:
+    shape = recipe.shape(sizes)
+    reduced = sum(len(part.channels) * recipe.timing.steps_reduced(part) for part in recipe.parts)
+    if (size := 4 * (math.prod(shape) + reduced * math.prod(shape[2:]))) > _LARGEST_SAMPLE:
+        raise UsageError(
+            f"One sample of the stream {name!r}, of the shape {shape}, would read "
+            f"{size / 1e9:,.0f} GB. Ask for fewer frames or a shorter `over`, or for a crop."
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,12 +80,7 @@ class Design:
         if options.weight_by is not None and not isinstance(options.weight_by, str):
             raise UsageError(f"weight_by is the name of a variable, not {options.weight_by!r}.")
         for name, recipe in self.recipes.items():
-            shape = recipe.shape(self.placement.cells(name, self.placement.first_corner))
-            if 4 * math.prod(shape) > _LARGEST_SAMPLE:
-                raise UsageError(
-                    f"One sample of the stream {name!r} would be {shape}, or "
-                    f"{4e-9 * math.prod(shape):,.0f} GB. Ask for fewer frames, or for a crop."
-                )
+            _require_room(name, recipe, self.placement.sizes(name))
 
     def __getstate__(self) -> dict[str, Any]:
         kept = [field.name for field in fields(self)] + ["_weights"]
@@ -145,6 +150,7 @@ class Design:
 
     def require_samples(self) -> Self:
         options = self.options
+        self.placement.require_overlap()
         if not len(self.complete.times):
             raise self.complete.nothing_left()
         if len(self.complete.times) * int(options.crops_per_window) > MOST_ITEMS:
@@ -165,8 +171,8 @@ class Design:
     def anchors_of(self, indices: Array) -> Array:
         return np.asarray(self.served[indices // self.options.crops_per_window])
 
-    def draw(self, index: int, epoch: int) -> tuple[int, dict[str, int], dict[str, int | None]]:
-        """The anchor, the crop's corner, and the member of each stream that draws one."""
+    def draw(self, index: int, epoch: int) -> tuple[int, Cells, dict[str, int | None]]:
+        """The anchor, each stream's cells, and the member of each stream that draws one."""
         options, placement = self.options, self.placement
         rng = np.random.default_rng([options.seed, epoch, index])
         number = index // options.crops_per_window
@@ -175,11 +181,11 @@ class Design:
             share = (index + rng.random()) / len(self) * self._cumulative[-1]
             number = min(int(self._cumulative.searchsorted(share, "right")), len(self.served) - 1)
         anchor = int(self.served[number])
-        corner = placement.first_corner
-        corner |= {dim: int(rng.integers(*placement.corners[dim])) for dim in placement.crop}
         if placement.crop and self._judge is not None:
-            corner = self._judge.draw(anchor, rng)
-        return anchor, corner, self.complete.draw_members(anchor, rng)
+            cells = self._judge.draw(anchor, rng)
+        else:
+            cells = placement.draw(rng)
+        return anchor, cells, self.complete.draw_members(anchor, rng)
 
     def replace(self, changes: Mapping[str, Any]) -> "Design":
         known = [field.name for field in fields(Options)]
@@ -220,14 +226,14 @@ class Design:
             # A run is one step, whichever of its leads are read.
             wanted = middle[None] if timing.leads is not None else timing.wanted(middle)
             steps = group.axis.in_microseconds.steps_before(wanted[:, 0] + 1)
+            cells = self.placement.reach(name, self.placement.corners)
             for part in timing.parts:
-                spans = part.spans(timing.members[0]) | self.placement.reach(name)
+                spans = part.spans(timing.members[0]) | cells
                 key = group, part.name, tuple(unwrapped(group, [part.name], spans).items())
                 reach = reaches.setdefault(key, [])
                 reach += [int(steps.min()), int(steps.max())]
-                if (over := part.treatment.over) and timing.leads is None:
-                    cadence = 1 if over.in_steps else max(1, group.axis.in_microseconds.cadence)
-                    reach.append(int(steps.min()) + 1 - max(1, over.amount // cadence))
+                if timing.leads is None:
+                    reach.append(int(steps.min()) - max(0, timing.steps_reduced(part) - 1))
         footprints = []
         for (group, variable, box), reach in reaches.items():
             first, last = group.axis.in_microseconds.steps_before(ends).tolist()

@@ -9,9 +9,8 @@ import numpy as np
 from vstore.errors import UsageError, counted, printable, unknown_name
 from vstore.sample.design import Design, Options
 from vstore.sample.epochs import Footprint, Items, Plan, Workspace
-from vstore.sample.streams.recipe import Frames, describe
+from vstore.sample.streams.recipe import Frames, describe, naming
 from vstore.sample.streams.stream import Stream
-from vstore.sample.streams.treatment import INVERSES
 from vstore.schema import dates
 from vstore.schema.values import Array
 
@@ -187,8 +186,7 @@ class Samples(Items[Sample]):
 
     def _plan(self, index: int, epoch: int) -> Plan[Sample]:
         design, functions = self._design, self._functions
-        anchor, corner, members = design.draw(self._indices[index], epoch)
-        cells = {name: design.placement.cells(name, corner) for name in design.recipes}
+        anchor, cells, members = design.draw(self._indices[index], epoch)
         shares = {
             name: Frames(recipe, anchor, cells[name], members.get(name))
             for name, recipe in design.recipes.items()
@@ -318,35 +316,8 @@ class Samples(Items[Sample]):
         """
         if name not in self._design.recipes:
             raise UsageError(unknown_name("stream", name, self._design.recipes))
-        recipe = self._design.recipes[name]
-        is_tensor, grid = hasattr(values, "new_tensor"), recipe.selection.grid
-        values = values if is_tensor else np.asarray(values)
-        if values.ndim <= len(grid) or values.shape[-1 - len(grid)] != len(recipe.channels):
-            raise UsageError(
-                f"The values of the stream {name!r} end in ({', '.join(['channel', *grid])}) with "
-                f"{counted(len(recipe.channels), 'channel')}, but these are {tuple(values.shape)}."
-            )
-        figures = [
-            pair for part in recipe.parts for pair in part.figures or [(0, 1)] * len(part.channels)
-        ]
-        mean, std = np.array(figures, "f8").T.reshape(2, -1, *[1] * len(grid))
-        if is_tensor:
-            # Half precision cannot hold a pressure, nor its figures.
-            values = values if values.element_size() > 2 else values.float()
-            values = values * values.new_tensor(std) + values.new_tensor(mean)
-        else:
-            dtype = np.promote_types(values.dtype, "f4")
-            values = values * std.astype(dtype) + mean.astype(dtype)
-        at = 0
-        for part in recipe.parts:
-            own = (..., slice(at, at + len(part.channels)), *[slice(None)] * len(grid))
-            at += len(part.channels)
-            if inverse := INVERSES.get(str(part.treatment.transform)):
-                if is_tensor:
-                    values[own] = getattr(values[own].clone(), inverse)()
-                else:
-                    values[own] = getattr(np, inverse)(values[own])
-        return values
+        with naming(repr(name)):
+            return self._design.recipes[name].denormalized(values)
 
     def __repr__(self) -> str:
         design, anchors = self._design, self._design.complete
@@ -357,10 +328,8 @@ class Samples(Items[Sample]):
         candidates = counted(anchors.candidate_count, "candidate")
         lines = [f"<vstore Samples: {len(self):,}{covered}; {candidates}>"]
         for name, recipe in design.recipes.items():
-            cells = design.placement.cells(name, design.placement.first_corner)
-            lines.append(
-                f"  {name}: {describe(recipe, cells)}; ruled out {anchors.ruled_out[name]:,}"
-            )
+            text = describe(recipe, design.placement.sizes(name))
+            lines.append(f"  {name}: {text}; ruled out {anchors.ruled_out[name]:,}")
         if dropped := len(anchors.times) - len(design.served):
             lines.append(f"  min_valid and weight_by: ruled out {dropped:,}")
         return printable(*lines)

@@ -43,7 +43,7 @@ def _retimed(recipe: Recipe, at: Offsets, lead_in: Offsets) -> Recipe:
 
 
 def _frame_axis(timing: Timing) -> TimeAxis:
-    return timing.steps_axis if timing.leads is None else TimeAxis(timing.leads, 1000, "standard")
+    return timing.steps_axis if timing.leads is None else timing.lead_axis
 
 
 def input_and_target(

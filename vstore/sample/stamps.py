@@ -53,26 +53,30 @@ def _unpacked(presence: Presence) -> tuple[Array, Array]:
 def held_fields(
     group: GroupReader, name: str, spans: Mapping[str, Span], along: str | None = None
 ) -> Array:
-    """For each step, and each index of `along`, whether all levels and members in `spans` are held.
-
-    Those that the variable has at no step are not missed.
-    """
+    """For each step, and each index of `along`, whether all other fields in `spans` are held."""
     variable = group.variables[name]
     presence = variable.presence
     if presence is None:
         held = held_steps(variable, len(group.axis))
     else:
-        cut = tuple(slice(None) if dim == along else slice(*spans[dim]) for dim in presence.dims)
-        everything, ever = _unpacked(presence)
-        fields, others = (
-            everything[:, *cut],
-            tuple(axis for axis, dim in enumerate(presence.dims, 1) if dim != along),
-        )
-        held = (fields | ~ever[cut]).all(axis=others) & fields.any(axis=others)
+        cut = (slice(None) if dim == along else slice(*spans[dim]) for dim in presence.dims)
+        others = tuple(axis for axis, dim in enumerate(presence.dims, 1) if dim != along)
+        held = _unpacked(presence)[0][:, *cut].all(axis=others)
     if along is None or held.ndim == 2:
         return np.asarray(held)
     size = variable.shape[variable.dims.index(along)] if along in variable.dims else 1
     return np.broadcast_to(held[:, None], (len(held), size))
+
+
+def _whole_steps(group: GroupReader, name: str, spans: Mapping[str, Span]) -> Array:
+    """As `held_fields`, but levels and members that the variable has at no step are not missed."""
+    presence = group.variables[name].presence
+    if presence is None:
+        return held_steps(group.variables[name], len(group.axis))
+    cut = tuple(slice(*spans[dim]) for dim in presence.dims)
+    everything, ever = _unpacked(presence)
+    fields, others = everything[:, *cut], tuple(range(1, everything.ndim))
+    return np.asarray((fields | ~ever[cut]).all(axis=others) & fields.any(axis=others))
 
 
 def is_ever_held(group: GroupReader, name: str, place: Mapping[str, int]) -> bool:
@@ -95,7 +99,7 @@ def stamps_of_all(group: GroupReader, parts: Iterable[tuple[str, Mapping[str, Sp
     """Where each variable is whole within its spans."""
     held, names = np.ones(len(group.axis), bool), []
     for name, spans in parts:
-        held &= held_fields(group, name, spans)
+        held &= _whole_steps(group, name, spans)
         names.append(name)
         if not held.any():
             raise UsageError(

@@ -16,7 +16,7 @@ from vstore.sample.streams.timing import ALWAYS, Limits, Timing
 from vstore.schema import dates
 from vstore.schema.values import Array
 
-_FRAMES_AT_ONCE = 1 << 16
+_AT_ONCE = 1 << 15
 _ONE_STEP = Extent(1, in_steps=True)
 
 
@@ -71,11 +71,20 @@ class Cycle:
         axis = first.steps_axis
         schedule = Schedule(_ONE_STEP, self.every, start, axis.span[1], "fill")
         positions, _ = schedule.positions(axis, schedule.begins(axis))
-        times = axis.ticks_at(positions[np.diff(positions, prepend=-1) > 0])
-        if self.lead_in is None:
-            return times
-        (times,) = first.resolved(self.lead_in).apply(times, axis)
-        return np.asarray(times[times > ALWAYS[0]])
+        if not self.every.in_steps:
+            positions = positions[np.diff(positions, prepend=-1) > 0]
+        lead_in = self.lead_in and first.resolved(self.lead_in)
+        # Block by block and in place, since there may be millions.
+        for block in _blocks(positions):
+            times = axis.ticks_at(block)
+            block[:] = times if lead_in is None else lead_in.apply(times, axis)[0]
+        return positions[: np.count_nonzero(positions > ALWAYS[0])]
+
+
+def _blocks(candidates: Array | range) -> Iterator[Array]:
+    for at in range(0, len(candidates), _AT_ONCE):
+        block = candidates[at : at + _AT_ONCE]
+        yield np.arange(block.start, block.stop, block.step) if isinstance(block, range) else block
 
 
 def require_one_calendar(recipes: Mapping[str, Recipe]) -> None:
@@ -107,19 +116,13 @@ class Anchors:
             candidates = among[np.isin(among, candidates)]
         self.candidate_count = len(candidates)
         self.ruled_out = dict.fromkeys(recipes, 0)
-        kept = [block[self._served(block)] for block in self._blocks(candidates)]
-        self.times: Array = np.concatenate([np.zeros(0, np.int64), *kept])
-
-    def _blocks(self, candidates: Array | range) -> Iterator[Array]:
-        frames = max((len(timing.at) for timing in self._timings.values()), default=1)
-        length = max(1, _FRAMES_AT_ONCE // frames)
-        for at in range(0, len(candidates), length):
-            block = candidates[at : at + length]
-            yield (
-                np.arange(block.start, block.stop, block.step)
-                if isinstance(block, range)
-                else block
-            )
+        # Memory that is never written to costs nothing.
+        times, count = np.empty(len(candidates), np.int64), 0
+        for block in _blocks(candidates):
+            served = block[self._served(block)]
+            times[count : count + len(served)] = served
+            count += len(served)
+        self.times: Array = times[:count]
 
     @cached_property
     def ensembles(self) -> list[list[str]]:

@@ -1,9 +1,11 @@
 """From a sample's anchor to the times of its frames. All times here are microseconds."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +19,7 @@ NEVER = -(2**62)
 """The time of a frame that lies off the axis."""
 MOST_FRAMES = 1_000_000
 _LONGEST = 20_000 * 366 * dates.DAY // 1000
+_LONGEST_LATTICE = 1 << 21
 
 
 def signed_duration(given: Any, name: str) -> int:
@@ -92,14 +95,35 @@ def _due(axis: TimeAxis, positions: Array) -> Array:
     return axis.ticks_at(within.ravel()).reshape(within.shape)
 
 
+class Lattice(NamedTuple):
+    """The frames that neighbouring anchors share: each is `times[place + shift]`."""
+
+    times: Array
+    places: Array
+    """Rising, one for each anchor."""
+    shifts: Array
+    """Rising, one for each frame."""
+
+    def all_frames(self, is_there: Array) -> Array:
+        """From a verdict for each time to one for each anchor."""
+        whole = np.ones(self.places[-1] + 1, bool)
+        for shift in self.shifts.tolist():
+            whole &= is_there[shift : shift + len(whole)]
+        return whole.take(self.places)
+
+
 @dataclass(frozen=True)
 class Offsets:
     """Moves that are made one after the other."""
 
     moves: tuple[Move, ...]
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {"moves": self.moves}
+
     @classmethod
     def parse(cls, at: Any) -> "Offsets":
+        at = at[()] if isinstance(at, np.ndarray) else at
         is_several = isinstance(at, Iterable) and not isinstance(at, str)
         given = list(islice(at, MOST_FRAMES + 1)) if is_several else [at]
         if not 0 < len(given) <= MOST_FRAMES:
@@ -129,6 +153,33 @@ class Offsets:
         for move in self.moves:
             times = move.apply(times, axis)
         return times
+
+    @cached_property
+    def _totals(self) -> Array:
+        return np.unique(sum(np.array(move.amounts, np.int64) for move in self.moves))
+
+    def lattice(self, anchors: Array, axis: TimeAxis | None) -> Lattice | None:
+        """For rising anchors, if that makes fewer times to look up than `apply` does."""
+        if min(len(anchors), len(self)) < 2 or len({move.in_steps for move in self.moves}) > 1:
+            return None
+        totals, unit = self._totals, 1
+        if axis is None:
+            apart = int(np.gcd.reduce(totals - totals[0]))
+            unit = math.gcd(int(np.diff(anchors).min()), apart)
+            first, places = int(anchors[0]), (anchors - anchors[0]) // unit
+            is_on_lattice = places * unit + first == anchors
+        else:
+            positions = axis.positions_before(anchors)
+            first, places = int(positions[0]), positions - positions[0]
+            is_on_lattice = _due(axis, positions) == anchors
+        shifts = (totals - totals[0]) // unit
+        length = int(places[-1] + shifts[-1]) + 1
+        if length > min(len(anchors) * len(shifts), _LONGEST_LATTICE) or not is_on_lattice.all():
+            return None
+        times = first + totals[0] + unit * np.arange(length)
+        if axis is not None:
+            times = np.where((times >= 0) & (times < axis.position_count), _due(axis, times), NEVER)
+        return Lattice(times, places, shifts)
 
     def __str__(self) -> str:
         texts = []

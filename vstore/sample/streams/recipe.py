@@ -48,10 +48,36 @@ class Recipe:
     def channels(self) -> list[str]:
         return [channel for part in self.parts for channel in part.channels]
 
-    def shape(self, cells: Spans) -> tuple[int, ...]:
+    def shape(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
         """(step, channel, *grid)"""
-        sizes = (cells[dim][1] - cells[dim][0] for dim in self.selection.grid)
-        return len(self.timing.at), sum(len(part.channels) for part in self.parts), *sizes
+        channels = sum(len(part.channels) for part in self.parts)
+        return len(self.timing.at), channels, *(sizes[dim] for dim in self.selection.grid)
+
+    def denormalized(self, values: Any) -> Any:
+        """For an array or a tensor that ends in (channel, *grid)."""
+        grid, is_tensor = self.selection.grid, hasattr(values, "new_tensor")
+        values = values if is_tensor else np.asarray(values)
+        if values.ndim <= len(grid) or values.shape[-1 - len(grid)] != len(self.channels):
+            raise UsageError(
+                f"Its values end in ({', '.join(['channel', *grid])}) with "
+                f"{counted(len(self.channels), 'channel')}, but these are {tuple(values.shape)}."
+            )
+        figures = [pair for p in self.parts for pair in p.figures or [(0, 1)] * len(p.channels)]
+        mean, std = np.array(figures, "f8").T.reshape(2, -1, *[1] * len(grid))
+        if is_tensor:
+            # Half precision cannot hold a pressure, nor its figures.
+            is_wide = values.is_floating_point() and values.element_size() > 2
+            values = values if is_wide else values.float()
+            values = values * values.new_tensor(std) + values.new_tensor(mean)
+        else:
+            dtype = np.promote_types(values.dtype, "f4")
+            values = values * std.astype(dtype) + mean.astype(dtype)
+        at = 0
+        for part in self.parts:
+            own = (..., slice(at, at := at + len(part.channels)), *[slice(None)] * len(grid))
+            if part.treatment.transform:
+                values[own] = part.treatment.untransformed(values[own])
+        return values
 
     def identity(self) -> object:
         """Plain values that say which frames and cells it serves."""
@@ -67,7 +93,8 @@ class Frames:
 
     def __init__(self, recipe: Recipe, anchor: int, cells: Spans, member: int | None) -> None:
         timing, anchors, fields = recipe.timing, np.array([anchor]), {}
-        self._recipe, self._shape = recipe, recipe.shape(cells)
+        self._recipe = recipe
+        self._shape = recipe.shape({dim: stop - start for dim, (start, stop) in cells.items()})
         wanted = timing.wanted(anchors)
         self.times: Array = wanted[:, 0]
         found: dict[Matcher, Array] = {}
@@ -109,7 +136,7 @@ def checked_crop(crop: Any, selection: Selection) -> dict[str, int]:
     for dim, size in (crop or {}).items():
         if dim not in selection.grid:
             raise UsageError(unknown_name("dimension to crop", dim, selection.grid))
-        room = selection.spans[dim][1] - selection.spans[dim][0]
+        room = selection.lengths[dim]
         sizes[dim] = whole_number(size, f"The crop of {dim}", 1)
         if sizes[dim] > room:
             raise UsageError(
@@ -184,13 +211,13 @@ def listed(names: Iterable[str]) -> str:
     )
 
 
-def describe(recipe: Recipe, cells: Spans) -> str:
+def describe(recipe: Recipe, sizes: Mapping[str, int]) -> str:
     timing, grid = recipe.timing, recipe.selection.grid
     text = listed(recipe.channels)
     if recipe.has_steps:
         text = f"{counted(len(timing.at), 'frame')} ({timing.at}) of {text}"
     if grid:
-        text += f" on {', '.join(f'{dim}={cells[dim][1] - cells[dim][0]}' for dim in grid)}"
+        text += f" on {', '.join(f'{dim}={sizes[dim]}' for dim in grid)}"
     if timing.match != "exact":
         text += f", match={timing.match}"
     if timing.delay:

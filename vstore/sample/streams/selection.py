@@ -1,5 +1,7 @@
 """From the names that a stream is given to its grid, its member and its channels."""
 
+import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +9,7 @@ from typing import Any
 from vstore.errors import UsageError, unknown_name
 from vstore.read.blocks import Span
 from vstore.read.channels import Channel, channels_of, labels_of
-from vstore.read.geography import Grid, grid_of, spread
+from vstore.read.geography import Grid, NotLocatedError, grid_of, spread
 from vstore.read.group import GroupReader, Region
 from vstore.sample.regions import spans_of
 from vstore.sample.schedule import is_count
@@ -47,11 +49,22 @@ class Selection:
         whole = self.group.spans([self.model], None)
         return {dim: whole[dim][1] for dim in self.grid}
 
+    @property
+    def lengths(self) -> dict[str, int]:
+        """Of the region."""
+        return {dim: self.spans[dim][1] - self.spans[dim][0] for dim in self.grid}
+
     def located(self) -> Grid:
         """Latitudes and longitudes, in the order of this grid's dimensions."""
         grid, shape = grid_of(self.group, self.model), list(self.sizes.values())
         lat, lon = (spread(part, grid.dims, self.grid, shape) for part in (grid.lat, grid.lon))
         return Grid(self.grid, lat, lon)
+
+    def located_if_possible(self) -> Grid | None:
+        try:
+            return self.located()
+        except NotLocatedError:
+            return None
 
     def channels(self, name: str) -> list[Channel]:
         """Those of a variable, leaving out levels that only other variables have."""
@@ -72,6 +85,13 @@ def _variable_of(group: GroupReader, name: str) -> str:
             return owner
     known = [*group.variables, *forcings.FORCINGS]
     raise UsageError(unknown_name("variable, channel or forcing", name, known))
+
+
+def names_for(group: GroupReader, channel: Channel) -> list[str]:
+    """What a user may call a channel, narrowest first: `t_3_850`, `t_850` for all members, `t`."""
+    name, member = channel.variable, channel.place and dimensions(group, channel.variable).member
+    levels = (labels_of(group, name, dim)[at] for dim, at in channel.place if dim != member)
+    return [channel.name, "_".join([name, *levels]), name]
 
 
 def _common_grid(
@@ -147,9 +167,13 @@ def select(
         group, model, grid, spans, tuple(region or ()), member_dim, draws and bool(member_dim)
     )
     channels = {variable: selection.channels(variable) for variable in variables.values()}
+    by_name: dict[str, list[Channel]] = defaultdict(list)
+    for channel in itertools.chain(*channels.values()):
+        for name in set(names_for(group, channel)):
+            by_name[name].append(channel)
     chosen, seen = [], set[str]()
     for name, variable in variables.items():
-        own = [c for c in channels[variable] if name in (variable, c.name)]
+        own = [channel for channel in by_name[name] if channel.variable == variable]
         if not own:
             raise UsageError(unknown_name("channel", name, [c.name for c in channels[variable]]))
         if repeated := [channel.name for channel in own if channel.name in seen]:

@@ -105,7 +105,7 @@ class Stream:
     ) -> Iterator[tuple[int | None, Array, Array]]:
         """Member, fields and times of a few frames at a time."""
         recipe, timing = self.recipe, self.recipe.timing
-        cells = len(part.channels) * math.prod(recipe.shape(recipe.selection.spans)[2:])
+        cells = len(part.channels) * math.prod(recipe.selection.lengths.values())
         length = max(1, _BATCH_CELLS // cells)
         if not part.is_timed:
             stamps = timing.stamps.axis.in_microseconds.ticks
@@ -132,7 +132,7 @@ class Stream:
                 yield member, matcher.fields(found)[:, 0], wanted[some]
 
     def __repr__(self) -> str:
-        return printable(f"<vstore Stream: {describe(self.recipe, self.recipe.selection.spans)}>")
+        return printable(f"<vstore Stream: {describe(self.recipe, self.recipe.selection.lengths)}>")
 
 
 def _spread(count: int, most: int | None, part: Part) -> Array:

@@ -8,7 +8,14 @@ from typing import Any
 import numpy as np
 
 from vstore.errors import UsageError
-from vstore.sample.stamps import Stamps, held_fields, stamps_at, stamps_of_all, stamps_of_any
+from vstore.sample.stamps import (
+    Stamps,
+    held_fields,
+    is_ever_held,
+    stamps_at,
+    stamps_of_all,
+    stamps_of_any,
+)
 from vstore.sample.streams.matching import Found, Match, Matcher, Rule, RunMatcher
 from vstore.sample.streams.offsets import NEVER, Offsets, steady_cadence
 from vstore.sample.streams.parts import Part
@@ -19,6 +26,7 @@ from vstore.schema.values import Array
 type Limits = tuple[int, int]
 """The [start, end) within which all that a sample reads must lie."""
 ALWAYS: Limits = (NEVER // 2, -NEVER)
+_FRAMES_AT_ONCE = 1 << 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +49,16 @@ class Timing:
         group = self.selection.group
         leads = group.snapshot.catalog.groups[group.group].leads
         return np.array(leads, np.int64) // 1000 if leads and self.parts else None
+
+    @cached_property
+    def lead_axis(self) -> TimeAxis:
+        """The leads that any of the variables has."""
+        assert self.leads is not None
+        group, held = self.selection.group, np.zeros(len(self.leads), bool)
+        for part in (part for part in self.parts if part.lead):
+            places = ({str(part.lead): lead} for lead in range(len(held)))
+            held |= [is_ever_held(group, part.name, place) for place in places]
+        return TimeAxis(self.leads[held] if held.any() else self.leads, 1000, "standard")
 
     @cached_property
     def stamps(self) -> Stamps:
@@ -66,7 +84,7 @@ class Timing:
             return offsets
         if self.leads is None:
             cadence = steady_cadence(self.steps_axis)
-        elif not (cadence := steady_cadence(TimeAxis(self.leads, 1000, "standard"))):
+        elif not (cadence := steady_cadence(self.lead_axis)):
             raise UsageError("The leads are not evenly spaced: give durations, not steps.")
         return offsets.as_durations(cadence) if cadence else offsets
 
@@ -74,10 +92,21 @@ class Timing:
     def _offsets(self) -> Offsets:
         return self.resolved(self.at)
 
+    @property
+    def _counting_axis(self) -> TimeAxis | None:
+        return self.steps_axis if self._offsets.counts_steps else None
+
     def wanted(self, anchors: Array) -> Array:
         """The time of each frame, as (frame, anchor)."""
-        offsets = self._offsets
-        return offsets.apply(anchors, self.steps_axis if offsets.counts_steps else None)
+        return self._offsets.apply(anchors, self._counting_axis)
+
+    def steps_reduced(self, part: Part) -> int:
+        """About how many fields make one frame of a sum, a mean or a maximum; otherwise 0."""
+        over = part.treatment.over
+        if over is None or part.treatment.reduce == "diff":
+            return 0
+        axis = self.stamps.axis.in_microseconds if self.leads is None else self.lead_axis
+        return min(len(axis), over.amount // (1 if over.in_steps else max(1, axis.cadence)))
 
     @cached_property
     def members(self) -> Sequence[int | None]:
@@ -117,7 +146,8 @@ class Timing:
         }
 
     def _is_held(self, part: Part, member: int) -> bool:
-        return bool(held_fields(self.selection.group, part.name, part.spans(member)).any())
+        group = self.selection.group
+        return bool(held_fields(group, part.name, part.spans(member), part.lead).any())
 
     def find(self, anchors: Array) -> Iterator[tuple[int | None, list[tuple[Matcher, Found]]]]:
         """For each member, the frames of each part."""
@@ -129,22 +159,25 @@ class Timing:
             yield member, [(matcher, found[matcher]) for matcher in matchers]
 
     def available(self, anchors: Array, limits: Limits | None = None) -> Array:
-        """Whether all frames are there, as (member, anchor)."""
-        if not self.parts:
-            wanted = self.wanted(anchors)
-            return np.tile(_within(wanted, wanted, limits or ALWAYS), (len(self.members), 1))
+        """Whether all frames of rising anchors are there, as (member, anchor)."""
         available = np.zeros((len(self.members), len(anchors)), bool)
-        judged: dict[Matcher, Array] = {}
-        for member, frames in self.find(anchors):
-            for matcher, found in frames:
+        judged: dict[Matcher | None, Array] = {}
+        for member, matchers in self.matchers.items():
+            own: list[Matcher | None] = [*dict.fromkeys(matchers)] or [None]
+            for matcher in own:
                 if matcher not in judged:
-                    judged[matcher] = found.is_there.all(axis=0)
-                    if limits is not None:
-                        first, last = (matcher.times(found, s) for s in (found.first, found.last))
-                        judged[matcher] &= _within(first, last, limits)
-            verdicts = [judged[matcher] for matcher in dict.fromkeys(m for m, _ in frames)]
-            available[self.members.index(member)] = np.all(verdicts, axis=0)
+                    judged[matcher] = self._has_frames(matcher, anchors, limits)
+            available[self.members.index(member)] = np.all([judged[m] for m in own], axis=0)
         return available
+
+    def _has_frames(self, matcher: Matcher | None, anchors: Array, limits: Limits | None) -> Array:
+        # In forecasts, the frame at some time differs with the anchor's run.
+        if self.leads is None and (lattice := self._offsets.lattice(anchors, self._counting_axis)):
+            times = lattice.times
+            return lattice.all_frames(_is_there(matcher, times, times[None], limits))
+        length = max(1, _FRAMES_AT_ONCE // len(self.at))
+        blocks = (anchors[at : at + length] for at in range(0, len(anchors), length))
+        return np.concatenate([_is_there(matcher, own, self.wanted(own), limits) for own in blocks])
 
     @property
     def anchor_range(self) -> tuple[int, int]:
@@ -157,6 +190,20 @@ class Timing:
         earliest = min(low for low, _ in reaches) - int(ahead.min())
         latest = max(high for _, high in reaches) - int(ahead.max())
         return min(first, earliest), max(last, latest)
+
+
+def _is_there(
+    matcher: Matcher | None, anchors: Array, wanted: Array, limits: Limits | None
+) -> Array:
+    """For each anchor. Static fields and forcings need no matcher."""
+    if matcher is None:
+        return _within(wanted, wanted, limits or ALWAYS)
+    found = matcher.find(anchors, wanted)
+    is_there: Array = found.is_there.all(axis=0)
+    if limits is not None:
+        first, last = (matcher.times(found, steps) for steps in (found.first, found.last))
+        is_there &= _within(first, last, limits)
+    return is_there
 
 
 def _within(first: Array, last: Array, limits: Limits) -> Array:

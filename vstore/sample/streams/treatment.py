@@ -14,6 +14,7 @@ from vstore.read.channels import Channel
 from vstore.read.group import GroupReader
 from vstore.sample.schedule import Extent
 from vstore.sample.streams import offsets
+from vstore.sample.streams.selection import is_timed, names_for
 from vstore.schema.values import Array
 from vstore.stats.ranges import declared_range
 from vstore.stats.scaling import Scaling
@@ -24,7 +25,7 @@ type Figures = tuple[float, float]
 
 _REDUCTIONS: dict[str, Any] = {"sum": np.sum, "mean": np.mean, "max": np.max}
 _TRANSFORMS = {"log1p": np.log1p, "log": np.log, "sqrt": np.sqrt}
-INVERSES = {"log1p": "expm1", "log": "exp", "sqrt": "square"}
+_INVERSES = {"log1p": "expm1", "log": "exp", "sqrt": "square"}
 """Under the names that both NumPy and PyTorch give them."""
 
 
@@ -62,6 +63,14 @@ class Treatment:
             with np.errstate(divide="ignore", invalid="ignore"):
                 _TRANSFORMS[self.transform](values, out=values)
 
+    def untransformed(self, values: Any) -> Any:
+        """A new array or tensor."""
+        inverse = _INVERSES[str(self.transform)]
+        if isinstance(values, np.ndarray):
+            return getattr(np, inverse)(values)
+        # The gradient needs the argument, which the caller is about to overwrite.
+        return getattr(values.clone(), inverse)()
+
     def apply_fill(self, values: Array) -> None:
         if self.fill is not None:
             # The logarithm of zero is no more use to a model than NaN.
@@ -93,7 +102,8 @@ class Choices:
     ) -> None:
         self._group, self._given = group, defaultdict(lambda: None, given)
         self._scalings: dict[tuple[str, str], Scaling] = {}
-        names = {name for channel in channels for name in (channel.name, channel.variable)}
+        self._names = {channel: names_for(group, channel) for channel in channels}
+        names = {name for own in self._names.values() for name in own}
         for option, value in given.items():
             keys = list(value) if isinstance(value, Mapping) else []
             unknown = [key for key in keys if key not in names]
@@ -115,12 +125,11 @@ class Choices:
     def _of(self, option: str, channel: Channel) -> Any:
         value = self._given[option]
         if isinstance(value, Mapping):
-            return value.get(channel.name, value.get(channel.variable))
+            return next((value[name] for name in self._names[channel] if name in value), None)
         return value
 
     def _is_timed(self, channel: Channel) -> bool:
-        variable = self._group.variables.get(channel.variable)
-        return variable is not None and variable.time_axis is not None
+        return is_timed(self._group, channel.variable)
 
     def _is_unfigured(self, channel: Channel) -> bool:
         return self._is_timed(channel) and self._of("normalize", channel) is None
@@ -146,6 +155,8 @@ class Choices:
             if isinstance(self._given["reduce"], Mapping):
                 raise UsageError(f"{channel.name} is not stored along time, so it has no {reduce}.")
             return None, None
+        if not reduce and over is not None and isinstance(self._given["over"], Mapping):
+            raise UsageError(f"over names {channel.name}, so reduce must name it too.")
         if reduce and over is None:
             raise UsageError(f"The {reduce} of {channel.name} needs a duration, such as over='6h'.")
         return reduce, offsets.extent(over, "over") if reduce else None

@@ -1,5 +1,6 @@
 """Judging crops by coarse tiles: how much of them has a value, and how much it rains there."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -9,8 +10,8 @@ import numpy as np
 
 from vstore.errors import UsageError, unknown_name
 from vstore.read.blocks import Span
+from vstore.sample.crops.placement import Cells, Placement, Side
 from vstore.sample.streams.parts import ONLY_FIELD, Part, Reading
-from vstore.sample.streams.placement import Placement, Side
 from vstore.sample.streams.recipe import Recipe
 from vstore.sample.streams.selection import dimensions
 from vstore.sample.streams.treatment import Treatment
@@ -134,6 +135,9 @@ class Judge:
             raise UsageError(unknown_name(kind, weight_by, timed))
         tile = tile_size(list(next(iter(recipes.values())).selection.sizes.values()))
         self._corners = {dim: _corners(span, tile) for dim, span in placement.corners.items()}
+        corners = itertools.product(*(starts.tolist() for starts in self._corners.values()))
+        self._crops = [placement.cells(dict(zip(self._corners, c, strict=True))) for c in corners]
+        self._is_placed = np.array([cells is not None for cells in self._crops])
         self._judges = {
             part: _PartJudge(part, placement.sides[name], self._corners)
             for name, recipe in self._recipes.items()
@@ -165,12 +169,10 @@ class Judge:
                     amounts[rows] += amount
                     if not is_valid.all():
                         self.lacking[f"{part.name} in the stream {name!r}"] = None
-        return np.asarray((allowed * amounts).reshape(len(anchors), -1))
+        return np.asarray((allowed * amounts).reshape(len(anchors), -1) * self._is_placed)
 
-    def draw(self, anchor: int, rng: np.random.Generator) -> dict[str, int]:
+    def draw(self, anchor: int, rng: np.random.Generator) -> Cells:
         (weights,) = self.weights(np.array([anchor]))
-        chosen = int(rng.choice(len(weights), p=weights / weights.sum()))
-        place = np.unravel_index(chosen, [len(starts) for starts in self._corners.values()])
-        return {
-            dim: int(self._corners[dim][at]) for dim, at in zip(self._corners, place, strict=True)
-        }
+        cells = self._crops[rng.choice(len(weights), p=weights / weights.sum())]
+        assert cells is not None
+        return cells

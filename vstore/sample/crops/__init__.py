@@ -1,0 +1,1 @@
+"""Where the crop of each stream lies, and which crops are worth drawing."""
