@@ -11,7 +11,7 @@ import numpy as np
 
 from vstore.errors import UsageError, unknown_name
 from vstore.processes.progress import tracked
-from vstore.read.group import whole_number
+from vstore.read.group import require_memory, whole_number
 from vstore.sample.crops.judge import Judge
 from vstore.sample.crops.placement import Cells, Placement
 from vstore.sample.epochs import Footprint
@@ -27,7 +27,6 @@ from vstore.schema.timeaxis import TimeAxis
 from vstore.schema.values import Array, Floats, Ints, signature
 
 _JUDGED_AT_ONCE = 1024
-_LARGEST_SAMPLE = 1 << 34
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,11 +46,8 @@ class Options:
 def _require_room(name: str, recipe: Recipe, sizes: Mapping[str, int]) -> None:
     shape = recipe.shape(sizes)
     reduced = sum(len(part.channels) * recipe.timing.steps_reduced(part) for part in recipe.parts)
-    if (size := 4 * (math.prod(shape) + reduced * math.prod(shape[2:]))) > _LARGEST_SAMPLE:
-        raise UsageError(
-            f"One sample of the stream {name!r}, of the shape {shape}, would read "
-            f"{size / 1e9:,.0f} GB. Ask for fewer frames or a shorter `over`, or for a crop."
-        )
+    cells = math.prod(shape) + reduced * math.prod(shape[2:])
+    require_memory(4 * cells, f"One sample of the stream {name!r}, of the shape {shape},")
 
 
 @dataclass(frozen=True, eq=False)

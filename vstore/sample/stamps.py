@@ -9,8 +9,7 @@ import numpy as np
 from vstore.errors import UsageError
 from vstore.read.blocks import Span
 from vstore.read.group import GroupReader
-from vstore.schema.catalog import Presence
-from vstore.schema.coverage import held_steps
+from vstore.schema.coverage import held_steps, unpacked_presence
 from vstore.schema.timeaxis import TimeAxis
 from vstore.schema.values import Array
 from vstore.storage.snapshot import Snapshot
@@ -44,12 +43,6 @@ def _stamps(snapshot: Snapshot, path: str, bits: bytes) -> Stamps:
     return Stamps(TimeAxis(axis.ticks[steps], axis.tick_ns, axis.calendar), steps)
 
 
-@lru_cache(maxsize=16)
-def _unpacked(presence: Presence) -> tuple[Array, Array]:
-    held = presence.unpack()
-    return held, held.any(axis=0)
-
-
 def held_fields(
     group: GroupReader, name: str, spans: Mapping[str, Span], along: str | None = None
 ) -> Array:
@@ -61,7 +54,7 @@ def held_fields(
     else:
         cut = (slice(None) if dim == along else slice(*spans[dim]) for dim in presence.dims)
         others = tuple(axis for axis, dim in enumerate(presence.dims, 1) if dim != along)
-        held = _unpacked(presence)[0][:, *cut].all(axis=others)
+        held = unpacked_presence(presence)[0][:, *cut].all(axis=others)
     if along is None or held.ndim == 2:
         return np.asarray(held)
     size = variable.shape[variable.dims.index(along)] if along in variable.dims else 1
@@ -74,18 +67,9 @@ def _whole_steps(group: GroupReader, name: str, spans: Mapping[str, Span]) -> Ar
     if presence is None:
         return held_steps(group.variables[name], len(group.axis))
     cut = tuple(slice(*spans[dim]) for dim in presence.dims)
-    everything, ever = _unpacked(presence)
+    everything, ever = unpacked_presence(presence)
     fields, others = everything[:, *cut], tuple(range(1, everything.ndim))
     return np.asarray((fields | ~ever[cut]).all(axis=others) & fields.any(axis=others))
-
-
-def is_ever_held(group: GroupReader, name: str, place: Mapping[str, int]) -> bool:
-    """Variables share a dimension of levels, and need not each have all of them."""
-    presence = group.variables[name].presence
-    if presence is None:
-        return True
-    ever = _unpacked(presence)[1]
-    return bool(ever[tuple(place.get(dim, slice(None)) for dim in presence.dims)].any())
 
 
 def stamps_of_any(group: GroupReader, names: Iterable[str]) -> Stamps:

@@ -2,23 +2,28 @@
 
 from collections.abc import Iterable, Mapping
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 from vstore.errors import UsageError, unknown_name
-from vstore.read.group import GroupReader, Region, names_of
+from vstore.read.group import GroupReader, Region
 from vstore.sample.design import Design, Options
 from vstore.sample.samples import Samples
 from vstore.sample.short_form import input_and_target
 from vstore.sample.streams import offsets
 from vstore.sample.streams.matching import Match
 from vstore.sample.streams.offsets import Offsets
-from vstore.sample.streams.recipe import make_recipe, naming
+from vstore.sample.streams.recipe import listed, make_recipe, naming
 from vstore.sample.streams.stream import Stream
 from vstore.schema.dates import Duration, Instant
 
 type Names = str | Iterable[str]
 type Period = tuple[Instant | None, Instant | None]
 type ByName[T] = T | Mapping[str, T] | None
+
+
+def _as_names(given: object) -> list[Any]:
+    """Whether they are names is checked once the stream can be named."""
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
 
 
 class StreamSource:
@@ -97,8 +102,8 @@ class StreamSource:
         >>> reader.stream("RR", at=["6h", "12h"], over="6h", reduce="sum", fill=0)
         <vstore Stream: 2 frames (6h, 12h) of RR on y=220, x=180>
         """
-        names = self._names if variables is None else names_of(variables)
-        with naming(f"of {', '.join(map(str, names))} in {self._group.snapshot.address.store}"):
+        names = self._names if variables is None else _as_names(variables)
+        with naming(f"of {listed(map(str, names))} in {self._group.snapshot.address.store}"):
             recipe = make_recipe(
                 self._group,
                 names,

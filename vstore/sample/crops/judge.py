@@ -13,7 +13,6 @@ from vstore.read.blocks import Span
 from vstore.sample.crops.placement import Cells, Placement, Side
 from vstore.sample.streams.parts import ONLY_FIELD, Part, Reading
 from vstore.sample.streams.recipe import Recipe
-from vstore.sample.streams.selection import dimensions
 from vstore.sample.streams.treatment import Treatment
 from vstore.schema.statistics import tile_size, tiles_of
 from vstore.schema.values import Array
@@ -64,7 +63,7 @@ class _PartJudge:
         group, name = self._part.selection.group, self._part.name
         variable = group.variables[name]
         is_summarised = variable.origins and group.snapshot.catalog.is_field(variable)
-        if is_summarised and list(dimensions(group, name).grid) == self._dims:
+        if is_summarised and list(group.dimensions(name).grid) == self._dims:
             return StoredStats(group, name)
         return None
 

@@ -15,7 +15,7 @@ from vstore.read.group import Read
 from vstore.sample.epochs import Workspace
 from vstore.sample.regions import RegionRead, Spans, working_dtype
 from vstore.sample.streams import forcings
-from vstore.sample.streams.selection import Selection, dimensions, is_timed
+from vstore.sample.streams.selection import Selection, is_timed
 from vstore.sample.streams.treatment import Figures, Treatment
 from vstore.schema.values import Array
 
@@ -51,7 +51,7 @@ class Part:
 
     @cached_property
     def lead(self) -> str | None:
-        return dimensions(self.selection.group, self.name).lead if self.is_timed else None
+        return self.selection.group.dimensions(self.name).lead if self.is_timed else None
 
     def spans(self, member: int | None) -> dict[str, Span]:
         """The stream's region, narrowed to these channels and to a member that was drawn."""

@@ -162,8 +162,8 @@ def make_recipe(
     beside: Sequence[str] = (),
 ) -> Recipe:
     """`defaults` are the reader's variables. Grid and steps suit the variables of `beside` too."""
-    if not names:
-        raise UsageError("Name at least one variable, channel or forcing.")
+    if not names or not all(isinstance(name, str) for name in names):
+        raise UsageError("Give the names of at least one variable, channel or forcing.")
     if match not in ("exact", "previous", "nearest"):
         raise UsageError(unknown_name("choice for match", match, ["exact", "previous", "nearest"]))
     if tolerance and match == "exact":

@@ -13,14 +13,8 @@ from vstore.read.geography import Grid, NotLocatedError, grid_of, spread
 from vstore.read.group import GroupReader, Region
 from vstore.sample.regions import spans_of
 from vstore.sample.schedule import is_count
-from vstore.sample.stamps import is_ever_held
 from vstore.sample.streams import forcings
 from vstore.schema.catalog import MEMBER_DIM
-from vstore.schema.dimensions import Dimensions, dimensions_of
-
-
-def dimensions(group: GroupReader, name: str) -> Dimensions:
-    return dimensions_of(group.snapshot.catalog, group.group, group.variables[name])
 
 
 def is_timed(group: GroupReader, name: str) -> bool:
@@ -70,18 +64,17 @@ class Selection:
         """Those of a variable, leaving out levels that only other variables have."""
         if name not in self.group.variables:
             return [Channel(name, name)]
-        shared = {*self.grid, str(dimensions(self.group, name).lead), str(self.member_dim)}
-        channels = channels_of(self.group, name, shared, self.spans)
-        return [c for c in channels if is_ever_held(self.group, name, dict(c.place))]
+        shared = {*self.grid, str(self.group.dimensions(name).lead), str(self.member_dim)}
+        return channels_of(self.group, name, shared, self.spans)
 
 
 def _variable_of(group: GroupReader, name: str) -> str:
     """The variable or forcing that a name means, or that the channel of this name is part of."""
     if name in group.variables or name in forcings.FORCINGS:
         return name
-    owners = [v for v in group.variables if isinstance(name, str) and name.startswith(f"{v}_")]
+    owners = [v for v in group.variables if name.startswith(f"{v}_")]
     for owner in sorted(owners, key=len, reverse=True):
-        if set(group.variables[owner].dims) - set(dimensions(group, owner).grid):
+        if set(group.variables[owner].dims) - set(group.dimensions(owner).grid):
             return owner
     known = [*group.variables, *forcings.FORCINGS]
     raise UsageError(unknown_name("variable, channel or forcing", name, known))
@@ -89,7 +82,7 @@ def _variable_of(group: GroupReader, name: str) -> str:
 
 def names_for(group: GroupReader, channel: Channel) -> list[str]:
     """What a user may call a channel, narrowest first: `t_3_850`, `t_850` for all members, `t`."""
-    name, member = channel.variable, channel.place and dimensions(group, channel.variable).member
+    name, member = channel.variable, channel.place and group.dimensions(channel.variable).member
     levels = (labels_of(group, name, dim)[at] for dim, at in channel.place if dim != member)
     return [channel.name, "_".join([name, *levels]), name]
 
@@ -99,7 +92,7 @@ def _common_grid(
 ) -> tuple[str, tuple[str, ...]]:
     """A variable with the widest grid, and that grid. The others are broadcast over it."""
     timed = [name for name in names if is_timed(group, name)]
-    own = {name: dimensions(group, name) for name in [*timed, *names, *defaults]}
+    own = {name: group.dimensions(name) for name in [*timed, *names, *defaults]}
     needed = {dim for name in names for dim in own[name].grid}
     readers = [name for name in defaults if not timed and needed <= set(own[name].grid)]
     model = max([*timed, *readers, *names], key=lambda name: len(own[name].grid))
@@ -156,9 +149,9 @@ def select(
     if member is not None:
         if not is_count(member) and not isinstance(member, str):
             raise UsageError(f"member is the number of one, or 'random', not {member!r}.")
-        holder = next((name for name in stored if dimensions(group, name).member), None)
+        holder = next((name for name in stored if group.dimensions(name).member), None)
         if holder is not None:
-            member_dim = str(dimensions(group, holder).member)
+            member_dim = str(group.dimensions(holder).member)
             if not draws:
                 spans[member_dim] = _member_span(group, holder, member_dim, member)
         elif not _is_only_member(group, member):

@@ -11,7 +11,6 @@ from vstore.errors import UsageError
 from vstore.sample.stamps import (
     Stamps,
     held_fields,
-    is_ever_held,
     stamps_at,
     stamps_of_all,
     stamps_of_any,
@@ -20,6 +19,7 @@ from vstore.sample.streams.matching import Found, Match, Matcher, Rule, RunMatch
 from vstore.sample.streams.offsets import NEVER, Offsets, steady_cadence
 from vstore.sample.streams.parts import Part
 from vstore.sample.streams.selection import Selection
+from vstore.schema.coverage import has_place
 from vstore.schema.timeaxis import TimeAxis
 from vstore.schema.values import Array
 
@@ -57,7 +57,7 @@ class Timing:
         group, held = self.selection.group, np.zeros(len(self.leads), bool)
         for part in (part for part in self.parts if part.lead):
             places = ({str(part.lead): lead} for lead in range(len(held)))
-            held |= [is_ever_held(group, part.name, place) for place in places]
+            held |= [has_place(group.variables[part.name], place) for place in places]
         return TimeAxis(self.leads[held] if held.any() else self.leads, 1000, "standard")
 
     @cached_property
