@@ -66,7 +66,8 @@ def _channel(group: GroupReader, wanted: str | None) -> Channel:
     owners = [name for name in timed if wanted.startswith(f"{name}_") and _is_map(group, name)]
     channels = {channel.name: channel for name in owners for channel in _channels(group, name)}
     if wanted not in channels:
-        raise UsageError(unknown_name("variable along time", wanted, [*channels] or timed))
+        kind = "channel" if channels else "variable along time"
+        raise UsageError(unknown_name(kind, wanted, [*channels] or timed))
     return channels[wanted]
 
 
@@ -147,7 +148,8 @@ def _colours(values: Array) -> dict[str, Any]:
         require_extra("matplotlib", "plot"),
     )
     finite = values[np.isfinite(values)]
-    low, high = (finite.min(), finite.max()) if finite.size else (0, 1)
+    finite = finite if finite.size else np.array([0.0, 1.0])
+    low, high = finite.min(), finite.max()
     # Mostly zero and never negative, as rain is: white for none, and room for the light rain.
     is_sparse = low == 0 and high > 0 and (finite == 0).mean() > 0.3
     colormap = matplotlib.colormaps["Blues" if is_sparse else "viridis"].with_extremes(bad="0.8")

@@ -40,9 +40,22 @@ def has_place(variable: Variable, place: Mapping[str, int]) -> bool:
     return bool(ever[tuple(place.get(dim, slice(None)) for dim in variable.presence.dims)].any())
 
 
+def whole_steps(variable: Variable, steps: int, spans: Mapping[str, tuple[int, int]]) -> Array:
+    """For each step, whether it holds all the leads, members and levels within `spans`.
+
+    Those that the variable has at no step are not missed.
+    """
+    if variable.presence is None:
+        return held_steps(variable, steps)
+    cut = tuple(slice(*spans[dim]) for dim in variable.presence.dims)
+    held, ever = unpacked_presence(variable.presence)
+    fields = held[:, *cut].reshape(steps, -1)
+    return np.asarray(fields[:, ever[cut].ravel()].all(axis=1) & fields.any(axis=1))
+
+
 def lacking_fields(variable: Variable) -> int:
     """How many leads, members and levels are lacking at steps that hold others."""
     if variable.presence is None:
         return 0
-    held = variable.presence.unpack().reshape(variable.presence.shape[0], -1)
-    return int(held.any(axis=1).sum() * held.any(axis=0).sum() - held.sum())
+    held, ever = unpacked_presence(variable.presence)
+    return int(held.reshape(len(held), -1).any(axis=1).sum() * ever.sum() - held.sum())

@@ -10,10 +10,10 @@ from vstore.errors import UsageError, printable, unknown_name
 from vstore.sample.epochs import Footprint, Items, Plan
 from vstore.sample.regions import unwrapped
 from vstore.sample.schedule import BLOCK, Extent, Gaps, Schedule
-from vstore.sample.stamps import Stamps, held_fields, stamps_at, stamps_of_all, stamps_of_any
+from vstore.sample.stamps import Stamps, stamps_at, stamps_of_all, stamps_of_any
 from vstore.sample.windows.window import Contents, Window
 from vstore.schema import dates
-from vstore.schema.coverage import held_steps
+from vstore.schema.coverage import held_steps, whole_steps
 from vstore.schema.values import Array, Ints, signature
 
 
@@ -84,10 +84,10 @@ class Windows(Items[Window]):
 
     def _without_lacking_fields(self, begins: Array) -> Array:
         """Leave out the windows in which a stamp lacks a variable, or one of its fields."""
-        contents, stamps = self._contents, self._stamps
-        is_whole = np.ones(len(contents.group.axis), bool)
-        for name in contents.names:
-            is_whole &= held_fields(contents.group, name, contents.spans)
+        group, stamps = self._contents.group, self._stamps
+        is_whole = np.ones(len(group.axis), bool)
+        for name in self._contents.names:
+            is_whole &= whole_steps(group.variables[name], len(is_whole), self._contents.spans)
         lacks = ~(is_whole if stamps.steps is None else is_whole[stamps.steps])
         if not lacks.any():
             return begins
