@@ -5,6 +5,7 @@ files of one step. Every figure is from a fresh process, imports included.
 """
 
 import argparse
+import os
 import shutil
 import struct
 import subprocess
@@ -28,6 +29,13 @@ KEPT = Path(__file__).parents[1] / ".bench"
 VSTORE, PYTHON = [sys.executable, "-m", "vstore"], [sys.executable, "-c"]
 FIRST_WINDOW = "import sys, vstore; vstore.Reader(sys.argv[1]).windows(12)[-7]"
 OPEN_DATASET = "import sys, vstore; vstore.open_dataset(sys.argv[1]).t2m[-12:].load()"
+LAST_STEP = """
+import sys, netCDF4, numpy as np, vstore
+reader = vstore.Reader(sys.argv[1])
+expected = netCDF4.Dataset(sys.argv[2])["RR"][:].filled(np.nan)
+np.testing.assert_array_equal(reader.windows(1)[-1]["RR"], expected)
+print(f"{len(reader.times):,} steps, and the last is the new file's")
+"""
 RANDOM_READS = """
 import sys, time, numpy as np, psutil, vstore
 windows = vstore.Reader(sys.argv[1], cache_bytes=int(sys.argv[2])).windows(12)
@@ -50,7 +58,8 @@ def memory(top: psutil.Process) -> tuple[int, int]:
 
 
 def measure(label: str, *command: object) -> None:
-    """Prints the seconds, and the peak memory of the largest process and of all together."""
+    """Prints the time, and the peak memory of the largest process and of all together."""
+    cpu_before = sum(os.times()[2:4])
     largest, together, started = 0, 0, time.perf_counter()
     with tempfile.TemporaryFile("w+") as output:
         with subprocess.Popen(list(map(str, command)), stdout=output) as process:
@@ -66,7 +75,8 @@ def measure(label: str, *command: object) -> None:
         output.seek(0)
         said = output.read() if "-c" in command else ""
     peaks = f"peak {largest / 1e6:.0f} MB, {max(largest, together) / 1e6:.0f} MB with helpers"
-    print(f"{label}: {seconds:.1f} s, {peaks}. {said}", flush=True)
+    cpu = sum(os.times()[2:4]) - cpu_before
+    print(f"{label}: {seconds:.1f} s ({cpu:.1f} s of CPU), {peaks}. {said.strip()}", flush=True)
 
 
 def one_step_files(folder: Path, steps: range) -> None:
@@ -145,6 +155,7 @@ def many_files(folder: Path, arguments: argparse.Namespace) -> None:
     measure("  rerun with nothing new", *VSTORE, "build", source, store)
     one_step_files(appended, range(count, count + 1))
     measure("  rerun with one new file", *VSTORE, "build", source, store)
+    measure("  last step", *PYTHON, LAST_STEP, store, *appended.rglob("*.nc"))
     shutil.rmtree(appended)
 
 

@@ -5,6 +5,7 @@ that crashes the HDF5 library. It is a plain subprocess, because DataLoader work
 and may not use `multiprocessing`, and because scripts then need no `__main__` guard.
 """
 
+import gc
 import os
 import signal
 import socket
@@ -20,6 +21,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NoReturn, Protocol
 
 from vstore.errors import VstoreError
+from vstore.processes.collector import collector_paused
 
 type Call = tuple[tuple[Any, ...], int | None]
 """A function's arguments, and the seconds that it may take."""
@@ -251,8 +253,11 @@ def serve(
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
     threading.Thread(target=server.watch, args=[parent], daemon=True).start()
-    for module in preload:
-        __import__(module)
+    with collector_paused():
+        for module in preload:
+            __import__(module)
+        # The collector would otherwise walk all that was imported, and in a fork so copy it.
+        gc.freeze()
     with suppress(EOFError, OSError):
         is_wanted = server.pipe.poll(patience or None)
         while is_wanted:

@@ -4,7 +4,6 @@ That process only imports and forks. It never starts Icechunk's or obstore's run
 may, and it never opens a source file, so no file can damage it.
 """
 
-import gc
 import os
 import signal
 import socket
@@ -124,8 +123,6 @@ def _fork(door: int, environment: dict[str, str], path: list[str]) -> int:
     with socket.socket(fileno=os.dup(door)) as channel:
         channel.setblocking(True)
         (pipe,) = socket.recv_fds(channel, 1, 1)[1]
-    # The collector would otherwise walk, and so copy, all that was imported.
-    gc.freeze()
     parent = os.getpid()
     # The other threads only sleep.
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):

@@ -13,6 +13,7 @@ from vstore.builder.options import Options
 from vstore.builder.scan.describe import describe
 from vstore.builder.scan.versions import SCAN_VERSION
 from vstore.builder.sources.containers.tar import is_tar
+from vstore.builder.sources.mapped import mapped_view
 from vstore.builder.sources.opening import open_content, open_view
 from vstore.builder.sources.view import View
 from vstore.errors import MissingExtraError, OutageError, Problem, SourceError
@@ -111,18 +112,21 @@ def _list_tar(job: ScanJob, view: View) -> Tar:
 
 
 def _scan_file(job: ScanJob, view: View) -> FileRecord | Unchanged:
-    fingerprint = job.fingerprint
-    if _lacks_digest(job):
-        if view.size <= _KEPT_IN_MEMORY:
+    if not _lacks_digest(job):
+        return _record(view, job.fingerprint, None, job)
+    with mapped_view(job.root, job.fingerprint) as mapped:
+        if mapped:
+            view, digest = mapped, xxhash.xxh3_128_hexdigest(mapped.buffer(0, mapped.size))
+        elif view.size <= _KEPT_IN_MEMORY:
             content = bytearray()
-            digest = files.digest_of(job.root, fingerprint, content.extend)
+            digest = files.digest_of(job.root, job.fingerprint, content.extend)
             view = View.of_bytes(content)
         else:
-            digest = files.digest_of(job.root, fingerprint)
-        fingerprint = replace(fingerprint, digest=digest)
+            digest = files.digest_of(job.root, job.fingerprint)
+        fingerprint = replace(job.fingerprint, digest=digest)
         if digest == job.known_digest:
             return Unchanged(fingerprint)
-    return _record(view, fingerprint, None, job)
+        return _record(view, fingerprint, None, job)
 
 
 def _scan_member(job: ScanJob, member: Member, view: View) -> FileRecord | Unchanged:

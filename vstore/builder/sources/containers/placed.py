@@ -31,6 +31,3 @@ class PlacedSource:
         table[is_stored] = 0, self._offset, self._size
         codecs = (*found.codecs, self._codec)
         return replace(found, table=table, codecs=codecs, stored_bytes=self._size)
-
-    def stored_digest(self, table: Array) -> None:
-        return None
