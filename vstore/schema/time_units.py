@@ -23,6 +23,7 @@ _DAYS_IN_CALENDAR = {
 _ROUND_SECONDS = (86_400, 10_800, 3600, 1800, 900, 600, 300, 60, 30, 10, 1)
 
 
+@lru_cache(maxsize=1024)
 def is_relative(units: str) -> bool:
     """Whether the units count from a date, readable or not."""
     return bool(re.search(_SINCE, units, re.IGNORECASE))
@@ -59,6 +60,7 @@ def parse_units(units: str, calendar: str) -> tuple[int, int]:
     return count * size, dates.parse_date(epoch, calendar)
 
 
+@lru_cache(maxsize=1024)
 def units_for_xarray(units: str, calendar: str) -> str:
     """The same units in the one spelling that every reader takes alike."""
     size, epoch = parse_units(units, calendar)
@@ -77,7 +79,7 @@ def decode_spelled(numbers: Array, pattern: str, calendar: str) -> Array:
     fields = pattern.count("%")
     ticks = []
     for number in numbers.ravel().tolist():
-        year, parts = int(abs(number)), []
+        year, parts = int(abs(number)), list[int]()
         for _ in range(fields - 1):
             year, part = divmod(year, 100)
             parts.insert(0, part)

@@ -75,7 +75,7 @@ class NetcdfFile:
         with h5py.File(self._dataset.filepath(), "r", locking=False) as file:
             array = file[path]
             if array.chunks is None:
-                return cells | (array.id.get_storage_size() == 0)
+                return np.full(cells.shape, array.id.get_storage_size() == 0)
             sides = list(zip(box, array.chunks, strict=True))
             for corner in itertools.product(
                 *(range(p.start // n * n, p.stop, n) for p, n in sides)
