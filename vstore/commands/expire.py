@@ -5,7 +5,7 @@ a sound store, and the next run deletes the rest.
 """
 
 import os
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
@@ -80,7 +80,8 @@ def expire(store: Location, older_than: str, *, dry_run: bool) -> Expiry:
                 freed = _least_freed(repo, store, expired, kept, cutoff)
             else:
                 for branch in abandoned:
-                    ask(repo.delete_branch_async, branch)
+                    with suppress(icechunk.RefNotFoundError):
+                        ask(repo.delete_branch_async, branch)
                 if expired:
                     ask(repo.expire_snapshots_async, boundary)
                 # The lock does not reach other machines that write to a bucket. But a writer can

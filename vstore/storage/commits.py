@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from urllib.parse import quote
+from uuid import uuid4
 
 import icechunk
 import msgspec
@@ -27,6 +28,8 @@ from vstore.storage.repository import COMMIT_MARK, CONTAINER, MAIN, UNFINISHED, 
 CHECKPOINT_CHUNKS = 100_000
 CHECKPOINT_SECONDS = 30.0
 AMENDED_CHUNKS = 50_000
+_NONCE = "vstore_nonce"
+"""By this a writer recognises its commit, if an outage has swallowed the answer."""
 
 
 class Draft:
@@ -99,9 +102,18 @@ class Draft:
 
     def _commit(self, message: str, metadata: dict[str, object]) -> str:
         commit = self._session.amend_async if self._amends else self._session.commit_async
-        return ask(
-            commit, message, metadata={COMMIT_MARK: self._task, **metadata}, allow_empty=True
-        )
+        metadata = {COMMIT_MARK: self._task, _NONCE: uuid4().hex, **metadata}
+        try:
+            return ask(commit, message, metadata=metadata, allow_empty=True)
+        except icechunk.ConflictError:
+            branch = self._branch if self._checkpoint else MAIN
+            for snapshot in repository.history_of(self._repo, branch):
+                if snapshot.metadata.get(_NONCE) == metadata[_NONCE]:
+                    return snapshot.id
+            raise
+
+    def _has(self, branch: str, snapshot_id: str | None) -> bool:
+        return any(one.id == snapshot_id for one in repository.history_of(self._repo, branch))
 
     def checkpoint(self) -> None:
         chunks = self._chunks + (self._checkpoint_chunks if self._amends else 0)
@@ -111,7 +123,8 @@ class Draft:
         else:
             marked = {COMMIT_MARK: self._task, **metadata}
             self._checkpoint = ask(self._session.flush_async, message, metadata=marked)
-            ask(self._repo.create_branch_async, self._branch, self._checkpoint)
+            with repository.unless_made(lambda: self._has(self._branch, self._checkpoint)):
+                ask(self._repo.create_branch_async, self._branch, self._checkpoint)
         self._checkpoint_chunks = chunks
         self._open()
 
@@ -119,7 +132,8 @@ class Draft:
         snapshot_id = self._commit(message, {})
         if not self._checkpoint:
             return snapshot_id
-        ask(self._repo.reset_branch_async, MAIN, snapshot_id, from_snapshot_id=self._base)
+        with repository.unless_made(lambda: self._has(MAIN, snapshot_id)):
+            ask(self._repo.reset_branch_async, MAIN, snapshot_id, from_snapshot_id=self._base)
         with suppress(icechunk.RefNotFoundError):
             ask(self._repo.delete_branch_async, self._branch)
         return snapshot_id

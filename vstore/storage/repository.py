@@ -28,6 +28,7 @@ COMMIT_MARK = "vstore"
 UNFINISHED = "vstore_unfinished"
 DRAFT_PREFIX = "vstore-unfinished-"
 _CACHED_REFERENCES = 200_000
+_QUICK_TRIES = 3
 
 _store_in_use: ContextVar[Location | None] = ContextVar("store_in_use", default=None)
 
@@ -76,6 +77,16 @@ def ask[**P, T](method: Callable[P, Awaitable[T]], *args: P.args, **keywords: P.
     if store is None or store.is_local:
         return wait_for(attempt())
     return wait_for_bucket(retrying(attempt, store, f"use the store {store}"))
+
+
+@contextmanager
+def unless_made(is_made: Callable[[], bool]) -> Iterator[None]:
+    """A change whose answer was lost in an outage is repeated, and then conflicts with itself."""
+    try:
+        yield
+    except (icechunk.ConflictError, icechunk.AlreadyExistsError):
+        if not is_made():
+            raise
 
 
 def _keys_for_one_request() -> icechunk.S3StaticCredentials:
@@ -129,7 +140,7 @@ def _storage_settings() -> icechunk.StorageSettings:
     """A few quick tries of each request, so that one hiccup does not repeat a large commit."""
     timeout = math.ceil(1000 * timeout_seconds())
     return icechunk.StorageSettings(
-        retries=icechunk.StorageRetriesSettings(max_tries=3, max_backoff_ms=500),
+        retries=icechunk.StorageRetriesSettings(max_tries=_QUICK_TRIES, max_backoff_ms=500),
         timeouts=icechunk.StorageTimeoutSettings(
             connect_timeout_ms=timeout, read_timeout_ms=timeout
         ),
@@ -177,7 +188,16 @@ def exists(store: Location) -> bool:
 def create(store: Location, source: Location) -> icechunk.Repository:
     config = _base_config()
     _set_containers(config, source)
-    return ask(icechunk.Repository.create_async, _storage(store), config, check_clean_root=False)
+    with unless_made(lambda: _is_blank(store, source)):
+        ask(icechunk.Repository.create_async, _storage(store), config, check_clean_root=False)
+    return open_repository(store)
+
+
+def _is_blank(store: Location, source: Location) -> bool:
+    repo = open_repository(store)
+    return (
+        len(history_of(repo, MAIN)) == 1 and source_of(repo, store).url_prefix == source.url_prefix
+    )
 
 
 def require_existing(store: Location) -> None:
@@ -305,6 +325,20 @@ def ancestry(repo: icechunk.Repository, snapshot_id: str) -> list[icechunk.Snaps
         return [snapshot async for snapshot in repo.async_ancestry(snapshot_id=snapshot_id)]
 
     return ask(collect)
+
+
+def history_of(repo: icechunk.Repository, branch: str) -> list[icechunk.SnapshotInfo]:
+    """Empty if there is no such branch."""
+    try:
+        return ancestry(repo, ask(repo.lookup_branch_async, branch))
+    except icechunk.RefNotFoundError:
+        return []
+
+
+def create_tag(repo: icechunk.Repository, tag: str, snapshot_id: str) -> None:
+    """Nothing happens if the snapshot has that tag already."""
+    with unless_made(lambda: resolve(repo, tag) == snapshot_id):
+        ask(repo.create_tag_async, tag, snapshot_id)
 
 
 def get_many(session: icechunk.Session, keys: Sequence[str]) -> list[bytes | None]:
