@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from matplotlib.image import imread
-from support.files import rain_file
+from support.files import rain_file, tree
 from support.oracle import assert_exact
 from support.processes import VSTORE, cli, run
 
@@ -17,7 +17,10 @@ def test_the_demo_runs_and_can_run_again(tmp_path):
     folder = tmp_path / "vstore-demo"
     assert_exact(folder / "radklim.icechunk", folder / "archive")
     assert imread(folder / "window.png").std() > 0.05
+    model = tree(folder / "reanalysis") | tree(folder / "runs")
+    assert len(model) == 21
     assert "none changed" in cli("demo", folder).stdout
+    assert tree(folder / "reanalysis") | tree(folder / "runs") == model
 
 
 def test_the_demo_leaves_a_used_folder_alone(built):

@@ -33,7 +33,8 @@ class Weather:
         return np.where(self._outside, FILL, rain.round(2))
 
 
-def _grid(shape: tuple[int, int]) -> dict[str, tuple[tuple[str, ...], Array, str, str]]:
+def coordinates_of(shape: tuple[int, int]) -> dict[str, tuple[tuple[str, ...], Array, str, str]]:
+    """By name: dimensions, values, standard name and units."""
     y, x = (
         corner + np.arange(size) * (extent / size)
         for corner, extent, size in zip(_SOUTH_WEST, _EXTENT, shape, strict=True)
@@ -61,7 +62,8 @@ def write_file(
             file.createDimension(dim, size)
         seconds = times.astype("M8[s]").astype("f8")
         coordinates = {"time": (("time",), seconds, "time", "seconds since 1970-01-01 00:00:00")}
-        for name, (dims, values, meaning, units) in (coordinates | _grid(weather.shape)).items():
+        grid = coordinates_of(weather.shape)
+        for name, (dims, values, meaning, units) in (coordinates | grid).items():
             coordinate = file.createVariable(name, "f8", dims)
             coordinate.standard_name, coordinate.units = meaning, units
             coordinate[:] = values

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from vstore.api import build
 from vstore.commands import plot, synthetic
+from vstore.commands.demo.model import write_model
 from vstore.errors import MissingExtraError, StoreError
 from vstore.read.group import GroupReader
 from vstore.sample.reader import Reader
@@ -25,8 +26,10 @@ def run_demo(folder: Path) -> Iterator[str]:
     yield f"1. Writing {len(_DAYS)} days of made-up rain in RADKLIM's layout to {archive}"
     try:
         synthetic.write_archive(archive, _DAYS, _SHAPE)
+        write_model(folder / "reanalysis", folder / "runs", len(_DAYS), _SHAPE)
     except OSError as error:
-        raise StoreError(f"Cannot write to {archive}: {error.strerror}.") from None
+        raise StoreError(f"Cannot write to {folder}: {error.strerror}.") from None
+    yield "A coarse model of the same weather is beside it, in reanalysis/ and runs/."
     yield f"\n2. vstore build {shlex.quote(str(archive))} {shlex.quote(str(store))}"
     yield str(build(archive, store))
     update_stats(Location.parse(store), (), None, None)
