@@ -9,7 +9,7 @@ import numpy as np
 from vstore.errors import UsageError
 from vstore.read.blocks import Span
 from vstore.read.group import GroupReader
-from vstore.schema.coverage import held_steps, unpacked_presence
+from vstore.schema.coverage import held_steps, unpacked_presence, whole_steps
 from vstore.schema.timeaxis import TimeAxis
 from vstore.schema.values import Array
 from vstore.storage.snapshot import Snapshot
@@ -61,17 +61,6 @@ def held_fields(
     return np.broadcast_to(held[:, None], (len(held), size))
 
 
-def _whole_steps(group: GroupReader, name: str, spans: Mapping[str, Span]) -> Array:
-    """As `held_fields`, but levels and members that the variable has at no step are not missed."""
-    presence = group.variables[name].presence
-    if presence is None:
-        return held_steps(group.variables[name], len(group.axis))
-    cut = tuple(slice(*spans[dim]) for dim in presence.dims)
-    everything, ever = unpacked_presence(presence)
-    fields, others = everything[:, *cut], tuple(range(1, everything.ndim))
-    return np.asarray((fields | ~ever[cut]).all(axis=others) & fields.any(axis=others))
-
-
 def stamps_of_any(group: GroupReader, names: Iterable[str]) -> Stamps:
     held = np.zeros(len(group.axis), bool)
     for name in names:
@@ -83,7 +72,7 @@ def stamps_of_all(group: GroupReader, parts: Iterable[tuple[str, Mapping[str, Sp
     """Where each variable is whole within its spans."""
     held, names = np.ones(len(group.axis), bool), []
     for name, spans in parts:
-        held &= _whole_steps(group, name, spans)
+        held &= whole_steps(group.variables[name], len(held), spans)
         names.append(name)
         if not held.any():
             raise UsageError(
