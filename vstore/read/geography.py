@@ -238,9 +238,3 @@ def _unprojected(
     except (pyproj.exceptions.ProjError, KeyError):
         return None
     return Grid(dims, *(np.where(np.isfinite(part), part, np.nan) for part in (lat, lon)))
-
-
-def __getattr__(name: str) -> object:
-    if name != "PointCloud":
-        raise AttributeError(name)
-    return __import__("importlib").import_module("vstore.sample.points").PointCloud

@@ -1,4 +1,0 @@
-from vstore.sample.schedule import Extent
-from vstore.sample.windows.sliding import Windows
-
-__all__ = ["Extent", "Windows"]

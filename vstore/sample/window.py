@@ -1,3 +1,0 @@
-from vstore.sample.windows.window import Window
-
-__all__ = ["Window"]
