@@ -1,10 +1,13 @@
 """Real waits for a bucket that is down or silent, and ending them."""
 
+import os
 import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+import xarray as xr
 from support.bucket import serve_bucket
 from support.files import rain_file
 from support.oracle import same, truth
@@ -22,6 +25,12 @@ WAITS = {
     "dask": "vstore.open_dataset(sys.argv[1], chunks={}).RR.sum().compute()",
     "notebook": "async def cell(): vstore.Reader(sys.argv[1]).read()\n"
     "asyncio.new_event_loop().run_until_complete(cell())",
+    "loader": "list(vstore.Loader(vstore.Reader(sys.argv[1]).windows(2), 2))",
+    "xarray": "import xarray\nxarray.open_zarr(vstore.open_store(sys.argv[1]), chunks=None).load()",
+    "workers": "from torch.utils.data import DataLoader\n"
+    "windows = vstore.Reader(sys.argv[1]).windows(2)\n"
+    "list(DataLoader(windows, num_workers=1, multiprocessing_context='fork'))",
+    "build": "vstore.build('s3://bucket/source', sys.argv[1] + '-new')",
     "store": "vstore.Reader('s3://bucket/store')",
     "verify": "sys.argv[1:1] = ['verify']; import vstore.__main__",
 }
@@ -47,9 +56,10 @@ def bucket(served):
 def test_ctrl_c_ends_a_wait(wait, served, bucket):
     bucket.set(silent=10_000)
     command = [sys.executable, "-c", PRELUDE + WAITS[wait], served[0] / "store"]
-    with running(command, stderr=subprocess.PIPE) as process:
+    with running(command, stderr=subprocess.PIPE, process_group=0) as process:
         wait_until(lambda: bucket.log)
-        process.send_signal(signal.SIGINT)
+        os.killpg(process.pid, signal.SIGINT)  # As a terminal does.
+        # The pipe closes only when workers and helpers have ended too.
         message = process.communicate(timeout=15)[1]
     assert process.returncode in (130, -signal.SIGINT), message
 
@@ -81,3 +91,24 @@ def test_forked_workers_outlast_an_outage_or_name_it(served, bucket, monkeypatch
     bucket.go_down(60)
     with pytest.raises(vstore.errors.OutageError, match="No file is at fault"):
         list(loader)
+
+
+def through_the_loader(store):
+    loader = vstore.Loader(vstore.Reader(store).windows(6, 6), 2, shuffle=False)
+    return np.concatenate([batch["RR"] for batch in loader]).reshape(72, 12, 10)
+
+
+def through_xarray(store):
+    return xr.open_zarr(vstore.open_store(store), chunks=None).RR.values
+
+
+@pytest.mark.parametrize("read", [through_the_loader, through_xarray])
+def test_other_readers_outlast_an_outage_or_name_it(read, served, bucket, monkeypatch, caplog):
+    monkeypatch.setattr("vstore.storage.buckets.retries._last_warning", {})
+    bucket.go_down(2.5, after=1)
+    same(read(served[0] / "store"), truth(served[0] / "source"))
+    assert caplog.text.count("not answering") == 1
+    monkeypatch.setenv("VSTORE_RETRY_SECONDS", "0.2")
+    bucket.go_down(60, after=1)
+    with pytest.raises(vstore.OutageError, match="No file is at fault"):
+        read(served[0] / "store")
