@@ -2,6 +2,7 @@
 
 import hashlib
 import multiprocessing
+import re
 import shutil
 
 import pytest
@@ -34,7 +35,7 @@ def indexed(served, store, tmp_path):
         bucket.set(**behaviour)
         for day in range(2):
             rain_file(folder / tmp_path.name, day)
-        vstore.build(f"s3://bucket/{tmp_path.name}", store)
+        vstore.build(f"s3://bucket/{tmp_path.name}", store, tag="first")
         return folder / tmp_path.name, shutil.copytree(folder / tmp_path.name, tmp_path / "copy")
 
     return build
@@ -86,8 +87,11 @@ def test_other_etags_need_the_originals(indexed, store, tmp_path):
     assert len(cli_json("verify", store, "--source-root", copy, status=1)["unproven"]) == 2
     assert "cannot be shown" in cli("relocate", store, copy, status=1).stderr
     aside.rename(original)
-    assert cli_json("relocate", store, copy)["compared"] == {comparing.BY_ORIGINAL: 2}
+    done = cli_json("relocate", store, copy)
+    assert done["compared"] == {comparing.BY_ORIGINAL: 2}
     assert_exact(store, copy)
+    (origin,) = re.findall(r"tags \(first\).*source_root='(.*)'", done["notes"][0])
+    same(vstore.Reader(store, ref="first", source_root=origin).read()["RR"], truth(copy))
 
 
 @pytest.mark.parametrize("size", [16 << 20, (16 << 20) + 1])

@@ -112,3 +112,19 @@ def test_other_readers_outlast_an_outage_or_name_it(read, served, bucket, monkey
     bucket.go_down(60, after=1)
     with pytest.raises(vstore.OutageError, match="No file is at fault"):
         read(served[0] / "store")
+
+
+def test_objects_uploaded_anew_are_hashed_in_one_epoch_only(served, bucket, tmp_path):
+    bucket.set(opaque_etags=True)
+    file = rain_file(served[0] / "again", 0)
+    vstore.build("s3://bucket/again", tmp_path / "store", checksum=True)
+    file.touch()
+    windows = vstore.Reader(tmp_path / "store").windows(24)
+    whole_reads = []
+    for _ in range(2):
+        (batch,) = DataLoader(windows, num_workers=1, multiprocessing_context="fork", timeout=120)
+        same(batch["RR"][0], truth(file.parent))
+        whole_reads.append(sum(request["bytes"] == file.stat().st_size for request in bucket.log))
+        bucket.reset()
+        bucket.set(opaque_etags=True)
+    assert whole_reads[0] > whole_reads[1] == 0

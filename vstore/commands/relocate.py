@@ -5,8 +5,14 @@ from msgspec.structs import replace
 
 from vstore.builder import pipeline
 from vstore.builder import workers as worker_pool
-from vstore.builder.state import load_built
-from vstore.commands.comparing import Finding, compare_files, count_evidence, describe_evidence
+from vstore.builder.state import StoreState, load_built
+from vstore.commands.comparing import (
+    BY_ORIGINAL,
+    Finding,
+    compare_files,
+    count_evidence,
+    describe_evidence,
+)
 from vstore.errors import BuildError, Problem, StoreError, counted
 from vstore.storage import repository
 from vstore.storage.location import Location
@@ -37,7 +43,7 @@ def relocate(store: Location, new_source: str) -> Relocation:
         require_repository(store)
         with exclusive(store), worker_pool.start_workers(None, "") as workers:
             state = load_built(store)
-            root = Location.parse(new_source, state.source)
+            origin, root = state.source, Location.parse(new_source, state.source)
             root.require_fit_for_urls()
             records = [record for _, record in sorted(state.records.items())]
             if any(record.targets for record in records):
@@ -52,8 +58,20 @@ def relocate(store: Location, new_source: str) -> Relocation:
             moved = [replace(record, fingerprint=found[record.fingerprint]) for record in records]
             is_current = (root, moved) == (state.source, records)
             notes = [] if is_current else pipeline.move(state, root, moved, workers)
+            notes += _stranded_tags(state, origin, findings)
     assert state.snapshot_id is not None
     return Relocation(str(root), len(findings), state.snapshot_id, count_evidence(findings), notes)
+
+
+def _stranded_tags(
+    state: StoreState, origin: Location | None, findings: list[Finding]
+) -> list[str]:
+    """Older snapshots know such files only by ETags, which say nothing about the copies."""
+    if state.repo is None or all(finding.evidence != BY_ORIGINAL for finding in findings):
+        return []
+    tags = ", ".join(sorted(repository.ask(state.repo.list_tags_async)))
+    advice = f"To read them, keep the originals and pass source_root={str(origin)!r}."
+    return [f"Earlier tags ({tags}) cannot recognise the moved files. {advice}"] if tags else []
 
 
 def _problem(root: Location, finding: Finding) -> Problem:

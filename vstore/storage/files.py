@@ -12,7 +12,7 @@ import xxhash
 from msgspec.structs import replace
 
 from vstore.errors import AccessError, MissingFileError, SourceError, log
-from vstore.processes.forks import SharedSet
+from vstore.processes.forks import SharedSet, read_safely
 from vstore.schema.values import Fingerprint
 from vstore.storage.buckets import etags, objects
 from vstore.storage.location import Location
@@ -121,7 +121,7 @@ def _blocks(root: Location, fingerprint: Fingerprint) -> Iterator[memoryview]:
     for batch in batched(spans, _DOWNLOADS):
         for now, data in objects.get_spans(root, batch):
             require_untouched(root, fingerprint, now)
-            yield data
+            yield memoryview(data)
 
 
 def _outwait_clock(fingerprint: Fingerprint) -> None:
@@ -167,7 +167,8 @@ _recognised, _warned_of = SharedSet(), SharedSet()
 def _has_content_of(root: Location, now: Fingerprint, indexed: Fingerprint) -> bool:
     if (root, now, indexed) in _recognised:
         return True
-    if recognise(root, now, indexed) is None:
+    compared = root, now, indexed
+    if not (recognise(*compared) if root.is_local else read_safely(recognise, *compared)):
         return False
     _recognised.add((root, now, indexed))
     if root not in _warned_of:
@@ -245,7 +246,8 @@ def read_local(root: Location, indexed: Fingerprint, ranges: Sequence[Range]) ->
     return parts
 
 
-def _read_objects(root: Location, wanted: Sequence[tuple[Fingerprint, Range]]) -> list[memoryview]:
+def read_remote(root: Location, wanted: Sequence[tuple[Fingerprint, Range]]) -> list[memoryview]:
+    """Byte ranges of objects, fetched concurrently; each answer's ETag is checked."""
     requests = []
     filled = [index for index, (_, (_, length)) in enumerate(wanted) if length]
     filled.sort(key=lambda index: wanted[index][0].path)
@@ -253,10 +255,12 @@ def _read_objects(root: Location, wanted: Sequence[tuple[Fingerprint, Range]]) -
         indices = list(group)
         for start, end, members in _merge([wanted[index][1] for index in indices]):
             requests.append((fingerprint, start, end, [indices[member] for member in members]))
-    answers = objects.get_spans(root, [(file.path, start, end) for file, start, end, _ in requests])
+    spans = [(file.path, start, end) for file, start, end, _ in requests]
+    answers = read_safely(objects.get_spans, root, spans)
     parts = [memoryview(b"")] * len(wanted)
-    for (indexed, start, end, members), (now, data) in zip(requests, answers, strict=True):
+    for (indexed, start, end, members), (now, answer) in zip(requests, answers, strict=True):
         require_unchanged(root, indexed, now)
+        data = memoryview(answer)
         if len(data) != end - start:
             raise _short_read(root, indexed)
         for index in members:
@@ -265,13 +269,8 @@ def _read_objects(root: Location, wanted: Sequence[tuple[Fingerprint, Range]]) -
     return parts
 
 
-def read_remote(root: Location, wanted: Sequence[tuple[Fingerprint, Range]]) -> list[bytes]:
-    """Byte ranges of objects, fetched concurrently; each answer's ETag is checked."""
-    return [bytes(part) for part in _read_objects(root, wanted)]
-
-
 def read_ranges(root: Location, indexed: Fingerprint, ranges: Sequence[Range]) -> list[memoryview]:
     """Byte ranges of one file, local or in a bucket, which must be the indexed one."""
     if root.is_local:
         return read_local(root, indexed, ranges)
-    return _read_objects(root, [(indexed, span) for span in ranges])
+    return read_remote(root, [(indexed, span) for span in ranges])

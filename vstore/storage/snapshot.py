@@ -141,9 +141,9 @@ class Snapshot:
         if source and source.is_local:
             for file, ranges in by_file.items():
                 parts += files.read_local(source, file, list(ranges.values()))
-        elif by_file:
+        elif source and by_file:
             wanted = [(file, span) for file, ranges in by_file.items() for span in ranges.values()]
-            parts += read_safely(files.read_remote, source, wanted)
+            parts += files.read_remote(source, wanted)
         indices = (index for ranges in by_file.values() for index in ranges)
         for index, part in zip(indices, parts, strict=True):
             found[index] = part

@@ -1,7 +1,7 @@
 """Requests for the objects of a bucket, through obstore."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Buffer, Callable, Iterator, Sequence
 from dataclasses import asdict
 from datetime import timedelta
 from functools import lru_cache, partial
@@ -95,19 +95,19 @@ def delete(root: Location, paths: Sequence[str]) -> None:
 
 def get_spans(
     root: Location, spans: Sequence[tuple[str, int, int]]
-) -> list[tuple[Fingerprint, memoryview]]:
+) -> list[tuple[Fingerprint, Buffer]]:
     """For each path, start and end, all asked at once: the object that answered, and its bytes."""
     room = asyncio.Semaphore(_REQUESTS_PER_CALL)
 
-    async def get(path: str, start: int, end: int, client: Any) -> tuple[Fingerprint, memoryview]:
+    async def get(path: str, start: int, end: int, client: Any) -> tuple[Fingerprint, Buffer]:
         answer = await client.get_async(root.child(path), options={"range": (start, end)})
-        return _fingerprint(path, answer.meta), memoryview(await answer.bytes_async())
+        return _fingerprint(path, answer.meta), await answer.bytes_async()
 
-    async def get_in_turn(span: tuple[str, int, int]) -> tuple[Fingerprint, memoryview]:
+    async def get_in_turn(span: tuple[str, int, int]) -> tuple[Fingerprint, Buffer]:
         async with room:
             return await _request(root, span[0], partial(get, *span))
 
-    async def get_all() -> list[tuple[Fingerprint, memoryview]]:
+    async def get_all() -> list[tuple[Fingerprint, Buffer]]:
         return await asyncio.gather(*map(get_in_turn, spans))
 
     return wait_for_bucket(get_all())
