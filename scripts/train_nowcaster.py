@@ -6,10 +6,9 @@ The default store is the one that `vstore demo` writes.
 import sys
 
 import torch
-from torch.utils.data import DataLoader
 
 import vstore
-from vstore.torch import MapDataset, ShuffledDataset
+from vstore.torch import Loader
 
 FRAMES, EPOCHS = 3, 4
 
@@ -27,8 +26,8 @@ def main(store: str = "vstore-demo/radklim.icechunk") -> None:
     reader = vstore.Reader(store, ["RR"], normalize=(None, boundary))
     samples = reader.samples(FRAMES, 1, crop={"y": 48, "x": 48}, min_valid=0.9, weight_by="RR")
     training, validation = samples.split(boundary)
-    dataset = ShuffledDataset(training, seed=0)
-    loader = DataLoader(dataset, batch_size=8, num_workers=1, persistent_workers=True)
+    loader = Loader(training, batch_size=8)
+    checker = Loader(validation.replace(weight_by=None), batch_size=16, shuffle=False)
 
     torch.manual_seed(0)
     model = torch.nn.Sequential(
@@ -38,13 +37,13 @@ def main(store: str = "vstore-demo/radklim.icechunk") -> None:
     )
     optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
     for epoch in range(EPOCHS):
-        dataset.set_epoch(epoch)
         for batch in loader:
             optimizer.zero_grad()
             loss_of(model, batch).backward()
             optimizer.step()
+        checker.set_epoch(0)  # The same crops each time.
         with torch.no_grad():
-            losses = [loss_of(model, batch) for batch in DataLoader(MapDataset(validation), 16)]
+            losses = [loss_of(model, batch) for batch in checker]
         print(f"epoch {epoch}: validation loss {torch.stack(losses).mean():.4f}")
 
 

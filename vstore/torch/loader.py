@@ -39,6 +39,9 @@ class Loader(loader.Loader):
     (torch.Size([8, 2, 1, 32, 32]), torch.float32)
     """
 
+    batch_sampler = None
+    """Not for users: Lightning reads it of whatever has a `sampler`."""
+
     def __init__(
         self,
         items: Items[Any],
