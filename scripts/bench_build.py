@@ -7,12 +7,15 @@ current figures.
 
 import argparse
 import multiprocessing
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 import warnings
+from collections import defaultdict
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -22,6 +25,7 @@ WAYS = {
     "serial": "`open_virtual_mfdataset` + `to_icechunk`",
     "parallel": "the same, on all cores",
 }
+IMPORTS = "Importing VirtualiZarr, Icechunk and h5py"
 
 
 def build_by_hand(source: Path, store: Path, in_parallel: bool) -> None:
@@ -80,17 +84,27 @@ def sampled_values(source: Path, store: Path) -> bytes:
     return rain.time.values.astype("M8[s]").tobytes() + some.values.tobytes()
 
 
-def contest(title: str, source: Path, rounds: int) -> None:
+def timed_build(way: str, source: Path, store: Path) -> float:
+    # Each time, because a system may drop idle pages from its cache within a minute.
     for path in source.rglob("*.nc"):
-        path.read_bytes()  # Into the page cache, for all alike.
-    seconds: dict[str, list[float]] = {way: [] for way in WAYS}
+        with path.open("rb", buffering=0) as file:
+            while file.read(1 << 16):
+                pass
+    started = time.perf_counter()
+    subprocess.run([sys.executable, __file__, "--once", way, source, store], check=True)
+    return time.perf_counter() - started
+
+
+def contest(title: str, source: Path, rounds: int, ways: Sequence[str]) -> None:
+    """After the first round, only the faster way by hand goes on."""
+    seconds: dict[str, list[float]] = {way: [] for way in ways}
     values = set()
-    for way in [*WAYS] * rounds:
-        with tempfile.TemporaryDirectory() as folder:
-            store, started = Path(folder, "store"), time.perf_counter()
-            subprocess.run([sys.executable, __file__, "--once", way, source, store], check=True)
-            seconds[way].append(time.perf_counter() - started)
-            values.add(sampled_values(source, store))
+    for _ in range(rounds):
+        for way in ways:
+            with tempfile.TemporaryDirectory() as folder:
+                seconds[way].append(timed_build(way, source, store := Path(folder, "store")))
+                values.add(sampled_values(source, store))
+        ways = ["vstore", min(seconds.keys() - {"vstore"}, key=lambda way: min(seconds[way]))]
     if len(values) > 1:
         sys.exit("The stores do not give the same values.")
     print(f"\n| {title} | Median, s | Range, s | Time over vstore's |\n|---|--:|--:|--:|")
@@ -115,17 +129,40 @@ def one_step_files(folder: Path) -> None:
             file.attrs["history"] = np.bytes_(f"Image {step}, made at {stamp}")
 
 
-def small(folder: Path, rounds: int) -> None:
+def small(arguments: argparse.Namespace) -> None:
     from bench_archives import kept
 
-    contest("1,000 files of one step", kept(folder / "one-step", one_step_files), rounds)
+    source = kept(arguments.folder / "one-step", one_step_files)
+    contest("1,000 files of one step", source, arguments.rounds, arguments.ways)
 
 
-def large(folder: Path, rounds: int) -> None:
+def large(arguments: argparse.Namespace) -> None:
     from bench_archives import five_minute_files, kept
 
-    source = kept(folder / "YW", partial(five_minute_files, count=200))
-    contest("200 files of 288 full-size steps", source, rounds)
+    source = kept(arguments.folder / "YW", partial(five_minute_files, count=200))
+    contest("200 files of 288 full-size steps", source, arguments.rounds, arguments.ways)
+
+
+def few(arguments: argparse.Namespace) -> None:
+    """What a build costs whatever its size, against a process that only imports the libraries."""
+    from bench_archives import kept
+
+    paths = sorted(kept(arguments.folder / "one-step", one_step_files).iterdir())
+    seconds = defaultdict(list)
+    for _ in range(arguments.rounds):
+        started = time.perf_counter()
+        subprocess.run([sys.executable, "-c", "import virtualizarr, icechunk, h5py"], check=True)
+        seconds[IMPORTS].append(time.perf_counter() - started)
+        with tempfile.TemporaryDirectory() as folder:
+            (source := Path(folder, "source")).mkdir()
+            for title, added in (("Build of 10 files", paths[:10]), ("One more", paths[10:11])):
+                for path in added:
+                    shutil.copy(path, source)
+                seconds[title].append(timed_build("vstore", source, Path(folder, "store")))
+    print("\n| Small jobs | Median, s | Time over the imports' |\n|---|--:|--:|")
+    for title, own in seconds.items():
+        middle = statistics.median(own)
+        print(f"| {title} | {middle:.1f} | {middle / statistics.median(seconds[IMPORTS]):.1f}x |")
 
 
 def days(folder: Path, format: str = "NETCDF4", variables: int = 1, side: int = 180) -> None:
@@ -149,7 +186,7 @@ def days(folder: Path, format: str = "NETCDF4", variables: int = 1, side: int = 
         file.to_netcdf(folder / f"{day}.nc", format=format, unlimited_dims="time")
 
 
-def bucket(folder: Path, _: int) -> None:
+def bucket(arguments: argparse.Namespace) -> None:
     """What a build downloads, as counted by the tests' S3 server on loopback."""
     sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
     from bench_archives import kept
@@ -159,15 +196,15 @@ def bucket(folder: Path, _: int) -> None:
 
     print("\n| From a bucket, files of 3 MB | Bytes read | Requests a file |\n|---|--:|--:|")
     for format in ("NETCDF4", "NETCDF3_64BIT"):
-        source = kept(folder / f"days-{format}", partial(days, format=format))
+        source = kept(arguments.folder / "bucket" / format, partial(days, format=format))
         sizes = [path.stat().st_size for path in source.iterdir()]
-        with serve_bucket(folder) as server, tempfile.TemporaryDirectory() as scratch:
+        with serve_bucket(source.parent) as server, tempfile.TemporaryDirectory() as scratch:
             vstore.build(f"s3://bucket/{source.name}", Path(scratch, "store"))
             share, requests = server.bytes_sent / sum(sizes), len(server.log) / len(sizes)
         print(f"| {format} | {share:.1%} | {requests:.0f} |")
 
 
-def variables(folder: Path, _: int) -> None:
+def variables(arguments: argparse.Namespace) -> None:
     """The CPU time of a scan against the number of variables. The first file warms up."""
     from bench_archives import kept
 
@@ -178,8 +215,9 @@ def variables(folder: Path, _: int) -> None:
     from vstore.storage.location import Location
 
     print("\n| Variables in a file | Scan, ms of CPU | For each variable |\n|---|--:|--:|")
-    for count in (70, 280, 1120):
-        source = kept(folder / f"variables-{count}", partial(days, variables=count, side=4))
+    for count in (70, 279, 1116):
+        write = partial(days, variables=count, side=4)
+        source = kept(arguments.folder / f"variables-{count}", write)
         root, spent = Location.parse(source), []
         for fingerprint in files.list_files(root):
             started = time.process_time()
@@ -191,10 +229,11 @@ def variables(folder: Path, _: int) -> None:
 
 
 def main() -> None:
-    works = {work.__name__: work for work in (small, large, variables, bucket)}
+    works = {work.__name__: work for work in (small, large, few, variables, bucket)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", nargs="*", help=f"any of {', '.join(works)}; by default all")
-    parser.add_argument("--folder", type=Path, default=Path(".bench"), help="needs about 8 GB")
+    parser.add_argument("--folder", type=Path, default=".bench", help="keeps 7 GB of archives")
+    parser.add_argument("--peer", choices=["serial", "parallel"], help="by default the faster")
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--once", nargs=3, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -204,8 +243,10 @@ def main() -> None:
         return
     if unknown := set(arguments.work) - works.keys():
         parser.error(f"unknown work: {', '.join(unknown)}")
+    arguments.folder = arguments.folder.resolve()
+    arguments.ways = ["vstore", arguments.peer] if arguments.peer else list(WAYS)
     for name in arguments.work or works:
-        works[name](arguments.folder.resolve(), arguments.rounds)
+        works[name](arguments)
 
 
 if __name__ == "__main__":

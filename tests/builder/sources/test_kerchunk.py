@@ -61,6 +61,20 @@ def test_templates_and_gen_entries(data, source, store, tmp_path):
     assert_array_equal(values(store), VALUES)
 
 
+def test_the_chunks_come_from_virtualizarrs_parser(data, store, tmp_path, monkeypatch):
+    def failing(*_):
+        raise RuntimeError("a parser that always fails")
+
+    monkeypatch.setattr("virtualizarr.parsers.KerchunkJSONParser.__call__", failing)
+    with pytest.raises(vstore.BuildError, match="always fails"):
+        vstore.build(saved(tmp_path, frame(data) | steps(data)), store)
+
+
+def test_references_that_hold_all_their_values(store, tmp_path):
+    with pytest.raises(vstore.BuildError, match="all its chunks are inline"):
+        vstore.build(saved(tmp_path, frame("") | {"time/0": "\0" * 32}), store)
+
+
 def test_forms_of_zarr_2(data, store, tmp_path):
     words = np.array(["a", "bc", "ä", ""], object)
     refs = frame(data, dimension_separator="/") | steps(data, separator="/")

@@ -63,6 +63,22 @@ def test_a_remote_view_gives_the_same_bytes_with_few_requests():
     assert len(requests) == 4
 
 
+def test_expected_reads_give_the_same_bytes_however_they_overlap():
+    rng = np.random.default_rng(0)
+    data = rng.bytes(1 << 20)
+    for _ in range(20):
+        view = View.of_remote(len(data), lambda offset, length: data[offset : offset + length])
+        spans = [
+            (0, 3),
+            (len(data) - 3, 3),
+            *rng.integers(1, [len(data), 50_000], (30, 2)).tolist(),
+        ]
+        view.expect(spans[:20])
+        view.expect(spans[10:])
+        for (offset, length), shift in zip(spans, rng.integers(0, 130, 32).tolist(), strict=True):
+            assert view.read(offset + shift, length) == data[offset + shift :][:length]
+
+
 def test_an_outage_is_raised_although_a_library_swallowed_it():
     def fetch(offset, length):
         raise SourceError("the bucket is down")

@@ -3,8 +3,10 @@
 import zlib
 
 import h5py
+import netCDF4
 import numpy as np
 import pytest
+import xarray as xr
 from support.files import CUBE, SHARED, Var, cube, deflated, noise, write
 from support.netcdf_c import assert_as_netcdf_c, opened
 
@@ -107,10 +109,11 @@ def test_data_in_other_files_is_refused_by_name(kind, tmp_path):
             read_whole(source, source.variables["v"])
 
 
-def test_the_parser_gives_the_first_file_and_its_failure_is_not_hidden(tmp_path, monkeypatch):
-    def failing(*_):
-        raise RuntimeError("a parser that always fails")
+def failing(*_):
+    raise RuntimeError("a parser that always fails")
 
+
+def test_the_parser_gives_the_first_file_and_its_failure_is_not_hidden(tmp_path, monkeypatch):
     paths = [cube(tmp_path / f"{n}.nc", range(n), create=deflated(1, 4, 5)) for n in (2, 3)]
     with monkeypatch.context() as patch:
         patch.setattr("virtualizarr.parsers.HDFParser.__call__", failing)
@@ -119,3 +122,73 @@ def test_the_parser_gives_the_first_file_and_its_failure_is_not_hidden(tmp_path,
     assert_as_netcdf_c(paths[0])
     monkeypatch.setattr("virtualizarr.parsers.HDFParser.__call__", failing)
     assert_as_netcdf_c(paths[1])
+
+
+def test_the_netcdf3_parser_is_the_way_in(tmp_path, monkeypatch):
+    monkeypatch.setattr("virtualizarr.parsers.NetCDF3Parser.__call__", failing)
+    path = cube(tmp_path / "a.nc", range(2), shape=(13, 17), format="NETCDF3_CLASSIC")
+    with pytest.raises(RuntimeError, match="always fails"):
+        assert_as_netcdf_c(path)
+
+
+def created(file, *steps, kind=h5py.h5t.IEEE_F32LE):
+    """A dataset `v` with creation properties that h5py's own interface does not combine."""
+    properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    for method, *arguments in steps:
+        getattr(properties, method)(*arguments)
+    h5py.h5d.create(file.id, b"v", kind, h5py.h5s.create_simple((3, 6)), properties)
+    file["v"][...] = noise(0, (3, 6), "i2")
+
+
+CHUNKED = "set_chunk", (2, 4)
+TEN_BITS = h5py.h5t.STD_I16LE.copy()
+TEN_BITS.set_precision(10)
+TEN_BITS.set_offset(2)
+
+
+@pytest.mark.parametrize(
+    ("steps", "more", "is_referenced"),
+    [
+        ([CHUNKED, ("set_deflate", 1), ("set_fletcher32",), ("set_deflate", 2)], {}, True),
+        ([CHUNKED, ("set_fletcher32",), ("set_shuffle",), ("set_deflate", 1)], {}, True),
+        ([CHUNKED, ("set_alloc_time", h5py.h5d.ALLOC_TIME_EARLY)], {}, True),
+        ([CHUNKED, ("set_deflate", 1), ("set_shuffle",)], {}, False),
+        ([("set_layout", h5py.h5d.COMPACT)], {}, False),
+        ([], {"kind": h5py.h5t.IEEE_F64BE}, True),
+        ([], {"kind": TEN_BITS}, False),
+    ],
+)
+def test_unusual_storage(steps, more, is_referenced, tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w", libver="latest") as file:
+        created(file, *steps, **more)
+    for _ in ("first of its kind", "sibling"):
+        assert (assert_as_netcdf_c(tmp_path / "a.h5")["v"].table is not None) == is_referenced
+
+
+@pytest.mark.parametrize("engine", ["h5netcdf", "scipy"])
+@pytest.mark.parametrize("unlimited", [[], ["time"]])
+def test_files_of_other_writers(engine, unlimited, tmp_path):
+    pytest.importorskip(engine)
+    fields = {"v": (CUBE, noise(0, (3, 4, 5)), {"units": "K"}), "s": ("time", ["a", "bö", ""])}
+    dataset = xr.Dataset(fields, {"time": [0.0, 1.0, 2.0], "x": np.arange(5)})
+    dataset.to_netcdf(tmp_path / "a.nc", engine=engine, unlimited_dims=unlimited)
+    assert_as_netcdf_c(tmp_path / "a.nc")
+
+
+def test_a_variable_that_ends_before_two_unlimited_dimensions(tmp_path):
+    """Against the written values: netCDF-C misplaces them."""
+    with netCDF4.Dataset(tmp_path / "a.nc", "w") as file:
+        dims = [file.createDimension(name, None) for name in "ab"]
+        file.createVariable("long", "i2", dims)[:3, :3] = 1
+        file.createVariable("short", "i2", dims, fill_value=-1)[:2, :2] = [[1, 2], [3, 4]]
+    with opened(tmp_path / "a.nc") as source:
+        values = read_whole(source, source.variables["short"])
+    assert values.tolist() == [[1, 2, -1], [3, 4, -1], [-1, -1, -1]]
+
+
+@pytest.mark.parametrize("name", ["zarr.json", "zarr.json/v", ".."])
+def test_names_that_zarr_keeps_for_itself_are_refused(name, tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file[name] = noise(0, 3)
+    with opened(tmp_path / "a.h5") as source, pytest.raises(UnfitFileError, match="this name"):
+        source.chunks([source.variables[name]])

@@ -15,17 +15,15 @@ class Remote:
     """A file within a larger object, with the bytes of each round of requests."""
 
     def __init__(self, path, rounds_until_outage=None):
-        self.content, self.rounds, self.limit = (
-            bytes(700) + path.read_bytes(),
-            [],
-            rounds_until_outage,
-        )
+        self.content, self.limit = bytes(700) + path.read_bytes(), rounds_until_outage
+        self.rounds, self.requests = [], 0
         whole = View.of_remote(len(self.content), lambda *span: self.fetch([span])[0], self.fetch)
         self.view = whole.part(700, whole.size)
 
     def fetch(self, spans):
         if len(self.rounds) == self.limit:
             raise OutageError("the bucket is down")
+        self.requests += len(spans)
         self.rounds.append(sum(length for _, length in spans))
         return [self.content[offset : offset + length] for offset, length in spans]
 
@@ -58,6 +56,7 @@ def test_times_between_the_fields_cost_few_bytes_and_rounds(format, tmp_path):
     np.testing.assert_array_equal(bounds, np.c_[np.arange(96), time + 1])
     assert sum(remote.rounds) < 0.05 * len(remote.content)
     assert len(remote.rounds) < 12
+    assert remote.requests < 96 + 12
     for rounds in range(len(remote.rounds)):
         with pytest.raises(OutageError):
             scan(Remote(tmp_path / "a.nc", rounds))

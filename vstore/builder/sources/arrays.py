@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -35,8 +36,9 @@ def referenced(
     url: str, spans: Array, layout: Layout, shape: Sequence[int], coding: Coding, attrs: Attrs
 ) -> ManifestArray:
     """`spans` is the grid of chunks, with an offset and a length for each; 0 for a missing one."""
+    paths: Any = np.where(spans[..., 1] > 0, url, "").astype(np.dtypes.StringDType())
     manifest = ChunkManifest.from_arrays(
-        paths=np.where(spans[..., 1] > 0, url, "").astype(np.dtypes.StringDType()),
+        paths=paths,
         offsets=spans[..., 0].astype("u8"),
         lengths=spans[..., 1].astype("u8"),
         validate_paths=False,

@@ -33,13 +33,19 @@ class Format:
     """Its parser takes `forecasts`, which lays fields out by run and lead."""
 
 
+def _has(file: Any, *names: bytes) -> bool:
+    return all(map(file.id.links.exists, names))
+
+
+# Each has two marks, so that a file with one damaged name does not pass for NetCDF.
 def _is_odim(file: Any) -> bool:
-    return file.id.links.exists(b"what") and "object" in file["what"].attrs
+    has_object = _has(file, b"what") and "object" in file["what"].attrs
+    return has_object or _has(file, b"dataset1", b"where")
 
 
 def _is_knmi(file: Any) -> bool:
-    if not file.id.links.exists(b"overview"):
-        return False
+    if not _has(file, b"overview"):
+        return _has(file, b"image1", b"geographic")
     return (
         "geographic" in file or "scan1" in file or "product_datetime_end" in file["overview"].attrs
     )

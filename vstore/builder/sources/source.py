@@ -18,6 +18,7 @@ from vstore.schema.values import Array, Attrs, Fingerprint, boxes
 SLAB_BYTES = 1 << 25
 MAX_CHUNKS = 20_000_000
 
+_NO_NODE_NAMES = frozenset({".", "..", "zarr.json"})
 _HASHED_AT_ONCE = 1 << 17
 _ENDING_IN_A_CHECKSUM = ("zlib", "gzip", "fletcher32")
 _END_BYTES = 1 << 10
@@ -39,6 +40,10 @@ class FileVariable:
     """Other names by which it can be chosen."""
     has_default_fill: bool = True
     """Whether NetCDF's default fill value means missing. In other formats it is a number."""
+
+    def __post_init__(self) -> None:
+        if "/" in self.name or not _NO_NODE_NAMES.isdisjoint(self.path.split("/")):
+            self.refusal = "Zarr allows no array of this name"
 
     @property
     def path(self) -> str:

@@ -2,8 +2,10 @@
 
 import io
 import os
+from bisect import bisect_right
 from collections.abc import Buffer, Callable, Iterator, Sequence
 from contextlib import contextmanager
+from operator import itemgetter
 from types import SimpleNamespace
 from typing import Any, BinaryIO, cast
 
@@ -17,6 +19,10 @@ _BLOCK = 1 << 14
 _KEPT_BLOCKS = 1 << 10
 _LARGEST_KEPT_READ = 1 << 20
 _MOST_BYTES_AHEAD = 1 << 26
+_MARGIN = 1 << 6
+"""A step's time and its bounds often lie side by side, and then share a request."""
+
+_start = itemgetter(0)
 
 
 class View:
@@ -101,21 +107,34 @@ class _Blocks:
     def __init__(self, size: int, fetch: Fetch, fetch_each: FetchEach) -> None:
         self._size, self._fetch, self._fetch_each = size, fetch, fetch_each
         self._kept: dict[int, bytes] = {}
-        self._ahead: dict[Span, Buffer] = {}
+        self._ahead: list[tuple[int, memoryview]] = []
 
     def fetch_ahead(self, spans: Sequence[Span]) -> None:
-        wanted = [span for span in spans if span not in self._ahead and self._lacking(*span)]
-        if sum(map(len, map(memoryview, self._ahead.values()))) > _MOST_BYTES_AHEAD:
+        if sum(len(data) for _, data in self._ahead) > _MOST_BYTES_AHEAD:
             self._ahead.clear()
-        if wanted:
-            self._ahead.update(zip(wanted, self._fetch_each(wanted), strict=True))
+        lacking = [span for span in spans if self._held(*span) is None and self._lacking(*span)]
+        if wanted := [self._with_margins(*span) for span in lacking]:
+            for (start, _), data in zip(wanted, self._fetch_each(wanted), strict=True):
+                self._ahead.append((start, memoryview(data)))
+            self._ahead.sort(key=_start)
+
+    def _with_margins(self, offset: int, length: int) -> Span:
+        start = max(offset - _MARGIN, 0)
+        return start, min(offset + length + _MARGIN, self._size) - start
+
+    def _held(self, offset: int, length: int) -> Buffer | None:
+        if after := bisect_right(self._ahead, offset, key=_start):
+            start, data = self._ahead[after - 1]
+            if offset + length <= start + len(data):
+                return data[offset - start : offset - start + length]
+        return None
 
     def _lacking(self, offset: int, length: int) -> list[int]:
         return [start for start in _block_starts(offset, length) if start not in self._kept]
 
     def read(self, offset: int, length: int) -> Buffer:
-        if (offset, length) in self._ahead:
-            return self._ahead[offset, length]
+        if (held := self._held(offset, length)) is not None:
+            return held
         if length > _LARGEST_KEPT_READ:
             return self._fetch(offset, length)
         if len(self._kept) > _KEPT_BLOCKS:

@@ -73,7 +73,8 @@ class KerchunkSource:
         urls = sorted({ref[0] for ref in self._references.values() if isinstance(ref, tuple)})
         if not self.variables or not urls:
             require_readable(self.variables.values())
-            raise unusable("it refers to no array of Zarr format 2 in any file")
+            found = "all its chunks are inline" if self.variables else "it has no Zarr 2 array"
+            raise unusable(f"{found}, so it refers to no data in a file")
         self.root, relative = common_root(urls, os.path.dirname(path), root, settings)
         with ThreadPoolExecutor(_LOOKED_UP_AT_ONCE) as pool:
             self.targets = tuple(pool.map(partial(files.fingerprint_of, self.root), relative))

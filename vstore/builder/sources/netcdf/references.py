@@ -158,6 +158,8 @@ def _parser_fails_on(stored: Stored, index: _ChunkIndex) -> bool:
         or not _has_usual_attributes(variable)
         # It has no codec for bzip2, and takes the settings of other plugins for granted.
         or any(number not in _BUILT_IN_FILTERS for number, *_ in storage.filters)
+        # It applies a repeated filter only once.
+        or len({number for number, *_ in storage.filters}) < len(storage.filters)
         # It leaves out a variable that was never written.
         or not len(index.sizes)
         # It does not know that an unlimited dimension may outgrow a variable.

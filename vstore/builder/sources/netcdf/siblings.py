@@ -56,7 +56,8 @@ class Declarations:
         self, group: h5g.GroupID, name: bytes, address: int | None
     ) -> tuple[Any, Declaration | None]:
         """A group's member, with its declaration if it is a dataset. Soft links have no address."""
-        self._reads = reads = []
+        reads: _Reads = []
+        self._reads = reads
         try:
             member = h5o.open(group, name)
             declaration = declaration_of(member) if isinstance(member, h5d.DatasetID) else None
