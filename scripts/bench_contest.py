@@ -29,9 +29,9 @@ type Key = tuple[int, ...]
 
 @dataclass
 class Round:
-    """Times are for one item."""
+    """Times are the mean for one item."""
 
-    seconds: list[float] = field(default_factory=list)
+    seconds: float = 0
     cpu_seconds: float = 0
     waited: float = 0
     """The share of the time in which the model had no batch."""
@@ -90,8 +90,9 @@ def _opened(way: Callable, *arguments: object) -> Callable[[Key], list]:
     return way(*arguments)
 
 
-def _open_and_read(way: Callable, arguments: tuple, key: Key) -> None:
-    _opened(way, *arguments)(key)
+def _open_and_read(way: Callable, arguments: tuple) -> None:
+    for key in [(0,), (20,)]:
+        _opened(way, *arguments)(key)
 
 
 def _time_reads(way: Callable, arguments: tuple, keys: list[Key], stride: int) -> Round:
@@ -99,7 +100,7 @@ def _time_reads(way: Callable, arguments: tuple, keys: list[Key], stride: int) -
     for key in keys:
         started, cpu = time.perf_counter(), time.process_time()
         arrays = read(key)
-        result.seconds.append(time.perf_counter() - started)
+        result.seconds += (time.perf_counter() - started) / len(keys)
         result.cpu_seconds += (time.process_time() - cpu) / len(keys)
         if arrays:
             result.digests[key] = _digest(arrays, stride)
@@ -121,20 +122,17 @@ def random_reads(
 ) -> Contestant:
     """`way(*arguments)` gives a function from a key to arrays. Every cell is compared."""
     turn = partial(_read_at_random, way, arguments, items, count)
-    return Contestant(setting, turn, partial(_open_and_read, way, arguments, (0,)), exact)
+    return Contestant(setting, turn, partial(_open_and_read, way, arguments), exact)
 
 
 def _read_some(way: Callable, arguments: tuple, count: int, _: int, served: list[Key]) -> Round:
-    result = _time_reads(way, arguments, served[:: len(served) // count], SAMPLED_CELLS)
-    # An epoch's time is a mean over its items, so this must be one too.
-    result.seconds = [statistics.fmean(result.seconds)]
-    return result
+    return _time_reads(way, arguments, served[:: len(served) // count], SAMPLED_CELLS)
 
 
 def part_of_epoch(setting: str, way: Callable, *arguments: object, count: int) -> Contestant:
     """A peer that keeps nothing between items reads an even sample of the first's epoch."""
     turn = partial(_read_some, way, arguments, count)
-    return Contestant(setting, turn, partial(_open_and_read, way, arguments, (0,)))
+    return Contestant(setting, turn, partial(_open_and_read, way, arguments))
 
 
 def _time_epoch(
@@ -155,7 +153,7 @@ def _time_epoch(
         elapsed = time.perf_counter() - started
         result.cpu_seconds = (_cpu_seconds() - cpu) / len(result.digests)
         result.peak_bytes = _peak_bytes()
-    result.seconds, result.waited = [elapsed / len(result.digests)], 1 - busy / elapsed
+    result.seconds, result.waited = elapsed / len(result.digests), 1 - busy / elapsed
     return result
 
 
@@ -208,14 +206,12 @@ def contest(title: str, contestants: dict[str, Contestant], rounds: int) -> dict
             served = list(first[-1].digests) if first else []
             played[name].append(pools[name].submit(contestant.turn, number, served).result())
     print(f"\n### {title}\n")
-    print(
-        "| | Order and cache | Median, ms | Quartiles, ms | CPU, ms | Peak, MB | Over the first |"
-    )
+    print("| | Order and cache | Median, ms | Range, ms | CPU, ms | Peak, MB | Over the first |")
     print("|---|---|--:|--:|--:|--:|--:|")
     scores = {}
     for name, own in played.items():
         _require_same_values(name, own, first, exact=contestants[name].exact)
-        low, middle, high = np.percentile([s for one in own for s in one.seconds], [25, 50, 75])
+        low, middle, high = np.percentile([one.seconds for one in own], [0, 50, 100])
         peak = max(one.peak_bytes for one in own)
         scores[name] = Score(middle, statistics.median(one.waited for one in own), peak)
         cpu = statistics.median(one.cpu_seconds for one in own)

@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -100,29 +101,44 @@ def kerchunk(setup: Setup) -> Read:
     )
 
 
+def _steps_of(files: list, name: str, at: int, concatenate: Callable) -> np.ndarray:
+    parts = []
+    for file in files:
+        steps = len(file.dimensions["time"])
+        if -LENGTH < at < steps:
+            parts.append(file[name][max(at, 0) : at + LENGTH])
+        at -= steps
+    return parts[0] if len(parts) == 1 else concatenate(parts)
+
+
 def netcdf4(setup: Setup, dtype: str = "float64") -> Read:
     """Files stay open, and masking by hand spares the masked arrays."""
     import netCDF4
 
     files = [netCDF4.Dataset(path) for path in setup.files]
-    starts = [0, *itertools.accumulate(len(file["time"]) for file in files)]
     for file in files:
         file.set_auto_maskandscale(False)
 
     def one(name: str, at: int) -> np.ndarray:
-        parts = [
-            file[name][max(at - start, 0) : at + LENGTH - start]
-            for file, (start, stop) in zip(files, itertools.pairwise(starts), strict=True)
-            if start < at + LENGTH and at < stop
-        ]
-        values = parts[0] if len(parts) == 1 else np.concatenate(parts)
-        variable = files[0][name]
+        values, variable = _steps_of(files, name, at, np.concatenate), files[0][name]
         missing = values == variable.getncattr("_FillValue")
         if "scale_factor" in variable.ncattrs():
             values = values * np.array(variable.scale_factor, dtype)
             values += np.array(variable.add_offset, dtype)
         np.copyto(values, np.nan, where=missing)
         return values
+
+    return lambda key: [one(name, key[0]) for name in setup.names]
+
+
+def netcdf4_as_it_comes(setup: Setup) -> Read:
+    """The library masks and unpacks, and the result is narrowed to float32."""
+    import netCDF4
+
+    files = [netCDF4.Dataset(path) for path in setup.files]
+
+    def one(name: str, at: int) -> np.ndarray:
+        return _steps_of(files, name, at, np.ma.concatenate).astype("f4").filled(np.nan)
 
     return lambda key: [one(name, key[0]) for name in setup.names]
 
@@ -154,12 +170,32 @@ def zarr_copy(setup: Setup) -> Read:
     return lambda key: [array[_box(key)] for array in arrays]
 
 
-def zarrs_copy(setup: Setup) -> Read:
+def _zarrs_arrays(setup: Setup) -> list:
     """The setting holds for the whole process, which is this contestant's own."""
     import zarr
 
     zarr.config.set({"codec_pipeline.path": "zarrs.ZarrsCodecPipeline"})
-    return zarr_copy(setup)
+    return [zarr.open_array(setup.beside("zarr") / name, mode="r") for name in setup.names]
+
+
+def zarrs_copy(setup: Setup) -> Read:
+    """Into arrays that are used again and again, since fresh pages would cost it a third more."""
+    from zarr.buffer.cpu import NDBuffer
+
+    arrays = _zarrs_arrays(setup)
+
+    @cache
+    def outs(is_crop: bool) -> list:
+        return [
+            np.ones((LENGTH, *((CROP, CROP) if is_crop else a.shape[1:])), a.dtype) for a in arrays
+        ]
+
+    def read(key: Key) -> list:
+        for array, out in zip(arrays, outs(len(key) > 1), strict=True):
+            array.get_basic_selection(_box(key), out=NDBuffer.from_numpy_array(out))
+        return outs(len(key) > 1)
+
+    return read
 
 
 def tensorstore_copy(setup: Setup) -> Read:
@@ -334,12 +370,9 @@ def vstore_dataloader(setup: Setup, cache_bytes: int, seed: int) -> Iterator:
 
 def zarrs_batches(setup: Setup, seed: int) -> Iterator:
     """Read straight into one batch that is used again and again, so that no page is ever fresh."""
-    import zarr
     from zarr.buffer.cpu import NDBuffer
 
-    zarr.config.set({"codec_pipeline.path": "zarrs.ZarrsCodecPipeline"})
-    (name,) = setup.names
-    array = zarr.open_array(setup.beside("zarr") / name, mode="r")
+    (array,) = _zarrs_arrays(setup)
     batch = np.empty((BATCH, LENGTH, *array.shape[1:]), array.dtype)
     order = np.random.default_rng(seed).permutation(setup.windows).tolist()
     for keys in itertools.batched(zip(order), BATCH):

@@ -87,7 +87,13 @@ def prepared(folder: Path, archive: str) -> Setup:
     archives.kept(
         setup.beside("json"), lambda path: command("export", store, path, "--format", "kerchunk")
     )
+    stored, copied = (megabytes_in(path) for path in (source, setup.beside("zarr")))
+    print(f"\n{archive}: {setup.steps:,} steps; files {stored:,} MB, LZ4 copy {copied:,} MB.")
     return setup
+
+
+def megabytes_in(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) // MB
 
 
 def cached(cache_bytes: int) -> str:
@@ -141,7 +147,7 @@ def batches(bench: Bench) -> Iterator[Target]:
 def model(bench: Bench) -> Iterator[Target]:
     serve = partial(peers.loader, bench.setup(RADKLIM), 0)
     title = f"With a model that sleeps 80 ms a batch, per window: {RADKLIM}"
-    (score,) = bench.contest(title, {"Loader": epoch(FULL, serve, 40, 0.08)}).values()
+    (score,) = bench.contest(title, {"Loader": epoch(FULL, serve, 80, 0.08)}).values()
     what = "Time that a model with 80 ms steps waits, full shuffle, no cache"
     yield Target(what, f"{score.waited:.1%}", "under 10%", score.waited < 0.1)
     yield memory("no cache", score, 0)
@@ -172,10 +178,9 @@ def bucket(bench: Bench) -> Iterator[Target]:
     yield Target(what, f"{ratio:.2f}x the time", "at most 1.5x", ratio <= 1.5)
 
 
-def _epochs(bench: Bench, archive: str, cache_bytes: int, limit: int | None) -> dict[str, Score]:
+def _epochs(bench: Bench, archive: str, cache_bytes: int, limit: int) -> dict[str, Score]:
     setup = bench.setup(archive)
     some = partial(part_of_epoch, "the same order, no cache")
-    insitubatch = partial(peers.insitubatch_epoch, setup)
     return bench.contest(
         f"`windows.shuffled()`, per window: {archive}",
         {
@@ -185,7 +190,6 @@ def _epochs(bench: Bench, archive: str, cache_bytes: int, limit: int | None) -> 
             "LZ4 copy, zarrs": some(peers.zarrs_copy, setup, count=limit // 10),
             "LZ4 copy, tensorstore": some(peers.tensorstore_copy, setup, count=limit // 20),
             "xr.open_zarr": some(peers.open_zarr, setup, count=5),
-            "insitubatch": epoch("its own order and cache", insitubatch, 80),
         },
     )
 
@@ -198,6 +202,16 @@ def shuffled(bench: Bench) -> Iterator[Target]:
 
 def shuffled_era5(bench: Bench) -> None:
     _epochs(bench, ERA5, AIR_CACHE, 120)
+
+
+def insitubatch(bench: Bench) -> None:
+    """One whole epoch, since it decodes large blocks ahead, which a part would not pay back."""
+    setup = bench.setup(RADKLIM)
+    contestants = {
+        "vstore": epoch(cached(RAIN_CACHE), partial(peers.shuffled, setup, RAIN_CACHE)),
+        "insitubatch": epoch("its own order and cache", partial(peers.insitubatch_epoch, setup)),
+    }
+    contest(f"One whole epoch, per window: {RADKLIM}", contestants, rounds=1)
 
 
 def order(bench: Bench) -> Iterator[Target]:
@@ -231,28 +245,35 @@ def order(bench: Bench) -> Iterator[Target]:
 
 def float32(bench: Bench) -> Iterator[Target]:
     setup = bench.setup(ERA5)
-    reads = partial(random_reads, RANDOM, items=setup.windows, count=20)
-    ours, theirs = bench.contest(
+    reads = partial(random_reads, RANDOM, items=setup.windows, count=12)
+    ours, tuned, plain, _ = bench.contest(
         f"A window as float32: {ERA5}",
         {
             "vstore": reads(peers.reader, setup, "float32"),
-            "netCDF4, unpacked in float32": reads(peers.netcdf4, setup, "float32", exact=False),
+            "netCDF4, unpacked by hand in float32": reads(
+                peers.netcdf4, setup, "float32", exact=False
+            ),
+            "netCDF4, unpacked by itself": reads(peers.netcdf4_as_it_comes, setup),
+            "floor": reads(peers.floor, setup),
         },
     ).values()
-    yield speedup("ERA5-like packed window as float32, against netCDF4", ours, theirs, 3.5)
+    best = min(tuned, plain, key=lambda score: score.seconds)
+    yield speedup("ERA5-like packed window as float32, against netCDF4", ours, best, 3.5)
 
 
 def _windows(bench: Bench, archive: str, count: int) -> None:
     setup = bench.setup(archive)
     reads = partial(random_reads, RANDOM, items=setup.windows, count=count)
+    # These decode as xr.open_zarr does, so one archive is enough for them.
+    through_zarr = {"Kerchunk": peers.kerchunk, "xbatcher": peers.xbatcher}
+    through_zarr = through_zarr if archive == RADKLIM else {}
     bench.contest(
         f"A window of {LENGTH} steps: {archive}",
         {
             "vstore": reads(peers.reader, setup),
             "xr.open_zarr": reads(peers.open_zarr, setup),
             "netCDF4": reads(peers.netcdf4, setup),
-            "Kerchunk": reads(peers.kerchunk, setup),
-            "xbatcher": reads(peers.xbatcher, setup),
+            **{name: reads(way, setup) for name, way in through_zarr.items()},
             "LZ4 copy, zarrs": reads(peers.zarrs_copy, setup),
             "LZ4 copy, tensorstore": reads(peers.tensorstore_copy, setup),
             "LZ4 copy, zarr-python": reads(peers.zarr_copy, setup),
@@ -306,6 +327,7 @@ ROWS = TARGET_ROWS | {
     "windows-era5": partial(_windows, archive=ERA5, count=4),
     "windows-tiny": partial(_windows, archive=TINY, count=2),
     "shuffled-era5": shuffled_era5,
+    "insitubatch": insitubatch,
     "crops": crops,
     "two-stores": two_stores,
     "points": points,
@@ -320,7 +342,9 @@ def main() -> None:
         metavar="ROW",
         help=f"any of {', '.join(ROWS)}; `targets` (the first {len(TARGET_ROWS)}); by default all",
     )
-    parser.add_argument("--folder", type=Path, default=Path(".bench"), help="needs about 6 GB")
+    parser.add_argument(
+        "--folder", type=Path, default=Path(".bench"), help="keeps 3 GB of archives"
+    )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--prepare", action="store_true", help="only write what is lacking there")
     arguments = parser.parse_args()
@@ -330,7 +354,7 @@ def main() -> None:
     if unknown := set(names) - ROWS.keys():
         parser.error(f"unknown rows: {', '.join(unknown)}")
     bench = Bench(arguments.folder.resolve(), arguments.rounds)
-    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+    os.environ.update(AWS_EC2_METADATA_DISABLED="true", ICECHUNK_NO_LOGS="1")
     if arguments.prepare:
         for archive in ARCHIVES:
             bench.setup(archive)

@@ -104,3 +104,15 @@ def test_the_default_order_decodes_far_less_than_a_full_shuffle(tmp_path, monkey
         assert sum(1 for _ in windows.shuffled(mixing=mixing)) == 235
         totals[mixing] = decodes.total() / 240
     assert totals["cache"] < 2 < 4 < totals["full"]
+
+
+@pytest.mark.parametrize("dtype", ["i2", "f4", ">f8"])
+def test_without_a_cache_any_part_of_a_shuffled_chunk_is_right(tmp_path, dtype):
+    create, attrs = deflated(8, 90, 70, shuffle=True), {"_FillValue": 7}
+    path = tmp_path / "source" / "a.nc"
+    cube(path, range(16), dtype=dtype, shape=(100, 70), create=create, attrs=attrs)
+    archive = built_in(tmp_path, "v")
+    for length, rows in [(1, slice(0, 9)), (3, slice(5, 95)), (4, slice(0, 100))]:
+        reader = vstore.Reader(archive.store, cache_bytes=0, dtype="float32")
+        for first, window in enumerate(reader.windows(length, region={"y": rows})):
+            same(window["v"], archive.values.values[first : first + length, rows].astype("f4"))

@@ -157,12 +157,12 @@ class ArrayReader:
             return fetch(self._snapshot, task.chunks)
         return fetch(self._snapshot, locate(self._snapshot, keys))
 
-    def _inflate(self, entry: ArrayEntry, stored: Sequence[Stored], into: Array) -> None:
-        layout = entry.layout
+    def _inflate(
+        self, entry: ArrayEntry, stored: Sequence[Stored], into: Array, needed: range | None = None
+    ) -> None:
+        layout, chunks = entry.layout, [data for _, data in stored]
         try:
-            decode.decode_into(
-                layout, entry.coding.blank(layout.dtype), [data for _, data in stored], into
-            )
+            decode.decode_into(layout, entry.coding.blank(layout.dtype), chunks, into, needed)
         except decode.CorruptChunkError as error:
             chunk, _ = stored[error.index]
             kind = SourceError if isinstance(chunk, Reference) else StoreError
@@ -177,9 +177,10 @@ class ArrayReader:
         direct = _destination(task)
         stack = _scratch("chunks", entry, len(task.keys)) if direct is None else direct
         if not task.is_cached:
-            self._inflate(entry, self._stored(task, task.keys), stack)
-            is_crop_of_one = len(stack) == 1 and direct is None and task.out.dtype == stack.dtype
-            coding = task.coding if is_crop_of_one else _mask_early(entry, task.coding, stack)
+            is_part_of_one = len(stack) == 1 and direct is None
+            needed = _needed_bytes(task.job, stack) if is_part_of_one else None
+            self._inflate(entry, self._stored(task, task.keys), stack, needed)
+            coding = task.coding if is_part_of_one else _mask_early(entry, task.coding, stack)
         else:
             try:
                 found = self._cache.claim(task.keys, task)
