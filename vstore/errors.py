@@ -114,8 +114,7 @@ class OutageError(VstoreError):
     --------
     A job that skips unreadable files does not skip an outage:
 
-    >>> from vstore.errors import OutageError
-    >>> issubclass(OutageError, vstore.SourceError)
+    >>> issubclass(vstore.OutageError, vstore.SourceError)
     False
     """
 
@@ -237,7 +236,8 @@ def describe_problems(problems: Iterable[Problem]) -> str:
         by_cause[problem.cause].append(problem)
     lines = []
     for cause, alike in by_cause.items():
-        lines.append(f"{cause} ({counted(len({p.file for p in alike}), 'file')}):")
+        files = {problem.file for problem in alike if not problem.file.endswith("/")}
+        lines.append(f"{cause} ({counted(len(files), 'file')}):" if files else f"{cause}:")
         shown = alike[:_EXAMPLES_PER_CAUSE]
         lines += [f"  {problem.describe()}" for problem in shown]
         if len(alike) > len(shown):

@@ -5,7 +5,9 @@ import pickle
 import re
 import tarfile
 
-from support.files import cube, rain_file
+import numpy as np
+import pytest
+from support.files import Var, cube, noise, rain_file
 from support.oracle import assert_exact, same, truth
 from support.processes import cli, cli_json
 
@@ -43,6 +45,42 @@ def test_reports_and_reprs(source, store):
     refusal = cli("build", source, store, status=1).stderr
     assert ESCAPED in refusal
     assert_harmless(refusal)
+
+
+def test_names_of_variables_dimensions_files_and_tags(source, store, tmp_path):
+    name, dim = "v\x9b\u202e", "lev\x9b"
+    extra = {
+        "v": None,
+        dim: Var((dim,), np.array([HOSTILE, "b"], object)),
+        name: Var(("time", dim, "y", "x"), noise(0, (4, 2, 4, 5)), {"units": HOSTILE}),
+    }
+    file = cube(source / "a.nc", range(4), extra=extra).rename(source / "\u202e.nc")
+    texts = [cli("build", source, store, "--tag", f"tag{HOSTILE}").stdout]
+    for command, *flags in (["info", "--window", "1"], ["stats"], ["expire"]):
+        texts.append(cli(command, store, *flags).stdout)
+    texts.append(cli("stats", store, "--variables", "w", status=2).stderr)
+    reader = vstore.Reader(store)
+    stream = reader.stream(name)
+    samples = vstore.samples({"in": stream})
+    objects = reader, reader.windows(1), reader.windows(1)[0], stream, samples
+    texts += map(repr, (*objects, vstore.Loader(samples, 1), vstore.open_store(store)))
+    file.unlink()
+    texts.append(cli("verify", store, status=1).stdout)
+    texts.append(cli("relocate", store, tmp_path, status=1).stderr)
+    with pytest.raises(vstore.SourceError) as caught:
+        vstore.Reader(store).read()
+    for text in (*texts, str(caught.value)):
+        assert_harmless(text)
+    assert all(r"\u202e.nc" in text for text in texts[-2:])
+
+
+def test_verify_advises_only_what_helps(source, built, tmp_path):
+    vstore.build(source, built, tag="old")
+    moved = source.rename(tmp_path / "moved")
+    assert "relocate" in cli("verify", built, status=1).stdout
+    (moved / "rain_000.nc").unlink()
+    for flags in (["--source-root", moved], ["--ref", "old"]):
+        assert "vstore build" not in cli("verify", built, *flags, status=1).stdout
 
 
 def test_paths_that_are_not_utf8(source, built, tmp_path):

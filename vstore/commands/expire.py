@@ -38,13 +38,15 @@ class Expiry(Struct, frozen=True):
 
     def lines(self) -> list[str]:
         count, size = counted(len(self.expired), "snapshot"), format_bytes(self.bytes_freed)
-        tags = f", with the tags {', '.join(self.tags)}" if self.tags else ""
         if self.dry_run:
-            return [
-                f"Would drop {count}, free at least {size} and keep {self.kept:,}{tags}.",
-                "Dry run: nothing was changed.",
-            ]
-        return [f"Dropped {count}, freed {size} and kept {self.kept:,}{tags}."]
+            lines = [f"Would drop {count}, free at least {size} and keep {self.kept:,}."]
+        else:
+            lines = [f"Dropped {count}, freed {size} and kept {self.kept:,}."]
+        if not self.expired and self.kept > 1 + len(self.tags):
+            lines.append(f"None was replaced over {self.older_than} ago; see --older-than.")
+        if self.tags:
+            lines.append(f"Tags stay: {', '.join(self.tags)}.")
+        return [*lines, "Dry run: nothing was changed."] if self.dry_run else lines
 
 
 class _Object(NamedTuple):

@@ -13,7 +13,7 @@ from vstore.commands.comparing import (
     count_evidence,
     describe_evidence,
 )
-from vstore.errors import BuildError, Problem, StoreError, counted
+from vstore.errors import BuildError, Problem, StoreError
 from vstore.storage import repository
 from vstore.storage.location import Location
 from vstore.storage.lock import exclusive
@@ -33,8 +33,7 @@ class Relocation(Struct, frozen=True):
         return [
             describe_evidence(self.compared),
             *self.notes,
-            f"Checked {counted(self.files, 'file')}. The source is now {self.source}, "
-            f"at snapshot {self.snapshot_id}.",
+            f"The source is now {self.source}, at snapshot {self.snapshot_id}.",
         ]
 
 
@@ -88,5 +87,6 @@ def _problem(root: Location, finding: Finding) -> Problem:
         cause=f"Files {'are missing' if is_missing else 'differ'} at the new place",
         file=finding.indexed.path,
         found=f"not in {root}" if is_missing else f"other content in {root}",
-        way_out="Check NEW_SOURCE and copy these files again; update the store after relocating.",
+        way_out="Check NEW_SOURCE, and copy these files again. If the archive is meant to differ, "
+        "update the store at the old place first, or build a new store.",
     )

@@ -1,6 +1,7 @@
 """`vstore verify`: are the source files the ones that were indexed?"""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from vstore.builder import discover
 from vstore.builder.options import Options
@@ -11,12 +12,29 @@ from vstore.storage import repository
 from vstore.storage.location import Location
 
 _LISTED = 10
+_HEADINGS = {
+    "missing": "Missing",
+    "changed": "Changed",
+    "unproven": "Not shown to be the same: there is no hash, and no original",
+    "touched": "Touched but identical",
+    "new": "New",
+    "mismatches": "Values that do not match",
+}
+_TOUCHED = "Readers hash them first, which is slow, and plain Icechunk may reject them."
+_ADVICE = {
+    "missing": "Restore them, or run `vstore relocate` if the archive has moved. "
+    "`vstore build --prune` drops their steps.",
+    "changed": "Restore them, or run `vstore build` to index them anew.",
+    "touched": f"{_TOUCHED} Run `vstore build` to end that.",
+    "new": "`vstore build` adds them.",
+    "mismatches": "Build a new store.",
+}
 
 
 class Verdict(Struct, frozen=True):
     """`touched` files have their content, but other times, permissions or ETags.
 
-    `compared` counts the unchanged files by what shows that they are.
+    `compared` counts the unchanged files by what shows that they are. `advice` is by kind.
     """
 
     ok: bool
@@ -29,27 +47,15 @@ class Verdict(Struct, frozen=True):
     mismatches: list[str]
     deep: bool
     compared: dict[str, int]
+    advice: dict[str, str]
 
     def lines(self) -> list[str]:
         lines = []
-        for heading, paths in (
-            ("Missing: restore them, or run `vstore build --prune`", self.missing),
-            ("Changed: restore them, or run `vstore build` to index them anew", self.changed),
-            (
-                "Not shown to be the same: the store has no hash of them, and the originals are "
-                "out of reach",
-                self.unproven,
-            ),
-            (
-                "Touched but identical: readers hash them first, and plain Icechunk may reject "
-                "them, until `vstore build` or `vstore relocate`",
-                self.touched,
-            ),
-            ("New: `vstore build` adds them", self.new),
-            ("Values that do not match their file: build a new store", self.mismatches),
-        ):
-            if paths:
-                lines += [f"{heading} ({len(paths):,})", *(f"  {p}" for p in paths[:_LISTED])]
+        for kind, heading in _HEADINGS.items():
+            if paths := getattr(self, kind):
+                advice = self.advice.get(kind, "")
+                lines.append(f"{heading} ({len(paths):,}). {advice}".rstrip())
+                lines += (f"  {path}" for path in paths[:_LISTED])
             if len(paths) > _LISTED:
                 lines.append("  ... --json lists them all")
         if self.compared:
@@ -74,7 +80,10 @@ def verify(store: Location, ref: str, source_root: str | None, deep: bool) -> Ve
     unusable = {*missing, *changed, *unproven}
     touched = [f.indexed.path for f in findings if f.now and not f.now.looks_like(f.indexed)]
     mismatches = find_mismatches(state, root, unusable, set(touched)) if deep else []
-    return Verdict(
+    # A build helps neither an older snapshot nor a place that the store does not point at.
+    can_build = ref == repository.MAIN and root == state.source
+    advice = _ADVICE if can_build else {"touched": _TOUCHED}
+    verdict = Verdict(
         ok=not (unusable or mismatches),
         files=len(findings),
         missing=missing,
@@ -85,7 +94,9 @@ def verify(store: Location, ref: str, source_root: str | None, deep: bool) -> Ve
         mismatches=mismatches,
         deep=deep,
         compared=count_evidence(findings),
+        advice={},
     )
+    return replace(verdict, advice={k: text for k, text in advice.items() if getattr(verdict, k)})
 
 
 def _new_files(state: StoreState, root: Location) -> list[str]:

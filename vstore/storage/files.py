@@ -176,7 +176,8 @@ def _has_content_of(root: Location, now: Fingerprint, indexed: Fingerprint) -> b
         log.warning(
             "%s is unchanged, but was touched, copied or given other permissions since it was "
             "indexed. Each such file is read whole before its first use, which is slow. To end "
-            "that, run `vstore build` again, or `vstore relocate` if the archive has moved.",
+            "that, run `vstore build` again, or `vstore relocate` if the archive has moved, and "
+            "read the snapshot that it makes.",
             root.show(indexed.path),
         )
     return True

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import shlex
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -202,7 +203,8 @@ def _is_blank(store: Location, source: Location) -> bool:
 
 def require_existing(store: Location) -> None:
     if not exists(store):
-        raise StoreError(f"There is no store at {store}. Make one: vstore build SOURCE {store}")
+        command = f"vstore build SOURCE {shlex.quote(str(store))}"
+        raise StoreError(f"There is no store at {store}. Make one: {command}")
 
 
 def open_repository(store: Location) -> icechunk.Repository:
