@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support.files import cube, deflated
+from support.files import Var, cube, deflated, noise
 from support.loading import SMALL_CACHE, built_in, count_decodes, hourly_rain, sparse_rain
 from support.oracle import same
 
@@ -116,3 +116,26 @@ def test_without_a_cache_any_part_of_a_shuffled_chunk_is_right(tmp_path, dtype):
         reader = vstore.Reader(archive.store, cache_bytes=0, dtype="float32")
         for first, window in enumerate(reader.windows(length, region={"y": rows})):
             same(window["v"], archive.values.values[first : first + length, rows].astype("f4"))
+
+
+@pytest.mark.parametrize("cache_bytes", [0, 10**8])
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_levels_and_streams_in_one_chunk_decode_it_once(
+    tmp_path, monkeypatch, cache_bytes, is_sparse
+):
+    values = noise("levels", (4, 5, 200, 150))
+    values[values < (49.5 if is_sparse else -49)] = 7
+    extra = {
+        "level": Var(("level",), [1000.0, 850, 700, 500, 300], {"units": "hPa"}),
+        "v": Var(("time", "level", "y", "x"), values, {"_FillValue": 7}, deflated(2, 5, 200, 150)),
+    }
+    cube(tmp_path / "source" / "a.nc", range(4), shape=(200, 150), extra=extra)
+    archive = built_in(tmp_path, "v")
+    reader = vstore.Reader(archive.store, cache_bytes=cache_bytes)
+    streams = {"now": reader.stream(["v_500", "v_850"]), "next": reader.stream("v_300", at="1h")}
+    samples, decodes = vstore.samples(streams), count_decodes(monkeypatch)
+    for _ in range(2):
+        item = samples[2]
+        same(item["now"][0], archive.values.values[2, [3, 1]])
+        same(item["next"][0], archive.values.values[3, [4]])
+    assert decodes.total() == (1 if cache_bytes else 2)

@@ -5,7 +5,7 @@ import math
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -52,6 +52,9 @@ class _Task:
     fetched: Mapping[Key, Stored]
     chunks: list[Chunk] | None = None
     """Where all of `keys` are, if that has been looked up."""
+    followers: list["_Task"] = field(default_factory=list)
+    """Tasks that take other parts of the same chunks, and are done with this one."""
+    is_all_cached: bool = False
     is_done: bool = False
 
 
@@ -90,8 +93,10 @@ class ArrayReader:
         """`fetched` are chunks at hand, and `team` replaces the reader's own threads."""
         tasks = [task for request in requests for task in self._plan(request, fetched or {})]
         cached_files: dict[str, Fingerprint] = {}
-        for batch in _batches(tasks):
+        for batch in _batches(_leaders(tasks)):
             self._prefetch(batch)
+            # The slow ones first, so that no thread is left with one at the end.
+            batch.sort(key=lambda task: task.is_all_cached)
             while batch:
                 calls = [partial(self._do, task, cached_files) for task in batch]
                 (team or self._team).run(calls, sum(task.job.nbytes for task in batch))
@@ -136,6 +141,7 @@ class ArrayReader:
         waiting = []
         for task in tasks:
             keys = self._cache.lacking(task.keys) if task.is_cached else task.keys
+            task.is_all_cached = not keys
             if all(key in task.fetched for key in keys):
                 continue
             chunks = locate(self._snapshot, keys)
@@ -173,14 +179,13 @@ class ArrayReader:
 
     def _do(self, task: _Task, cached_files: dict[str, Fingerprint]) -> None:
         """Do the task, unless another thread is decoding one of its chunks for the cache."""
-        entry = task.job.entry
-        direct = _destination(task)
+        entry, takers = task.job.entry, [task, *task.followers]
+        direct = None if task.followers else _destination(task)
         stack = _scratch("chunks", entry, len(task.keys)) if direct is None else direct
+        needed = _needed_bytes(takers, stack) if len(stack) == 1 and direct is None else None
         if not task.is_cached:
-            is_part_of_one = len(stack) == 1 and direct is None
-            needed = _needed_bytes(task.job, stack) if is_part_of_one else None
             self._inflate(entry, self._stored(task, task.keys), stack, needed)
-            coding = task.coding if is_part_of_one else _mask_early(entry, task.coding, stack)
+            coding = task.coding if needed else _mask_early(entry, task.coding, stack)
         else:
             try:
                 found = self._cache.claim(task.keys, task)
@@ -190,10 +195,11 @@ class ArrayReader:
             finally:
                 self._cache.release(task.keys, task)
             cached_files.update({e.file.path: e.file for e in found if e and e.file})
-            stack = _restored(task.job, found, stack, is_output=direct is not None)
+            stack = _restored(found, stack, needed)
             coding = _AS_STORED if _masks_in_place(entry, task.coding) else task.coding
         if direct is None:
-            _place(task.job, stack, coding, task.out)
+            for taker in takers:
+                _place(taker.job, stack, coding, taker.out)
         task.is_done = True
 
     def _decode_for_cache(self, task: _Task, numbers: list[int], stack: Array) -> None:
@@ -247,28 +253,38 @@ def _mask_early(entry: ArrayEntry, coding: Coding, stack: Array) -> Coding:
     return _AS_STORED
 
 
-def _restored(job: Job, found: Sequence[Entry | None], stack: Array, *, is_output: bool) -> Array:
-    """The job's chunks: `stack` with those from the cache filled in, or a cached chunk itself."""
-    if len(found) > 1 or is_output:
-        for number, entry in enumerate(found):
-            if entry is not None:
-                restore(entry, stack[number, ...])
-    elif (entry := found[0]) is not None:
-        if not isinstance(entry.values, list):
+def _restored(found: Sequence[Entry | None], stack: Array, needed: range | None) -> Array:
+    """`stack` with the cached chunks filled in; for a part of one, maybe that chunk itself."""
+    for number, entry in enumerate(found):
+        if entry is None:
+            continue
+        if needed and not isinstance(entry.values, list):
             return entry.values[None]
-        restore(entry, stack, _needed_bytes(job, stack))
+        restore(entry, stack[number, ...], needed)
     return stack
 
 
-def _needed_bytes(job: Job, stack: Array) -> range:
-    """From the first byte to the last that a job takes of its only chunk."""
-    ((_, moves),) = job.rows
-    steps = slice(min(s.start for s, _ in moves), max(s.stop for s, _ in moves))
-    strides = job.entry.layout.time_first(stack[0, ...]).strides
-    sides = list(zip((steps, *job.block.source), strides, strict=True))
-    first = sum(part.start * stride for part, stride in sides)
-    last = sum((part.stop - 1) * stride for part, stride in sides)
-    return range(first, last + stack.itemsize)
+def _needed_bytes(tasks: Sequence[_Task], stack: Array) -> range:
+    """From the first byte to the last that the tasks take of their only chunk."""
+    strides = tasks[0].job.entry.layout.time_first(stack[0, ...]).strides
+    firsts, lasts = [], []
+    for task in tasks:
+        ((_, moves),) = task.job.rows
+        steps = slice(min(s.start for s, _ in moves), max(s.stop for s, _ in moves))
+        sides = list(zip((steps, *task.job.block.source), strides, strict=True))
+        firsts.append(sum(part.start * stride for part, stride in sides))
+        lasts.append(sum((part.stop - 1) * stride for part, stride in sides))
+    return range(min(firsts), max(lasts) + stack.itemsize)
+
+
+def _leaders(tasks: Sequence[_Task]) -> list[_Task]:
+    """One task for the same chunks, as several levels or streams of a sample want them."""
+    leaders: dict[object, _Task] = {}
+    for task in tasks:
+        leader = leaders.setdefault((task.coding, task.is_cached, *task.keys), task)
+        if leader is not task:
+            leader.followers.append(task)
+    return list(leaders.values())
 
 
 def _destination(task: _Task) -> Array | None:
