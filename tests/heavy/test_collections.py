@@ -61,7 +61,7 @@ def test_met_office_leads_are_a_run(store):
             time=file.forecast_reference_time.values,
             step=file.time.values - file.forecast_reference_time.values,
         )
-        for name in ("lwe_thickness_of_precipitation_amount", "time_bnds"):
+        for name in ("thickness_of_rainfall_amount", "time_bnds"):
             same(found[name].squeeze(), file[name].squeeze(), name)
 
 

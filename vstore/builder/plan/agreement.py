@@ -42,7 +42,7 @@ def same_units(a: str, b: str) -> bool:
     """By their spelling, or else as UDUNITS understands them."""
     if cf.unit_meaning(a) == cf.unit_meaning(b):
         return True
-    import cf_units  # type: ignore[import-untyped]
+    import cf_units
 
     try:
         with cf_units.suppress_errors():
@@ -57,6 +57,11 @@ def _kinds(holders: Sequence[Holder]) -> list[VariableRecord]:
     return list(
         {(v.dims, v.shape, v.dtype, v.units, v.coding.calendar): v for _, v in holders}.values()
     )
+
+
+def are_alike(holders: Sequence[Holder]) -> bool:
+    """Whether there is no spelling to unify, and no difference in grid, kind or units."""
+    return len(_kinds(holders)) == 1
 
 
 def _changed(
@@ -90,8 +95,6 @@ def _in_unit(variable: VariableRecord, units: str) -> VariableRecord:
 def in_one_spelling(holders: Sequence[Holder]) -> Sequence[Holder]:
     """The records without the differences that mean nothing."""
     kinds = _kinds(holders)
-    if len(kinds) == 1:
-        return holders
     if all(v.dtype == "|S1" and v.dims for v in kinds):
         # Writers size and name the last dimension of text for each file's longest string.
         widest = max(kinds, key=lambda v: v.shape[-1])

@@ -58,6 +58,14 @@ def _is_expendable(variables: Iterable[VariableRecord]) -> bool:
     return all(variable.role == "coordinate" and not variable.places for variable in variables)
 
 
+def _without_repeats(holders: Sequence[Holder]) -> Sequence[Holder]:
+    """One file can stand for all that repeat a variable without time, as they do their grid."""
+    first = holders[0][1]
+    if not first.digest or first.axes or first.time_axis is not None:
+        return holders
+    return holders[:1] if all(v is first or v == first for _, v in holders) else holders
+
+
 def _distinct(holders: Sequence[Holder]) -> list[Holder]:
     """One holder for each digest, with the commonest first."""
     by_digest: dict[str, Holder] = {}
@@ -93,7 +101,9 @@ class Merger:
     def merge(self, name: str, holders: Sequence[Holder]) -> Merged | None:
         """None for a variable that is left out, or that has only problems."""
         path = join_path(self.group, name)
-        holders = agreement.in_one_spelling(self._that_count(holders))
+        holders = self._that_count(_without_repeats(holders))
+        are_alike = agreement.are_alike(holders)
+        holders = holders if are_alike else agreement.in_one_spelling(holders)
         roles = {variable.role for _, variable in holders}
         role: Role = "mapping" if "mapping" in roles else min(roles)
         if role == "mapping":
@@ -102,7 +112,7 @@ class Merger:
             placed = _once(model) if model else self._along_time(name, holders, ())
             return self._merged(role, agreement.mapping_attributes(holders), placed)
         is_expendable = _is_expendable(variable for _, variable in holders)
-        holders, problems = agreement.of_one_kind(path, holders)
+        holders, problems = (holders, []) if are_alike else agreement.of_one_kind(path, holders)
         if problems and is_expendable:
             self._leave_out(name, [], f"{problems[0].file} has {problems[0].found}")
             return None

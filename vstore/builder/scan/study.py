@@ -1,6 +1,7 @@
 """What only a variable's values can tell: its fill value, its digest, and the values to keep."""
 
 import json
+import pickle
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,18 +40,27 @@ def study(
     source: Source, variable: FileVariable, chunks: Chunks | None, *, steps: int | None
 ) -> Findings:
     """`chunks` is None for a variable that is always copied, and `steps` for a static one."""
-    if steps is not None or chunks is None or chunks.table is None:
-        return _study(source, variable, chunks, steps)
-    # Every file repeats its grid, and bytes that were seen before need no decoding.
-    stored = chunks.stored_digest()
+    is_copied = chunks is None or bool(chunks.obstacle)
+    is_few = variable.nbytes <= (_MOST_READ_TO_KEEP if is_copied else _KEPT_BYTES)
+    whole = read_whole(source, variable) if is_few and (is_copied or steps is None) else None
+    # Every file repeats its grid, and bytes that were seen before need no second look.
+    stored = _stored_identity(chunks, whole) if steps is None else None
     if stored is None:
-        return _study(source, variable, chunks, steps)
-    key = stored, repr(variable), cf.declared_coding(variable), chunks.shape, chunks.codecs
+        return _study(source, variable, chunks, whole, steps)
+    key = stored, pickle.dumps(variable)
     if key not in _statics:
         if len(_statics) > _REMEMBERED_STATICS:
             _statics.clear()
-        _statics[key] = _study(source, variable, chunks, steps)
+        _statics[key] = _study(source, variable, chunks, whole, steps)
     return _statics[key]
+
+
+def _stored_identity(chunks: Chunks | None, whole: Array | None) -> object:
+    """Equal for equal values; None where that is not cheap to tell."""
+    if chunks is None:
+        return None if whole is None else xxhash.xxh3_128_digest(_comparable(whole))
+    digest = None if chunks.table is None else chunks.stored_digest()
+    return None if digest is None else (digest, chunks.shape, chunks.codecs)
 
 
 def _has_field_codec(chunks: Chunks) -> bool:
@@ -58,12 +68,12 @@ def _has_field_codec(chunks: Chunks) -> bool:
 
 
 def _study(
-    source: Source, variable: FileVariable, chunks: Chunks | None, steps: int | None
+    source: Source,
+    variable: FileVariable,
+    chunks: Chunks | None,
+    whole: Array | None,
+    steps: int | None,
 ) -> Findings:
-    is_copied = chunks is None or bool(chunks.obstacle)
-    is_few = variable.nbytes <= (_MOST_READ_TO_KEEP if is_copied else _KEPT_BYTES)
-    whole = read_whole(source, variable) if is_few and (is_copied or steps is None) else None
-
     def stored_slabs() -> Any:
         return slabs(source, variable) if whole is None else [whole]
 

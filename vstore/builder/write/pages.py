@@ -83,6 +83,14 @@ class PagePlan:
         """Fold the piece, and which of its steps a row takes, into its chunks' signatures."""
         entry = self.array.fit.entry
         chunk = entry.layout.time_chunk
+        if piece.count == 1 and not piece.spans:
+            # The same sum as below, at a fraction of the cost: most archives have one step a file.
+            row, at = divmod(piece.start, chunk)
+            mark = _content(piece) * (2 * (at * (chunk + 1) + at + 1) + 1)
+            lines = table[row - self.rows.start]
+            lines[..., 0] = NATIVE
+            lines[..., 1] += (mark + 2**63) % 2**64 - 2**63
+            return
         part = piece.part(self.steps.start, self.steps.stop)
         rows = np.arange(part.start // chunk, -(-part.stop // chunk))
         first = np.maximum(part.start - rows * chunk, 0)
