@@ -246,6 +246,32 @@ def weatherbench(source):
 
 
 @layout()
+def graphcast(source):
+    for run in RUNS:
+        variables = {
+            "time": number(LEADS, "time", units="hours"),
+            "datetime": Var(("batch", "time"), [np.add(run, LEADS)], {"units": SINCE}),
+            "v": fields(["batch", "time"], run, ("time", LEADS)),
+        }
+        write_run(source / f"{run}.nc", variables)
+    return {"v": places(RUNS, LEADS)}
+
+
+@layout(time="hdate")
+def ecmwf_hindcasts(source):
+    """`time` is the date of the model version, and no start."""
+    for lead in LEADS:
+        variables = {
+            "time": number(9000, units=SINCE, **START),
+            "hdate": number(RUNS, "hdate", units=SINCE),
+            "step": number(lead, units="hours", **LEAD),
+            "v": fields(["hdate"], ("hdate", RUNS), lead, attrs={"coordinates": "time step"}),
+        }
+        write_run(source / f"{lead}.nc", variables)
+    return {"v": places(RUNS, LEADS)}
+
+
+@layout()
 def national_water_model(source):
     for run, lead in product(RUNS, LEADS):
         variables = {
@@ -273,7 +299,7 @@ def grib_to_netcdf(source):
     return {"v": places(RUNS, LEADS, MEMBERS)}
 
 
-@layout(time_from_attr="SIMULATION_START_DATE")
+@layout()
 def wrf(source):
     for run in RUNS:
         texts = [f"2020-01-{1 + (run + n) // 24:02}_{(run + n) % 24:02}:00:00" for n in LEADS]
@@ -281,7 +307,8 @@ def wrf(source):
         variables = {
             "Times": Var(("Time", "DateStrLen"), np.array(texts, "S").view("S1").reshape(3, -1)),
             "XTIME": number(np.float32(LEADS) * 60, "Time", units=f"minutes since {start}"),
-            "v": fields(["Time"], run, ("Time", LEADS), attrs={"coordinates": "XTIME"}),
+            "XLAT": fields(["Time"], 0, ("Time", [0, 0, 0]), attrs={"units": "degree_north"}),
+            "v": fields(["Time"], run, ("Time", LEADS), attrs={"coordinates": "XLAT XTIME"}),
         }
         attrs = {"SIMULATION_START_DATE": start.replace(" ", "_")}
         write_run(source / f"{run}.nc", variables, attrs, unlimited="Time")
@@ -307,6 +334,8 @@ def test_every_field_lands_at_its_run_lead_and_member(name, source, store):
     dataset = assert_runs(store, held)
     assert (report.copied_bytes > 0) == (name == "grib_to_netcdf")
     assert any("taken for the start" in note for note in report.notes) == (name == "weatherbench")
+    if name == "wrf":
+        assert dataset.XLAT.dims == ("y", "x")
     if name == "met_office":
         assert (dataset.v.attrs["height"], dataset.rain.attrs["height"]) == (1.5, 0)
         assert dataset.forecast_period_bnds.dims == ("step", "bnds")
@@ -320,7 +349,7 @@ ALONG_THEIR_STARTS = {
 }
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize("name", [name for name in LAYOUTS if name != "graphcast"])
 def test_without_the_option_the_advice_is_to_give_it(name, source, store):
     writer, options = LAYOUTS[name]
     writer(source)
@@ -328,4 +357,4 @@ def test_without_the_option_the_advice_is_to_give_it(name, source, store):
     assert bool(report.problems) == (name not in ALONG_THEIR_STARTS)
     assert "--forecasts" in str(report)
     # Where only the user can tell that the files are runs, both ways out are named.
-    assert ("--on-overlap" in str(report)) == bool(options)
+    assert ("--on-overlap" in str(report)) == bool(options.keys() - {"time"})

@@ -21,6 +21,7 @@ from support.runs import (
 )
 
 import vstore
+from vstore.builder.workers import Workers
 
 
 @pytest.fixture(scope="module")
@@ -143,3 +144,31 @@ def test_grib_levels_arrive_in_files_of_their_own(grib, source, store):
     same(t.step, np.array([0, 6]) * HOUR)
     same(t.sel(isobaricInhPa=500)[0], field(0, np.array([0, 6])) + 500)
     same(t.sel(isobaricInhPa=850)[0], [field(0, 0) + 850, field(0, 0) * np.nan])
+
+
+def test_an_update_opens_no_file_for_side_variables(source, store, monkeypatch):
+    def add(run):
+        bounds = Var(("step", "nv"), run + np.array([[0, 6], [6, 12]]), {"units": SINCE})
+        extra = {
+            "valid_time": Var(("step",), bounds.values[:, 1], {"units": SINCE, "bounds": "ends"}),
+            "ends": bounds,
+            "expver": Var((), np.array(f"{run:04}", object)),
+        }
+        run_file(source / f"{run}.nc", run, (6, 12), extra=extra)
+
+    add(0)
+    add(6)
+    vstore.build(source, store, forecasts=True)
+    add(12)
+    jobs, map_files = [], Workers.map_files
+
+    def noting(workers, function, *arguments, **keywords):
+        jobs.append(function.__module__)
+        return map_files(workers, function, *arguments, **keywords)
+
+    monkeypatch.setattr(Workers, "map_files", noting)
+    assert vstore.build(source, store).scanned == 1
+    assert "vstore.builder.write.values" not in jobs
+    dataset = assert_runs(store, {"v": places([0, 6, 12], [6, 12])})
+    same(dataset.ends[..., 1], dataset.valid_time)
+    same(dataset.expver, ["0000", "0006", "0012"])

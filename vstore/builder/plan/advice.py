@@ -52,6 +52,8 @@ def _are_runs(file: FileRecord, owner: FileRecord, group: str) -> bool:
     is_marked = "GRIB_forecast" in _attributes(mine) | _attributes(theirs)
     if is_marked or _differing_attribute(mine, theirs, ["reference_time"]):
         return True
+    if _differing_attribute(file.groups[""].attrs, owner.groups[""].attrs, cf.START_ATTRIBUTES):
+        return True
     has_runs = any(_is(cf.START_NAMES, name, v) for name, v in variables.items())
     has_runs |= any(_is_lead(name, variable) for name, variable in variables.items())
     # In one file, runs can only differ from step to step.

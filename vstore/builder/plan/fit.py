@@ -159,7 +159,7 @@ def codes_alike(variable: VariableRecord, coding: Coding) -> bool:
 
 
 def _matches(piece: Piece, entry: ArrayEntry) -> bool:
-    return piece.layout is not None and piece.layout == entry.layout and codes_alike(piece.variable, entry.coding)
+    return piece.layout == entry.layout and codes_alike(piece.variable, entry.coding)
 
 
 def _holds(wide: np.dtype[np.generic], narrow: np.dtype[np.generic]) -> bool:

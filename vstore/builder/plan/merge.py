@@ -169,7 +169,10 @@ class Merger:
             if self._differs_only_by_field(name, holders):
                 self._leave_out(name, holders, "it differs from variable to variable")
                 return None
-            if placed := self._without_time(name, holders, role, choices):
+            # WRF repeats its grid at every lead.
+            is_grid = all(variable.places == "grid" for variable in kinds.values())
+            fewer = [()] if is_grid and fewest else []
+            if placed := self._without_time(name, holders, role, [*fewer, *choices]):
                 return placed
             if any(v.places or v.is_fixed or not file.times for file, v in holders):
                 return self._refuse_differences(name, holders, choices[-1])

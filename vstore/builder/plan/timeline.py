@@ -69,7 +69,9 @@ class Timeline:
 def _unpack_all(packed: Sequence[Ints]) -> Array:
     """The arrays one after the other, at a fraction of the cost of unpacking each."""
     counts = np.array([ints.shape[0] for ints in packed])
-    sums = np.frombuffer(b"".join(zstd_decode(ints.data) for ints in packed), "<i8").cumsum()
+    # Zstandard frames one after the other are one stream.
+    deltas = zstd_decode(b"".join(ints.data for ints in packed), out=8 * int(counts.sum()))
+    sums = np.frombuffer(deltas, "<i8").cumsum()
     # Each array's differences start from zero. Sums that overflow come right again here.
     before = np.concatenate([[0], sums[np.cumsum(counts)[:-1] - 1]])
     sums -= np.repeat(before, counts)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from vstore.builder.options import Options
 from vstore.builder.scan.axes import FoundAxis, as_json, axes_in_attributes, find_axes
-from vstore.builder.scan.runs import START_ATTRIBUTES, find_runs
+from vstore.builder.scan.runs import RUN_AXIS_ATTRIBUTES, find_runs
 from vstore.builder.scan.time_choice import time_candidates
 from vstore.builder.scan.times import FoundTime, find_times
 from vstore.builder.sources import cf
@@ -47,7 +47,7 @@ class Frame:
     def time_record(self, vacant: tuple[int, ...]) -> TimeRecord:
         time = self.time
         assert time is not None
-        attrs: Attrs = START_ATTRIBUTES if self.leads else {"standard_name": "time"}
+        attrs: Attrs = RUN_AXIS_ATTRIBUTES if self.leads else {"standard_name": "time"}
         if time.variable and time.variable.path in self.replaced:
             attrs = {k: v for k, v in time.variable.attrs.items() if k not in _OUTDATED}
         ticks = Ints.pack(time.ticks)

@@ -13,6 +13,7 @@ from vstore.schema import time_units
 from vstore.schema.catalog import VALID_TIME, Role
 from vstore.schema.records import UnfitFileError
 
+_LEAD_NAMES = (*cf.LEAD_NAMES, "time")
 _WAY_OUT = (
     "Name the start of the runs with --time, --time-from-name or --time-from-attr (time:units, if "
     "time counts from the start). Files that are no forecasts need a store without --forecasts; "
@@ -44,7 +45,11 @@ def is_dated(variable: FileVariable) -> bool:
 
 def _is_lead(variable: FileVariable) -> bool:
     is_duration = variable.is_number and cf.duration_unit(variable.text("units"))
-    return bool(is_duration) and cf.is_one_of(cf.LEAD_NAMES, variable.name, variable.attrs)
+    return bool(is_duration) and cf.is_one_of(_LEAD_NAMES, variable.name, variable.attrs)
+
+
+def _is_start(variable: FileVariable) -> bool:
+    return cf.is_one_of(cf.START_NAMES, variable.name, variable.attrs)
 
 
 def _is_called_time(variable: FileVariable) -> bool:
@@ -58,16 +63,18 @@ def _likeliest(candidates: Sequence[FileVariable], names: tuple[str, ...]) -> Fi
 
 
 def _timing(candidates: Sequence[FileVariable], options: Options) -> Timing:
-    lead = _likeliest([v for v in candidates if _is_lead(v)], cf.LEAD_NAMES)
+    lead = _likeliest([v for v in candidates if _is_lead(v)], _LEAD_NAMES)
     dated = [v for v in candidates if is_dated(v)]
     if options.time:
         start = next((v for v in candidates if options.time.strip("/") in (v.name, v.path)), None)
     else:
         start = _likeliest(dated, cf.START_NAMES)
-    dated = [v for v in dated if v is not start]
+    dated = [v for v in dated if v is not start and not _is_start(v)]
     valid = next((v for v in dated if v.name == VALID_TIME), None)
     times = [v for v in dated if v is not valid and _is_called_time(v)]
-    time = times[0] if times else dated[0] if len(dated) == 1 and not valid else None
+    if not (times or valid or (start and lead)) and len(dated) == 1:
+        times = dated
+    time = times[0] if times else None
     if start or not time or options.time:
         return Timing(start, lead, valid or time)
     if valid:
@@ -112,9 +119,8 @@ def timings(source: Source, group: str, roles: dict[str, Role], options: Options
         if len(value_dims(v)) <= 2
         and (is_dated(v) or _is_lead(v) or options.time.strip("/") in (v.name, v.path))
     ]
-    starts = [v for v in candidates if cf.is_one_of(cf.START_NAMES, v.name, v.attrs)]
-    times = [v for v in candidates if _is_called_time(v) and not any(v is s for s in starts)]
-    if max(len(starts), len(times), sum(map(_is_lead, candidates))) < 2:
+    times = [v for v in candidates if _is_called_time(v) and not _is_start(v)]
+    if max(sum(map(_is_start, candidates)), len(times), sum(map(_is_lead, candidates))) < 2:
         return [_timing(candidates, options)]
     paths = {candidate.path for candidate in candidates}
     fields = [v for v in members if roles[v.path] == "data" and v.path not in paths]

@@ -25,7 +25,7 @@ from vstore.schema.records import DURATION, AxisRecord, UnfitFileError
 from vstore.schema.time_units import MICROSECOND
 from vstore.schema.values import Array
 
-START_ATTRIBUTES = {"standard_name": cf.START_NAMES[0], "long_name": "start of the forecast run"}
+RUN_AXIS_ATTRIBUTES = {"standard_name": cf.START_NAMES[0], "long_name": "start of the forecast run"}
 
 _LEAD_ATTRIBUTES = as_json(
     {"standard_name": cf.LEAD_NAMES[0], "long_name": "time since the start of the run"}
@@ -97,12 +97,16 @@ def _starts(
 ) -> _Microseconds | None:
     """The starts, where they are given and need not be worked out."""
     valid = timing.valid
+    texts = (source.groups[""].get(name) for name in cf.START_ATTRIBUTES)
+    declared = next((text for text in texts if isinstance(text, str)), None)
     if options.time_from_name or options.time_from_attr:
         instant = instant_from_outside(source, path, calendar, options) // MICROSECOND
     elif timing.start:
         return _read(source, timing.start, as_dates=True)
     elif valid and (reference := _wgrib2_reference(valid)) is not None:
         instant = as_instants(reference, valid)[0]
+    elif declared and not (valid and timing.lead):
+        instant = dates.parse_date(declared, calendar) // MICROSECOND
     else:
         return None
     return _Microseconds((), np.ma.asarray(instant))
@@ -194,7 +198,7 @@ def _arranged(
     variables = timing.variables
     own = {variable.path for variable in variables}
     used = {dim for path, v in source.variables.items() if path not in own for dim in v.dims}
-    for dim, size in zip(starts.dims, starts.values.shape, strict=True):
+    for size, dim in sorted(zip(starts.values.shape, starts.dims, strict=True), reverse=True):
         if size > 1 or dim not in used or len(starts.dims) > 1:
             starts = starts.without(dim)
     for dim, size in zip(leads.dims, leads.values.shape, strict=True):

@@ -30,6 +30,8 @@ LEAD_NAMES = (
 )
 MEMBER_NAMES = ("realization", "number", "member", "ensemble_member", "ensemble", "ens")
 """For each part of a forecast: its standard name, then the names that producers give it."""
+START_ATTRIBUTES = ("forecast_reference_time", "SIMULATION_START_DATE")
+"""The global attributes that can only be the start of a run. The second is WRF's."""
 MEMBER_ATTRIBUTES = (
     *("variant_label", "member_id", "driving_model_ensemble_member", "realization_index"),
     *MEMBER_NAMES,

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
-from msgspec.structs import replace
 
 from vstore.builder.plan.fit import NO_TIME, keeps_stored_values
 from vstore.builder.plan.pieces import Piece
@@ -15,22 +14,10 @@ from vstore.builder.sources.opening import open_scanned
 from vstore.builder.sources.source import SLAB_BYTES, Source
 from vstore.schema.catalog import ArrayEntry
 from vstore.schema.layout import Coding, axis_order
-from vstore.schema.records import FileRecord, VariableRecord
+from vstore.schema.records import VariableRecord
 from vstore.schema.time_units import MICROSECOND, decode_numbers
 from vstore.schema.values import Array, boxes
 from vstore.storage.location import Location
-
-
-@dataclass(frozen=True)
-class Held:
-    """A variable and its file, without the parts of their records that a job does not need."""
-
-    file: FileRecord
-    variable: VariableRecord
-
-    @classmethod
-    def of(cls, file: FileRecord, variable: VariableRecord) -> "Held":
-        return cls(replace(file, times={}, groups={}), replace(variable, table=None))
 
 
 @contextmanager
