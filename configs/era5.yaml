@@ -11,3 +11,6 @@ misfits: segment
 
 # To take only some variables:
 # variables: [t2m, tp]
+
+# Invariant fields come with one step, whose date means nothing:
+# static: [z, lsm]

@@ -157,6 +157,8 @@ class FileRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     """Of a file without time: what is wrong with it, unless it holds fixed fields for others."""
     assumption: str = ""
     """What the scanner took for granted, as a note for the report."""
+    former_content: int = 0
+    """Its `content` from when the same bytes were identified in another way, as by their ETag."""
 
     @property
     def path(self) -> str:
@@ -171,6 +173,8 @@ class FileRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     @property
     def content(self) -> int:
         """Changes when the values may have changed, but not when a file is touched or moved."""
+        if self.former_content:
+            return self.former_content
         file = self.fingerprint
         digest = self.member.digest if self.member else file.digest
         # Without a digest the ETag identifies a file, but only among the versions of one key.

@@ -71,6 +71,27 @@ def test_bounds_of_the_grid_may_be_renamed_or_lacking(source, store):
     same(bounds, ends)
 
 
+def test_bounds_and_their_dimension_never_stop_a_build(source, store):
+    def make(n):
+        x = Var(("x",), axes([])["x"].values, {"bounds": "x_bnds"})
+        ends = Var(("x", "nv"), noise(n, (5, 2)), {"units": "degrees_east"})
+        return {"x": x, "x_bnds": ends, "nv": Var(("nv",), np.arange(2) + n)}
+
+    pair(source, make)
+    assert "Left out: nv" in str(vstore.build(source, store))
+    assert assert_exact(store, source, skip=["nv"]).x_bnds.dims == ("time", "x", "nv")
+
+
+def test_a_large_side_coordinate_is_not_copied_for_every_step(source, store):
+    for n in range(2):
+        extra = {"area": Var(("cell",), noise(n, 100_000))}
+        cube(
+            source / f"{n}.nc", np.arange(100) + 100 * n, attrs={"coordinates": "area"}, extra=extra
+        )
+    assert "Left out: area" in str(vstore.build(source, store))
+    assert "area" not in vstore.open_dataset(store).variables
+
+
 def test_each_variable_keeps_its_own_height_but_cannot_change_it(source, store):
     def file(name, hour, height):
         field = Var(CUBE, noise(name, (1, 4, 5)), {"coordinates": "height"})

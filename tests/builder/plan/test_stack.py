@@ -55,6 +55,29 @@ def test_a_dimension_whose_files_interleave(chunk, source, store):
     same(assert_stacked(store, files, "plev", lambda f: f.plev).plev, [1000, 850, 700, 500])
 
 
+def test_bands_that_are_no_dimension_coordinate(source, store):
+    files = []
+    for band in (7, 8):
+        extra = {"band_id": Var(("band",), [band]), "wavelength": Var(("band",), [band / 2])}
+        attrs = {"coordinates": "band_id wavelength"}
+        files.append(cube(source / f"{band}.nc", [0], attrs=attrs, extra=extra))
+    assert "--stack band_id" in str(vstore.build(source, store, dry_run=True))
+    vstore.build(source, store, stack="band_id")
+    dataset = assert_stacked(store, files, "band_id", lambda file: file.band_id.item())
+    same(dataset.wavelength, [3.5, 4])
+
+
+def test_a_control_run_beside_its_perturbed_members(source, store):
+    files = []
+    for n, members in enumerate([[0], [1, 2]]):
+        v = Var(("time", "number", "y", "x"), noise(n, (1, len(members), 4, 5)))
+        extra = {"v": v, "number": Var(("number",), members)}
+        files.append(cube(source / f"{n}.nc", [0], extra=extra))
+    assert "--stack number" in str(vstore.build(source, store, dry_run=True))
+    vstore.build(source, store, stack="number")
+    assert_stacked(store, files, "number", lambda file: file.number)
+
+
 def test_a_cmip_ensemble_names_its_members_in_an_attribute(source, store):
     def member_file(label, hours):
         extra = {

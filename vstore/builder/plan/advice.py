@@ -1,8 +1,11 @@
 """Why files do not join, and the way out. The advice must not lose a lead, member or level."""
 
 import json
+import math
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+
+from msgspec.structs import replace
 
 from vstore.builder.plan.agreement import GRIDS_DIFFER
 from vstore.builder.sources import cf
@@ -66,10 +69,10 @@ def _are_runs(file: FileRecord, owner: FileRecord, group: str) -> bool:
 def _telling_name(file: FileRecord, owner: FileRecord, group: str) -> str | None:
     """The coordinate or global attribute by which the files differ."""
     for name, variable in _differing(file, owner, group).items():
-        is_scalar = len(variable.dims) <= (1 if variable.dtype == "|S1" else 0)
+        is_scalar = math.prod(variable.shape[: -1 if variable.dtype == "|S1" else None]) == 1
         is_label = (is_scalar and variable.role == "coordinate") or variable.places == "levels"
         is_label |= _is(cf.MEMBER_NAMES, name, variable)
-        if variable.digest and is_label and not variable.follows_time:
+        if variable.digest and is_label and not variable.follows_time and variable.places != "grid":
             return name
     return _differing_attribute(file.groups[""].attrs, owner.groups[""].attrs, _TELLING_ATTRIBUTES)
 
@@ -88,6 +91,37 @@ def diagnose_overlap(file: FileRecord, owner: FileRecord, group: str) -> tuple[s
     is_staggered = mine[0] != theirs[0] and min(len(mine), len(theirs)) > 1
     unless = _UNLESS_RUNS if is_staggered and not file.forecasts else ""
     return "Files repeat time steps that other files hold", _CHOOSE + unless
+
+
+def lacks_time(file: FileRecord, variable: VariableRecord) -> Problem:
+    if file.no_time:
+        return replace(file.no_time, file=file.path)
+    return Problem(
+        cause="Files differ in whether a variable has time",
+        file=file.path,
+        variable=variable.source,
+        found="no time, which other files give it",
+        way_out="Name it in --static too, or leave the files out with --exclude.",
+    )
+
+
+def reworded(problem: Problem, name: str, file: FileRecord, variable: VariableRecord) -> Problem:
+    """Not every difference is another grid, and some have a better way out than leaving it."""
+    if variable.role == "data" and file.no_time and not variable.is_fixed:
+        return replace(file.no_time, file=file.path)
+    if variable.is_fixed:
+        way_out = "Take the variable out of --static, or leave the files out with --exclude."
+        return replace(problem, cause="Fixed fields differ", way_out=way_out)
+    if variable.role == "data":
+        return replace(problem, cause="Fixed fields differ")
+    if variable.places == "levels" or (variable.places == "level" and not variable.dims):
+        return with_stack_advice(problem, name)
+    return problem
+
+
+def with_stack_advice(problem: Problem, name: str) -> Problem:
+    way_out = f"Join the files along it with --stack {name}, or leave them out with --exclude."
+    return replace(problem, cause=f"{GRIDS_DIFFER} in {name}", way_out=way_out)
 
 
 def _is_lead(name: str, variable: VariableRecord) -> bool:

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from vstore.builder.plan import agreement
+from vstore.builder.plan import advice, agreement
 from vstore.builder.plan.agreement import GRIDS_DIFFER, merged_attributes
 from vstore.builder.plan.axes import Axes
 from vstore.builder.plan.overlaps import Overlaps
@@ -18,8 +18,11 @@ from vstore.builder.scan import rows
 from vstore.builder.sources import cf
 from vstore.errors import Problem
 from vstore.schema.catalog import ArrayEntry, Presence, Role
-from vstore.schema.records import FileRecord, VariableRecord
+from vstore.schema.records import VariableRecord
 from vstore.schema.values import Attrs, join_path, plain_attribute
+
+_FEW_BYTES = 1 << 10
+_MOST_REPEATED_BYTES = 1 << 26
 
 
 class Comparer(Protocol):
@@ -116,7 +119,9 @@ class Merger:
         if problems and is_expendable:
             self._leave_out(name, [], f"{problems[0].file} has {problems[0].found}")
             return None
-        self._report(problems)
+        for problem in problems:
+            is_joinable = holders[0][1].places == "levels" and problem.cause == GRIDS_DIFFER
+            self.report(advice.with_stack_advice(problem, name) if is_joinable else problem)
         placed = self._place(name, holders, role)
         attrs = merged_attributes(variable.attrs for _, variable in holders)
         if not attrs.keys().isdisjoint(cf.RANGE_ATTRIBUTES):
@@ -145,7 +150,7 @@ class Merger:
         along_time = next((holder for holder in timed if not holder[1].digest), None)
         for file, variable in holders if along_time else ():
             if not file.times and variable.role == "data":
-                self.report(_lacks_time(file, variable))
+                self.report(advice.lacks_time(file, variable))
         is_needed = not along_time and any(v.role == "data" or v.places for _, v in holders)
         return holders if is_needed else timed
 
@@ -176,11 +181,20 @@ class Merger:
                 return placed
             if any(v.places or v.is_fixed or not file.times for file, v in holders):
                 return self._refuse_differences(name, holders, choices[-1])
+            if _is_expendable(kinds.values()) and not self._can_gain_time(name, holders[0][1]):
+                self._leave_out(name, [], "it differs between files")
+                return None
         if len(choices) > 1:
             placed = Placer(self.axes, fewest, self.timeline).place(holders, last_wins=False)
             if self.comparer.agree(placed.clashes):
                 return placed
         return self._along_time(name, holders, choices[-1])
+
+    def _can_gain_time(self, name: str, variable: VariableRecord) -> bool:
+        """A side coordinate would be copied for every step, and a dimension's would cease to be."""
+        copied = variable.step_bytes * len(self.timeline.axis) if variable.is_small else 0
+        is_cheap = variable.step_bytes <= _FEW_BYTES or copied <= _MOST_REPEATED_BYTES
+        return is_cheap and name not in variable.dims
 
     def _with_usual_axes(self, name: str, holders: Sequence[Holder], role: Role) -> Placed | None:
         def describe(variable: VariableRecord) -> str:
@@ -271,7 +285,7 @@ class Merger:
                 expected = "the same at each step" if model is file else f"those of {model.path}"
                 path = join_path(self.group, name)
                 problem = agreement.problem(GRIDS_DIFFER, file.path, path, difference, expected)
-                self.report(_reworded(problem, name, file, variable))
+                self.report(advice.reworded(problem, name, file, variable))
 
     def _along_time(
         self, name: str, holders: Sequence[Holder], dims: tuple[str, ...]
@@ -337,33 +351,6 @@ def _fields_at(holder: Holder, group: str, name: str) -> list[str]:
     fields = {own: variable for own, variable in variables.items() if variable.role == "data"}
     naming = [own for own, v in fields.items() if name in cf.coordinates_in(v.attrs)]
     return naming or list(fields)
-
-
-def _lacks_time(file: FileRecord, variable: VariableRecord) -> Problem:
-    if file.no_time:
-        return replace(file.no_time, file=file.path)
-    return Problem(
-        cause="Files differ in whether a variable has time",
-        file=file.path,
-        variable=variable.source,
-        found="no time, which other files give it",
-        way_out="Name it in --static too, or leave the files out with --exclude.",
-    )
-
-
-def _reworded(problem: Problem, name: str, file: FileRecord, variable: VariableRecord) -> Problem:
-    """Not every difference is another grid, and some have a better way out than leaving it."""
-    if variable.role == "data" and file.no_time and not variable.is_fixed:
-        return replace(file.no_time, file=file.path)
-    if variable.is_fixed:
-        way_out = "Take the variable out of --static, or leave the files out with --exclude."
-        return replace(problem, cause="Fixed fields differ", way_out=way_out)
-    if variable.role == "data":
-        return replace(problem, cause="Fixed fields differ")
-    if variable.places == "levels" or (variable.places == "level" and not variable.dims):
-        way_out = f"Join the files along it with --stack {name}, or leave them out with --exclude."
-        return replace(problem, cause=f"{GRIDS_DIFFER} in {name}", way_out=way_out)
-    return problem
 
 
 def _with_tiny_steps_joined(pieces: list[Piece]) -> list[Piece]:

@@ -177,6 +177,9 @@ class _Scanner:
         self._time_axes = {v.path: self._time_axis(v) for v in self._variables}
         self._data = [v for v in self._variables if roles[v.path] == "data"]
         self._data_dims = {dim for variable in self._data for dim in variable.dims}
+        # The dimensions that only count the ends or corners of cells.
+        self._ends = {d for path in self._all_bounds for d in source.variables[path].dims[-1:]}
+        self._ends -= self._data_dims
         self._data_has_time = any(
             self._time_axes[v.path] is not None or self._has_leads(v) for v in self._data
         )
@@ -325,6 +328,8 @@ class _Scanner:
         if role == "coordinate" and not (follows_time or is_displaced):
             places = cf.placing(variable, variable.name in dims)
         is_grid = places in ("grid", "levels") or role == "mapping"
+        if variable.path in self._all_bounds or variable.name in self._ends:
+            places = ""
         units = variable.text("units") or self._duration_units.get(variable.path, "")
         record = VariableRecord(
             source=variable.path,
