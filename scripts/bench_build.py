@@ -85,8 +85,8 @@ def sampled_values(source: Path, store: Path) -> bytes:
 
 
 def timed_build(way: str, source: Path, store: Path) -> float:
-    # Each time, because a system may drop idle pages from its cache within a minute.
-    for path in source.rglob("*.nc"):
+    # Each time and twice, because a system may drop idle pages from its cache within a minute.
+    for path in 2 * sorted(source.rglob("*.nc")):
         with path.open("rb", buffering=0) as file:
             while file.read(1 << 16):
                 pass

@@ -116,6 +116,14 @@ def test_a_dataset_with_two_names(link, decoded, tmp_path):
             assert {variable.attrs["n11"] for variable in source.variables.values()} == {value}
 
 
+def test_a_dataset_that_was_opened_to_tell_the_format(decoded, tmp_path):
+    for value in (1, 2):
+        with h5py.File(tmp_path / "a.h5", "w") as file:
+            file.create_dataset("what", data=noise(0, 5)).attrs["n"] = value
+        with opened(tmp_path / "a.h5") as source:
+            assert source.variables["what"].attrs["n"] == value
+
+
 def test_an_archive_in_which_every_other_file_differs(source, store):
     for number, changes in enumerate(JOINABLE.values()):
         sibling(source / f"{number:02}a.nc", 4 * number)

@@ -8,6 +8,7 @@ import math
 import posixpath
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import h5py
@@ -110,8 +111,8 @@ class _ChunkIndex:
         elif storage.span:
             entries.append(((0,) * len(self.shape), 0, *storage.span))
         rank = len(self.shape)
-        lines = np.array([(*corner, *rest) for corner, *rest in entries], np.int64)
-        lines = lines.reshape(-1, rank + 3)
+        numbers = chain.from_iterable(entry[0] + entry[1:] for entry in entries)
+        lines = np.fromiter(numbers, np.int64).reshape(-1, rank + 3)
         lines = lines[(lines[:, :rank] < variable.shape).all(axis=1)]
         self.corners = lines[:, :rank]
         self.masks, self.offsets, self.sizes = lines[:, rank:].T
