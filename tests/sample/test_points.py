@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from support.marked import GLOBE, hours_of, marked, stamps, store_of
 from support.oracle import same
+from support.processes import cli
 
 import vstore
 from vstore.read.geography import Grid
@@ -73,6 +74,14 @@ def test_chosen_steps_and_channels_in_a_box_across_the_seam(globe):
     assert cloud.rows([], cloud.channels, "any").data.shape == (0, 3)
     with pytest.raises(vstore.UsageError, match="is left after region"):
         PointCloud(group, ["a"], [], spans, box=((50, 70), (0, 50)))
+
+
+def test_points_are_normalised_by_level(globe):
+    cli("stats", globe)
+    reader = vstore.Reader(globe, "t", normalize=True)
+    data = reader.points(drop_missing="none").data
+    assert_allclose([np.nanmean(data, 0), np.nanstd(data, 0)], [[0, 0], [1, 1]], atol=1e-3)
+    same(reader.points(region={"level": slice(1, 2)}, drop_missing="none").data, data[:, 1:])
 
 
 def test_a_series_is_repeated_and_levels_are_cut(globe):

@@ -147,7 +147,10 @@ class GroupReader:
         for name in chosen:
             if name not in available:
                 kind = "static variable" if static else "variable along time"
-                raise UsageError(unknown_name(kind, name, available))
+                hint = ""
+                if name in self.variables:
+                    hint = f" {name} lies along time." if static else f" {name} is static."
+                raise UsageError(unknown_name(kind, name, available) + hint)
         if not chosen and not static:
             raise UsageError(f"Name the variables to read. Available: {', '.join(available)}.")
         return chosen

@@ -14,6 +14,7 @@ from vstore.sample.regions import spans_of
 from vstore.sample.schedule import Gaps
 from vstore.sample.stamps import stamps_of_any
 from vstore.sample.stream_source import Names, Period, StreamSource
+from vstore.sample.windows.labelled import time_dim
 from vstore.sample.windows.sliding import Windows, make_windows
 from vstore.sample.windows.window import Contents, Window
 from vstore.schema.dates import Duration, Instant
@@ -368,13 +369,13 @@ class Reader(StreamSource):
             f"<vstore Reader {group.snapshot.address.store} at {self.snapshot_id}>",
             f"  {_describe(group.axis)}",
         ]
+        contents, time = self._contents(None), time_dim(group)
         for name in self._names:
-            variable = group.variables[name]
-            sizes = "".join(
-                f", {d}={n}" for d, n in zip(variable.dims, variable.shape, strict=True)
-            )
-            units = "normalised" if name in self._scalings else variable.attrs.get("units", "")
-            lines.append(f"  {name}(time{sizes}) {group.served_dtype(name)} {units}".rstrip())
+            sizes = "".join(f", {dim}={size}" for dim, size in contents.sizes(name).items())
+            dtype = contents.dtype(name)
+            units = group.variables[name].attrs.get("units", "") if dtype.kind in "iuf" else ""
+            units = "normalised" if name in self._scalings else units
+            lines.append(f"  {name}({time}{sizes}) {dtype} {units}".rstrip())
             if (own := stamps_of_any(group, [name])).steps is not None:
                 lines.append(f"      only {_describe(own.axis)}")
         return printable(*lines)

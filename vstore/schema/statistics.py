@@ -13,13 +13,15 @@ COUNT, MEAN, SQUARES, LEAST, GREATEST = range(5)
 """The last axis of an array of moments. `SQUARES` sums squared distances from the mean."""
 
 _TILES_A_SIDE = 20
+_CELLS_AT_ONCE = 1 << 17
+"""Float64 copies of a whole large field would be slow, and several times its size."""
 # The first summaries knew levels by these marks alone.
 _FIRST_LEVEL_NAMES = {"level", "lev", "plev", "depth", "height", "pressure_level", "isobaricinhpa"}
 _FIRST_PRESSURE_UNITS = {"Pa", "hPa", "mbar", "millibar", "millibars"}
 
 
 class BlockStats(Struct, frozen=True):
-    """For some steps from one origin: moments by step and level, and coarse tiles by step."""
+    """For some steps of the same source data: moments by step and level, and coarse tiles by step."""
 
     moments: Floats
     missing: Floats | None = None
@@ -59,8 +61,8 @@ def _first_levels(catalog: Catalog, group: str, variable: Variable) -> tuple[str
 def filed_blocks(catalog: Catalog, group: str, variable: Variable) -> Array:
     """Lines of start, count and the key of those steps in `StatsIndex.blocks`.
 
-    The key is the origin. Where the first summaries took other dimensions for the levels, it has
-    the levels mixed in, so that those summaries are not found.
+    The key is the signature of their source data. Where the first summaries took other dimensions
+    for the levels, it has the levels mixed in, so that those summaries are not found.
     """
     assert variable.origins is not None
     lines, levels = variable.origins.unpack(), dimensions_of(catalog, group, variable).levels
@@ -89,6 +91,9 @@ def tiles_of(values: Array, rank: int) -> tuple[Array, Array]:
 
 def moments_of(values: Array) -> Array:
     """From (..., cell) to (..., moment), in float64."""
+    if values.shape[-1] > _CELLS_AT_ONCE:
+        cuts = range(_CELLS_AT_ONCE, values.shape[-1], _CELLS_AT_ONCE)
+        return joined(np.stack([moments_of(part) for part in np.split(values, cuts, axis=-1)]))
     valid = np.isfinite(values)
     count = valid.sum(axis=-1)
     blanked = np.where(valid, values, np.nan).astype("f8", copy=False)

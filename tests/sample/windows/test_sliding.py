@@ -85,11 +85,14 @@ def test_the_readers_repr_shows_who_has_fewer_stamps(mixed):
     assert "only 2010-01-01T00:00 to 2010-01-02T23:00, 40 steps (1h), 1 gap" in text
 
 
-@pytest.mark.parametrize("part", [slice(3, 12), slice(None, None, -7), slice(-2, 99), slice(0)])
+@pytest.mark.parametrize(
+    "part", [slice(3, 12), slice(None, None, -7), slice(-2, 99), slice(0), slice(2, 99, 10**30)]
+)
 def test_slices_are_windows(part, mixed):
     windows = vstore.Reader(mixed, ["full", "holed"]).windows("3h", "1h")
     expected, taken = listed(windows)[part], pickle.loads(pickle.dumps(windows[part]))
     assert isinstance(taken, vstore.Windows)
+    assert len(pickle.dumps(taken)) < 2000
     assert listed(taken) == expected
     assert listed(taken[1::2]) == expected[1::2]
     assert sorted(listed(taken.shuffled(seed=1))) == sorted(expected)

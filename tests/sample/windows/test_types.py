@@ -106,6 +106,20 @@ def test_values_and_dtype(name, read, files):
     assert window[name].dtype == dataset[name].dtype
 
 
+def test_sizes_and_types_are_told_before_reading(whole):
+    reader = vstore.Reader(whole, NAMES)
+    windows = reader.windows(2)
+    assert windows.nbytes == sum(values.nbytes for window in windows for values in window.values())
+    for line in (
+        "date(time, lat=5, lon=8) datetime64",
+        "flag(time, lat=5, lon=8) bool",
+        "bytes(time)",
+    ):
+        assert line in repr(reader)
+    with pytest.raises(vstore.UsageError, match="land is static"):
+        vstore.Reader(whole, "land")
+
+
 def test_static_variables(whole, files):
     reader = vstore.Reader(whole)
     for name in ("land", "founded", "zone"):

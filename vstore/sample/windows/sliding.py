@@ -14,7 +14,7 @@ from vstore.sample.stamps import Stamps, stamps_at, stamps_of_all, stamps_of_any
 from vstore.sample.windows.window import Contents, Window
 from vstore.schema import dates
 from vstore.schema.coverage import held_steps, whole_steps
-from vstore.schema.values import Array, Ints, signature
+from vstore.schema.values import Array
 
 
 def _stamps_of(contents: Contents, gaps: Gaps) -> Stamps:
@@ -31,6 +31,10 @@ def _stamps_of(contents: Contents, gaps: Gaps) -> Stamps:
     if cadences <= {anywhere.axis.describe_cadence()} and anywhere.axis.is_regular:
         return anywhere
     return stamps_at(group, np.all(held, axis=0))
+
+
+def _indices(chosen: range) -> Array:
+    return np.arange(chosen.start, chosen.stop, chosen.step, np.int64)
 
 
 def make_windows(
@@ -65,7 +69,8 @@ class Windows(Items[Window]):
     (229, 23, (12, 220, 180))
     """
 
-    def __init__(self, contents: Contents, schedule: Schedule, chosen: Ints | None = None) -> None:
+    def __init__(self, contents: Contents, schedule: Schedule, chosen: range | None = None) -> None:
+        # A slice is kept as the range of the schedule's windows that it takes, which pickles small.
         self._contents, self._schedule, self._chosen = contents, schedule, chosen
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -77,14 +82,15 @@ class Windows(Items[Window]):
 
     @cached_property
     def _begins(self) -> Array:
-        if self._chosen is not None:
-            return self._chosen.unpack()
-        begins = self._schedule.begins(self._stamps.axis)
-        return self._without_lacking_fields(begins) if self._schedule.gaps == "skip" else begins
+        begins, chosen = self._scheduled(self._schedule), self._chosen
+        return begins if chosen is None else begins[_indices(chosen)]
 
-    def _without_lacking_fields(self, begins: Array) -> Array:
-        """Leave out the windows in which a stamp lacks a variable, or one of its fields."""
+    def _scheduled(self, schedule: Schedule) -> Array:
+        """Where its windows begin, but for those that are skipped for a lacking field."""
         group, stamps = self._contents.group, self._stamps
+        begins = schedule.begins(stamps.axis)
+        if schedule.gaps != "skip":
+            return begins
         is_whole = np.ones(len(group.axis), bool)
         for name in self._contents.names:
             is_whole &= whole_steps(group.variables[name], len(is_whole), self._contents.spans)
@@ -92,7 +98,7 @@ class Windows(Items[Window]):
         if not lacks.any():
             return begins
         lacking_before = np.concatenate([[0], np.cumsum(lacks)])
-        first, stop = map(stamps.axis.stamps_before, self._schedule.positions(stamps.axis, begins))
+        first, stop = map(stamps.axis.stamps_before, schedule.positions(stamps.axis, begins))
         whole: Array = begins[lacking_before[first] == lacking_before[stop]]
         return whole
 
@@ -107,7 +113,8 @@ class Windows(Items[Window]):
 
     def __getitem__(self, index: int | slice) -> "Window | Windows":
         if isinstance(index, slice):
-            return Windows(self._contents, self._schedule, Ints.pack(self._begins[index]))
+            chosen = range(len(self)) if self._chosen is None else self._chosen
+            return Windows(self._contents, self._schedule, chosen[index])
         return self.get(index)
 
     def _positions(self, which: slice | list[int]) -> tuple[Array, Array]:
@@ -216,9 +223,9 @@ class Windows(Items[Window]):
 
     def _identity(self) -> object:
         contents, group = self._contents, self._contents.group
-        chosen = None if self._chosen is None else signature(self._chosen)
         store = group.snapshot.address.snapshot_id, group.group
-        return store, tuple(contents.names), sorted(contents.spans.items()), self._schedule, chosen
+        spans = sorted(contents.spans.items())
+        return store, tuple(contents.names), spans, self._schedule, self._chosen
 
     def split(self, *boundaries: dates.Instant) -> list["Windows"]:
         """Periods that share no step. Each has those of these windows that lie wholly within it.
@@ -239,13 +246,18 @@ class Windows(Items[Window]):
         >>> [len(part) for part in windows.split("2010-01-07", "2010-01-09")]
         [23, 7, 7]
         """
-        axis, parts = self._stamps.axis, []
-        for schedule in self._schedule.split(axis, boundaries):
-            chosen = None
-            if self._chosen is not None:
-                chosen = Ints.pack(self._begins[np.isin(self._begins, schedule.begins(axis))])
-            parts.append(Windows(self._contents, schedule, chosen))
-        return parts
+        schedules = self._schedule.split(self._stamps.axis, boundaries)
+        return [Windows(self._contents, part, self._chosen_within(part)) for part in schedules]
+
+    def _chosen_within(self, part: Schedule) -> range | None:
+        if self._chosen is None:
+            return None
+        begins = self._scheduled(part)
+        shared = self._begins[np.isin(self._begins, begins)]
+        if not len(shared):
+            return range(0)
+        first, step = int(np.searchsorted(begins, shared[0])), self._chosen.step
+        return range(first, first + len(shared) * step, step)
 
     def __repr__(self) -> str:
         axis, schedule = self._stamps.axis, self._schedule

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -48,13 +49,20 @@ class Contents:
                 found[name] = dtype
         return found
 
+    def dtype(self, name: str) -> np.dtype[Any]:
+        return self._decoded[name] if name in self._decoded else self._number_dtype(name)
+
+    def sizes(self, name: str) -> dict[str, int]:
+        """Of one step. Text has lost the dimension of its characters."""
+        dims = self.group.variables[name].dims
+        if name in self._decoded:
+            kept = labelled.dataset_of(self.group, name).variables[name].dims
+            dims = tuple(dim for dim in dims if dim in kept)
+        return {dim: self.spans[dim][1] - self.spans[dim][0] for dim in dims}
+
     @cached_property
     def step_bytes(self) -> int:
-        return sum(
-            int(np.prod(self.group.shape(name, self.spans)))
-            * self._decoded.get(name, self._number_dtype(name)).itemsize
-            for name in self.names
-        )
+        return sum(prod(self.sizes(n).values()) * self.dtype(n).itemsize for n in self.names)
 
     def plan(self, steps: Array, ticks: Array | None) -> "Plan[Window]":
         """For steps of the store, with -1 for one that is lacking."""
