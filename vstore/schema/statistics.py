@@ -21,7 +21,7 @@ _FIRST_PRESSURE_UNITS = {"Pa", "hPa", "mbar", "millibar", "millibars"}
 
 
 class BlockStats(Struct, frozen=True):
-    """For some steps of the same source data: moments by step and level, and coarse tiles by step."""
+    """For steps of the same source data: moments by step and level, and coarse tiles by step."""
 
     moments: Floats
     missing: Floats | None = None
