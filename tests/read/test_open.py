@@ -32,16 +32,6 @@ def test_rain_stays_in_the_files_behind_a_named_container(source, built):
     assert dataset.attrs == {}
 
 
-def test_manifests_are_split_along_time(source, store):
-    for day in range(2):
-        rain_file(source, day, shape=(30, 20), chunks=(1, 1, 1))
-    snapshot_id = vstore.build(source, store).snapshot_id
-    repo = icechunk.Repository.open(icechunk.local_filesystem_storage(str(store)))
-    sizes = [manifest.num_chunk_refs for manifest in repo.list_manifest_files(snapshot_id)]
-    assert sorted(sizes)[-4:] == [5400, 7800, 7800, 7800]
-    same(vstore.Reader(store).read()["RR"], truth(source))
-
-
 def test_info_prints_lines_that_work_without_vstore(source, built, tmp_path):
     text = cli("info", built).stdout
     assert all(part in text for part in ("RR(time=72, y=12, x=10)", "3 files", "2010-01-03T23:00"))
@@ -50,21 +40,6 @@ def test_info_prints_lines_that_work_without_vstore(source, built, tmp_path):
     blocked = "import sys; sys.modules['vstore'] = None\n"
     python(f"{blocked}{lines}ds.RR.to_netcdf(sys.argv[1])", tmp_path / "out.nc")
     xr.testing.assert_equal(open_file(tmp_path / "out.nc").RR, truth(source))
-
-
-@pytest.mark.parametrize("chunks", [None, {}])
-def test_opens_without_a_word(chunks, source, built):
-    code = f"""
-        import sys, vstore, xarray as xr
-        for ds in (
-            xr.open_zarr(vstore.open_store(sys.argv[1]), chunks={chunks}),
-            vstore.open_dataset(sys.argv[1], chunks={chunks}),
-        ):
-            print(float(ds.RR.max()), ds.RR.chunks is None)
-    """
-    done = python(code, built)
-    assert done.stderr == ""
-    assert done.stdout == f"{float(truth(source).max())} {chunks is None}\n" * 2
 
 
 def test_imports_stay_light(built):

@@ -20,6 +20,16 @@ from vstore.read import decode
 LARGE = (260, 280)
 
 
+@pytest.fixture(scope="module")
+def unchanged(tmp_path_factory):
+    """`source` and `built`, for tests that only read."""
+    source, store = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("built") / "store"
+    for day in range(3):
+        rain_file(source, day)
+    vstore.build(source, store)
+    return source, store
+
+
 @pytest.fixture
 def large(source, store):
     """Chunks that are large enough for threads, recycled buffers and SIMD."""
@@ -41,7 +51,8 @@ def large(source, store):
         cftime.DatetimeGregorian(2010, 1, 2, 3),
     ],
 )
-def test_forms_of_time(start, source, built):
+def test_forms_of_time(start, unchanged):
+    source, built = unchanged
     window = vstore.Reader(built).read(start, "2010-01-02T06:00")
     same(window.times, truth(source).time[27:30])
     same(window["RR"], truth(source)[27:30])
@@ -60,7 +71,8 @@ def test_forms_of_time(start, source, built):
         pd.Timedelta("12h"),
     ],
 )
-def test_forms_of_duration(length, source, built):
+def test_forms_of_duration(length, unchanged):
+    source, built = unchanged
     windows = vstore.Reader(built).windows(length, "1h")
     assert len(windows) == 61
     same(windows[-1]["RR"], truth(source)[60:])
@@ -233,7 +245,8 @@ def test_a_file_damaged_later_is_named(harm, source, built):
         (lambda r: r.stats(), "vstore stats"),
     ],
 )
-def test_bad_arguments_say_what_is_available(call, words, built):
+def test_bad_arguments_say_what_is_available(call, words, unchanged):
+    _, built = unchanged
     with pytest.raises(vstore.VstoreError, match=words):
         call(vstore.Reader(built))
 

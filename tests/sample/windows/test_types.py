@@ -141,6 +141,14 @@ def test_a_filled_step_is_missing_in_every_type(whole, files):
         same(stored, files[name].values.astype(stored.dtype), name)
 
 
+def test_a_window_within_a_gap_is_empty_in_every_type(whole, read):
+    reader = vstore.Reader(whole, NAMES)
+    for window in (reader.read(stamps(3), stamps(4)), reader.windows("1h", "1h", gaps="keep")[3]):
+        assert window.to_xarray().sizes == {"time": 0, "lat": 5, "lon": 8}
+        for name in NAMES:
+            assert window[name].shape == (0, *read[0][name].shape[1:]), name
+
+
 def test_a_step_that_no_file_holds_is_missing_in_every_type(holed, files):
     names = [name for name in NAMES if name != "a"]
     window, dataset = vstore.Reader(holed, names).read(), vstore.open_dataset(holed).load()
