@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from vstore.errors import UsageError
+from vstore.errors import UsageError, counted
 from vstore.read.group import whole_number
 from vstore.sample.schedule import Extent
 from vstore.sample.streams import offsets
 from vstore.sample.streams.offsets import MOST_FRAMES, Move, Offsets
-from vstore.sample.streams.recipe import Recipe
+from vstore.sample.streams.recipe import Recipe, listed
 from vstore.sample.streams.timing import Timing
 from vstore.schema import dates
 from vstore.schema.timeaxis import TimeAxis
@@ -59,8 +59,8 @@ def input_and_target(
     axis = _frame_axis(first.timing)
     if inputs + targets > min(len(axis), MOST_FRAMES):
         raise UsageError(
-            f"{inputs:,} frames in the stream 'input' and {targets:,} in 'target' are too many "
-            f"for the {len(axis):,} steps of {', '.join(variables[0])}. Ask for fewer."
+            f"The streams 'input' and 'target' ask for {inputs + targets:,} frames, but the store "
+            f"has {counted(len(axis), 'step')} of {listed(variables[0])}. Ask for fewer."
         )
     apart = _distance(stride, "stride", axis)
     ahead = apart if lead is None else _distance(lead, "lead", axis)
