@@ -172,7 +172,7 @@ def test_a_bad_stream_is_named_with_the_way_out(model, options, message):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"every": "1us"}, "'rain'.*would make .* samples"),
+        ({"every": "1ms"}, "'rain'.*would make .* samples"),
         ({"every": "0h"}, "every must be a positive"),
         ({"every": "1h", "start": "2010-01-01T00:30"}, "'rain' lacks a frame for .*match="),
         ({"start": "2011-01-01"}, "'rain', which gives the candidates, covers 2010-01-01"),

@@ -201,9 +201,10 @@ class Design:
     @property
     def _extent(self) -> Limits:
         """Within which a boundary splits anything."""
-        (low, high), (start, end) = self._cycle.bounds, self.axis.in_microseconds.span
-        last = int(self.complete.times[-1]) if len(self.complete.times) else start
-        return max(low, start), min(high, max(end, last + 1))
+        (low, high), axis = self._cycle.bounds, self.axis.in_microseconds
+        first = int(self.complete.times.min(initial=axis.ticks[0]))
+        last = int(self.complete.times.max(initial=axis.span[1] - 1))
+        return max(low, first), min(high, last + 1)
 
     def _within(self, **narrower: Any) -> "Design":
         """A design with fewer of these anchors, which need not be judged again."""

@@ -100,7 +100,7 @@ class StreamSource:
         --------
         >>> reader = vstore.Reader("radklim.icechunk")
         >>> reader.stream("RR", at=["6h", "12h"], over="6h", reduce="sum", fill=0)
-        <vstore Stream: 2 frames (6h, 12h) of RR on y=220, x=180>
+        <vstore Stream: 2 frames (6h, 12h) of RR on y=220, x=180, sum over 6h>
         """
         names = self._names if variables is None else _as_names(variables)
         with naming(f"of {listed(map(str, names))} in {self._group.snapshot.address.store}"):

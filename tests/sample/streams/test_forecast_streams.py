@@ -53,7 +53,8 @@ def true_frames(anchor, member, at, delay, match="exact", reduce=None):
     """Valid times and rain. Raises KeyError where the newest run lacks them."""
     start = max((start for start, _ in RUNS if start <= anchor - delay), default=None)
     rain, times, frames = FILES[start, member].rain, [], []
-    near = {} if match == "exact" else {"method": "pad", "tolerance": 3 * HOUR}
+    method = {"previous": "pad", "nearest": "nearest"}.get(match)
+    near = {"method": method, "tolerance": 3 * HOUR} if method else {}
     for ahead in at:
         lead = rain.step.sel(step=(anchor + ahead - start) * HOUR, **near).values
         frame = rain.sel(step=lead).values
@@ -71,7 +72,7 @@ def true_frames(anchor, member, at, delay, match="exact", reduce=None):
     at=st.lists(st.sampled_from([-3, 0, 1, 3, 6, 12]), min_size=1, max_size=2),
     delay=st.sampled_from([0, 2, 6]),
     member=st.sampled_from([None, 1, 3, "random"]),
-    match=st.sampled_from(["exact", "previous"]),
+    match=st.sampled_from(["exact", "previous", "nearest"]),
     reduce=st.sampled_from([None, None, "sum", "diff"]),
 )
 def test_the_newest_run_that_had_arrived_gives_every_frame(
@@ -88,7 +89,7 @@ def test_the_newest_run_that_had_arrived_gives_every_frame(
     options = {"over": "6h", "reduce": reduce} if reduce else {}
     at = [f"{ahead}h" for ahead in at]
     stream = model.stream("rain", at=at, delay=f"{delay}h", member=member, match=match, **options)
-    # Members that are channels go back to a previous lead together, unlike `true_frames`.
+    # Members that are channels move to another lead together, unlike `true_frames`.
     assume(expected and (member or match == "exact"))
     samples = vstore.samples({"now": radar.stream(), "model": stream})
     assert in_hours(samples.times) == list(expected)
@@ -116,7 +117,7 @@ def test_without_a_member_members_are_channels(model):
     assert in_hours(samples.times) == [0, 6, 12, 30]
     runs = [FILES[30, member].isel(step=1, level=1) for member in (1, 3)]
     assert_array_equal(samples[3]["x"][0], [run[name] for name in ("t", "rain") for run in runs])
-    with pytest.raises(vstore.UsageError, match="No sample is left"):
+    with pytest.raises(vstore.UsageError, match=r"(?s)No sample is left.*leads from 0h to 18h"):
         vstore.samples({"x": model.stream("rain", at="15h")})
 
 
@@ -159,9 +160,10 @@ def test_members_that_are_stacked_along_valid_time(tmp_path):
     [
         ({"member": 2}, "Unknown member 2.*1, 3.*'random'"),
         ({"member": 1.5}, "member is the number of one"),
+        ({"variables": ["rain", "step"]}, "step lies along the leads alone"),
         ({"delay": "-1h"}, "delay cannot be negative"),
     ],
 )
 def test_bad_options(model, options, message):
     with pytest.raises(vstore.UsageError, match=message):
-        model.stream("rain", **options)
+        model.stream(**{"variables": "rain"} | options)

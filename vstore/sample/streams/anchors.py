@@ -11,12 +11,14 @@ from vstore.read.channels import labels_of
 from vstore.sample.schedule import MOST_ITEMS, Extent, Schedule
 from vstore.sample.streams import offsets
 from vstore.sample.streams.offsets import Offsets
-from vstore.sample.streams.recipe import Recipe, naming
+from vstore.sample.streams.recipe import Recipe, describe, naming
 from vstore.sample.streams.timing import ALWAYS, Limits, Timing
 from vstore.schema import dates
 from vstore.schema.values import Array
 
 _AT_ONCE = 1 << 15
+_ALWAYS_ALLOWED, _MOST_A_STAMP = 5_000_000, 100
+"""Beyond both, so many candidates come from a slip of the unit, and would take gigabytes."""
 _ONE_STEP = Extent(1, in_steps=True)
 
 
@@ -59,10 +61,10 @@ class Cycle:
         every, (earliest, latest) = self.every.amount, first.anchor_range
         low = max(low, start, earliest)
         candidates = range(low + (start - low) % every, min(high, latest + 1), every)
-        if len(candidates) > MOST_ITEMS:
+        if len(candidates) > min(MOST_ITEMS, max(_ALWAYS_ALLOWED, _MOST_A_STAMP * len(stamps))):
             raise UsageError(
-                f"every={offsets.describe(every)} would make {len(candidates):,} samples. "
-                "Choose a longer one, or less time."
+                f"every={offsets.describe(every)} would make {len(candidates):,} samples of "
+                f"{counted(len(stamps), 'stamp')}. Choose a longer one, or less time."
             )
         return candidates
 
@@ -85,6 +87,15 @@ def _blocks(candidates: Array | range) -> Iterator[Array]:
     for at in range(0, len(candidates), _AT_ONCE):
         block = candidates[at : at + _AT_ONCE]
         yield np.arange(block.start, block.stop, block.step) if isinstance(block, range) else block
+
+
+def _holdings(timing: Timing) -> str:
+    axis = timing.stamps.axis
+    covered = f"({axis.describe_cadence()}) cover {axis.describe_range()}"
+    if timing.leads is None:
+        return f"Its stamps {covered}."
+    first, last = map(offsets.describe, timing.lead_axis.ticks[[0, -1]].tolist())
+    return f"Its runs {covered}, with leads from {first} to {last}."
 
 
 def require_one_calendar(recipes: Mapping[str, Recipe]) -> None:
@@ -171,12 +182,9 @@ class Anchors:
         lines = [f"No sample is left of {counted(self.candidate_count, 'candidate')}."]
         for name, timing in self._timings.items():
             if count := self.ruled_out[name]:
-                axis = timing.stamps.axis
-                kind = "stamps" if timing.leads is None else "runs"
-                lines.append(
-                    f"The stream {name!r} lacks a frame for {count:,}: it asks for {timing.at}, "
-                    f"and its {kind} ({axis.describe_cadence()}) cover {axis.describe_range()}."
-                )
+                asked = f"it asks for {describe(self._recipes[name])}"
+                lines.append(f"The stream {name!r} lacks a frame for {count:,}: {asked}.")
+                lines.append(f"  {_holdings(timing)}")
         lines.append(
             "Ask for times that the variables have, or let match='previous' or 'nearest' take "
             "other stamps. With `every`, the candidates count from `start`."

@@ -211,13 +211,19 @@ def listed(names: Iterable[str]) -> str:
     )
 
 
-def describe(recipe: Recipe, sizes: Mapping[str, int]) -> str:
+def describe(recipe: Recipe, sizes: Mapping[str, int] | None = None) -> str:
     timing, grid = recipe.timing, recipe.selection.grid
     text = listed(recipe.channels)
     if recipe.has_steps:
         text = f"{counted(len(timing.at), 'frame')} ({timing.at}) of {text}"
-    if grid:
+    if grid and sizes:
         text += f" on {', '.join(f'{dim}={sizes[dim]}' for dim in grid)}"
+    for reduce, over in dict.fromkeys((p.treatment.reduce, p.treatment.over) for p in timing.parts):
+        if over:
+            length = (
+                counted(over.amount, "step") if over.in_steps else offsets.describe(over.amount)
+            )
+            text += f", {reduce} over {length}"
     if timing.match != "exact":
         text += f", match={timing.match}"
     if timing.delay:

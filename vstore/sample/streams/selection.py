@@ -143,6 +143,8 @@ def select(
         entry = group.snapshot.catalog.entries(group.variables[name])[0]
         if group.dtype(name).kind not in "iufb" or entry.coding.time_units:
             raise UsageError(f"{name} holds dates or text, and channels must be numbers.")
+        if group.dimensions(name).lead and not is_timed(group, name):
+            raise UsageError(f"{name} lies along the leads alone. NAME_times has the valid times.")
     model, grid = _common_grid(group, stored, defaults)
     spans = spans_of(group, [model, *stored, *defaults], region)
     member_dim, draws = None, isinstance(member, str) and member == "random"
