@@ -178,7 +178,9 @@ def bucket(bench: Bench) -> Iterator[Target]:
     yield Target(what, f"{ratio:.2f}x the time", "at most 1.5x", ratio <= 1.5)
 
 
-def _epochs(bench: Bench, archive: str, cache_bytes: int, limit: int) -> dict[str, Score]:
+def _epochs(
+    bench: Bench, archive: str, cache_bytes: int, limit: int | None, count: int
+) -> dict[str, Score]:
     setup = bench.setup(archive)
     some = partial(part_of_epoch, "the same order, no cache")
     return bench.contest(
@@ -187,21 +189,21 @@ def _epochs(bench: Bench, archive: str, cache_bytes: int, limit: int) -> dict[st
             "vstore": epoch(
                 cached(cache_bytes), partial(peers.shuffled, setup, cache_bytes), limit
             ),
-            "LZ4 copy, zarrs": some(peers.zarrs_copy, setup, count=limit // 10),
-            "LZ4 copy, tensorstore": some(peers.tensorstore_copy, setup, count=limit // 20),
+            "LZ4 copy, zarrs": some(peers.zarrs_copy, setup, count=count),
+            "LZ4 copy, tensorstore": some(peers.tensorstore_copy, setup, count=count // 2),
             "xr.open_zarr": some(peers.open_zarr, setup, count=5),
         },
     )
 
 
 def shuffled(bench: Bench) -> Iterator[Target]:
-    scores = _epochs(bench, RADKLIM, RAIN_CACHE, 800)
+    scores = _epochs(bench, RADKLIM, RAIN_CACHE, None, count=80)
     what = "`windows.shuffled()` with 40 MB of cache, against zarrs on an LZ4 Zarr copy"
     yield speedup(what, scores["vstore"], scores["LZ4 copy, zarrs"], 1.3)
 
 
 def shuffled_era5(bench: Bench) -> None:
-    _epochs(bench, ERA5, AIR_CACHE, 120)
+    _epochs(bench, ERA5, AIR_CACHE, 200, count=8)
 
 
 def insitubatch(bench: Bench) -> None:

@@ -73,16 +73,12 @@ class ArrayReader:
         self._snapshot = snapshot
         self.threads = threads or default_threads()
         self._team = Team(self.threads)
-        self._cache = ChunkCache(cache_bytes)
+        self.cache = ChunkCache(cache_bytes)
         self.buffers = Buffers()
 
     def run(self, calls: Sequence[Callable[[], None]], nbytes: int) -> None:
         """Share other work out among the same threads."""
         self._team.run(calls, nbytes)
-
-    def lacking(self, keys: Iterable[Key]) -> list[Key]:
-        """The chunks that would have to be fetched now."""
-        return self._cache.lacking(dict.fromkeys(keys))
 
     def read(
         self,
@@ -102,7 +98,7 @@ class ArrayReader:
                 (team or self._team).run(calls, sum(task.job.nbytes for task in batch))
                 # What is left is being decoded by other threads.
                 if batch := [task for task in batch if not task.is_done]:
-                    self._cache.wait_for(batch[0].keys, _WAIT_SECONDS)
+                    self.cache.wait_for(batch[0].keys, _WAIT_SECONDS)
         for file in cached_files.values():
             self._snapshot.require_unchanged(file)
 
@@ -132,7 +128,7 @@ class ArrayReader:
             out[~covered] = np.nan if out.dtype.kind not in "SO" else ""
         for job in jobs:
             coding = job.entry.coding if request.decoded else _AS_STORED
-            is_cached = request.decoded and self._cache.takes(job.entry.layout)
+            is_cached = request.decoded and self.cache.takes(job.entry.layout)
             yield _Task(job, job.keys, coding, out.transpose(job.axes), is_cached, fetched)
 
     def _prefetch(self, tasks: Sequence[_Task]) -> None:
@@ -140,7 +136,7 @@ class ArrayReader:
         distant: dict[Key, Chunk] = {}
         waiting = []
         for task in tasks:
-            keys = self._cache.lacking(task.keys) if task.is_cached else task.keys
+            keys = self.cache.lacking(task.keys) if task.is_cached else task.keys
             task.is_all_cached = not keys
             if all(key in task.fetched for key in keys):
                 continue
@@ -188,12 +184,12 @@ class ArrayReader:
             coding = task.coding if needed else _mask_early(entry, task.coding, stack)
         else:
             try:
-                found = self._cache.claim(task.keys, task)
+                found = self.cache.claim(task.keys, task)
                 if found is None:
                     return
                 self._decode_for_cache(task, [n for n, e in enumerate(found) if e is None], stack)
             finally:
-                self._cache.release(task.keys, task)
+                self.cache.release(task.keys, task)
             cached_files.update({e.file.path: e.file for e in found if e and e.file})
             stack = _restored(found, stack, needed)
             coding = _AS_STORED if _masks_in_place(entry, task.coding) else task.coding
@@ -216,7 +212,7 @@ class ArrayReader:
         entries = [
             self._copy(entry, fresh[number, ...], chunk) for number, (chunk, _) in enumerate(stored)
         ]
-        self._cache.put(zip(keys, entries, strict=True))
+        self.cache.put(zip(keys, entries, strict=True))
 
     def _copy(self, entry: ArrayEntry, values: Array, chunk: Chunk) -> Entry:
         file = chunk.file if isinstance(chunk, Reference) else None

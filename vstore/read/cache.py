@@ -79,6 +79,11 @@ class ChunkCache:
         with self._changed:
             return [key for key in keys if self._use(key) is None]
 
+    def lend(self, keys: Iterable[Key]) -> dict[Key, Entry]:
+        """Those that it holds, which count as used. Should it drop them, they can be `put` back."""
+        with self._changed:
+            return {key: entry for key in keys if (entry := self._use(key)) is not None}
+
     def claim(self, keys: Sequence[Key], owner: object) -> list[Entry | None] | None:
         """The entries, with None for each that `owner` must now `put` or `release`.
 
@@ -102,8 +107,9 @@ class ChunkCache:
     def put(self, entries: Iterable[tuple[Key, Entry]]) -> None:
         with self._changed:
             for key, entry in entries:
-                self._bytes += entry.nbytes + ENTRY_OVERHEAD
-                self._entries[key] = entry
+                if self._use(key) is None:
+                    self._bytes += entry.nbytes + ENTRY_OVERHEAD
+                    self._entries[key] = entry
             while self._entries and self._bytes > self.capacity:
                 self._bytes -= self._entries.popitem(last=False)[1].nbytes + ENTRY_OVERHEAD
 

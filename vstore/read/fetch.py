@@ -2,15 +2,21 @@
 
 import itertools
 import threading
-from collections.abc import Buffer, Iterable, Sequence
+from collections.abc import Buffer, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from operator import itemgetter
 
 from vstore.read.blocks import Key
+from vstore.read.cache import ChunkCache, Entry
 from vstore.storage.snapshot import Chunk, Reference, Snapshot
 
 type Stored = tuple[Chunk, Buffer | None]
 """Where a chunk is and its bytes, which are None only if it never existed."""
+
+
+def is_local(snapshot: Snapshot) -> bool:
+    address = snapshot.address
+    return address.store.is_local and (address.source is None or address.source.is_local)
 
 
 def locate(snapshot: Snapshot, keys: Iterable[Key]) -> list[Chunk]:
@@ -46,18 +52,26 @@ class Depot:
 class Delivery:
     """The chunks that one item will need: `order`, `fetch`, `unpack` and `close` it, in turn."""
 
-    def __init__(self, snapshot: Snapshot, depot: Depot, keys: Sequence[Key]) -> None:
-        self._snapshot, self._depot = snapshot, depot
+    def __init__(
+        self, snapshot: Snapshot, cache: ChunkCache, depot: Depot, keys: Sequence[Key]
+    ) -> None:
+        self._snapshot, self._cache, self._depot = snapshot, cache, depot
+        self._lent: dict[Key, Entry] = {}
+        keys = self._not_cached(keys)
         self._chunks = dict(zip(keys, locate(snapshot, keys), strict=True))
         self._own = _Parcel()
         self._parcels = {self._own}
 
-    @property
-    def keys(self) -> Iterable[Key]:
-        return self._chunks.keys()
+    def _not_cached(self, keys: Collection[Key]) -> list[Key]:
+        cached = self._cache.lend(keys)
+        # A small cache drops them before they are due, and a bucket's answer would then be awaited.
+        if not is_local(self._snapshot):
+            self._lent |= cached
+        return [key for key in keys if key not in cached]
 
-    def order(self, keys: Iterable[Key]) -> int:
-        """Take on those of its `keys` that no other delivery brings, and return their size."""
+    def order(self) -> int:
+        """Take on the chunks that no other delivery has brought or brings; return their size."""
+        keys = self._not_cached(self._chunks)
         with self._depot.lock:
             parcels = {key: self._depot.parcels.setdefault(key, self._own) for key in keys}
         self._parcels.update(parcels.values())
@@ -84,6 +98,7 @@ class Delivery:
         for parcel in self._parcels:
             parcel.arrived.wait()
             contents |= parcel.contents
+        self._cache.put(self._lent.items())
         return contents
 
     def close(self) -> None:

@@ -10,11 +10,12 @@ import numpy as np
 import pytest
 from support.bucket import serve_bucket
 from support.files import rain_file
-from support.loading import SPARSE_SHAPE, hourly_rain, own_threads, served, sparse_rain
+from support.loading import SMALL_CACHE, SPARSE_SHAPE, hourly_rain, own_threads, served, sparse_rain
 from support.oracle import same, truth
 from support.processes import python, wait_until
 
 import vstore
+from vstore.storage.snapshot import Snapshot
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -179,6 +180,23 @@ def test_from_a_bucket_many_requests_are_under_way_and_no_chunk_comes_twice(remo
         same(batch["RR"], values.values[batch["index"][:, None] + np.arange(2)])
     assert bucket.most_in_flight > 8
     assert bucket.bytes_sent <= once
+
+
+def test_decoding_never_waits_for_a_chunk_that_a_small_cache_dropped(remote, monkeypatch):
+    bucket, store, values = remote
+    bucket.reset()
+    windows = vstore.Reader(store, cache_bytes=SMALL_CACHE, threads=1).windows(4)
+    list(windows[:25])
+    askers, fetch = set(), Snapshot.fetch
+
+    def noting(*arguments):
+        askers.add(threading.current_thread().name)
+        return fetch(*arguments)
+
+    monkeypatch.setattr(Snapshot, "fetch", noting)
+    for batch in vstore.Loader(windows, 2, mixing="full"):
+        same(batch["RR"], values.values[batch["index"][:, None] + np.arange(4)])
+    assert askers == {"vstore-fetch"}
 
 
 @pytest.mark.usefixtures("no_thread_is_left")

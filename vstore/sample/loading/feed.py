@@ -24,7 +24,7 @@ from vstore.processes.parallel import Team
 from vstore.processes.waiting import giving_up_on
 from vstore.read.arrays import Request, default_threads
 from vstore.read.blocks import Key
-from vstore.read.fetch import Delivery, Depot, Stored
+from vstore.read.fetch import Delivery, Depot, Stored, is_local
 from vstore.read.group import GroupReader
 from vstore.read.memory import Buffers
 from vstore.sample.epochs import Plan, Workspace
@@ -124,7 +124,8 @@ class Feed:
         assemblers = min(threads, self._batch_size * max(self._prefetch, 1))
         # With fewer items under way than threads, the rest help with their chunks.
         self._team = Team(threads - assemblers + 1)
-        fetchers = _LOCAL_FETCHERS if all(map(_is_local, stores)) else _BUCKET_FETCHERS
+        is_near = all(is_local(fields.snapshot) for fields in stores)
+        fetchers = _LOCAL_FETCHERS if is_near else _BUCKET_FETCHERS
         atexit.register(self.close)
         for name, step, count in (
             ("vstore-assemble", self._assemble_next, assemblers),
@@ -204,9 +205,7 @@ class Feed:
             ahead = self._admitted - self._begun
             if ahead >= _MOST_ITEMS_AHEAD or (ahead >= 0 and self._bytes_ahead > _MOST_BYTES_AHEAD):
                 return
-            for fields, delivery in errand.deliveries.items():
-                # Since it was planned, earlier items may have put some of its chunks in the cache.
-                errand.nbytes += delivery.order(fields.arrays.get().lacking(delivery.keys))
+            errand.nbytes = sum(delivery.order() for delivery in errand.deliveries.values())
             self._bytes_ahead += errand.nbytes
             self._admitted += 1
             errand.admitted.set()
@@ -243,10 +242,10 @@ class Feed:
         deliveries = {}
         for fields in dict.fromkeys(read.fields for read in plan.reads):
             jobs = [job for read in plan.reads if read.fields is fields for job in read.jobs]
-            if keys := fields.arrays.get().lacking(key for job in jobs for key in job.keys):
-                with self._lock:
-                    depot = self._depots[fields]
-                deliveries[fields] = Delivery(fields.snapshot, depot, keys)
+            keys = list(dict.fromkeys(key for job in jobs for key in job.keys))
+            with self._lock:
+                depot = self._depots[fields]
+            deliveries[fields] = Delivery(fields.snapshot, fields.arrays.get().cache, depot, keys)
         return deliveries
 
     def _assemble_next(self) -> bool:
@@ -302,8 +301,3 @@ class Feed:
         with self._lock:
             pending.is_ready = True
             self._batch_done.notify_all()
-
-
-def _is_local(fields: GroupReader) -> bool:
-    address = fields.snapshot.address
-    return address.store.is_local and (address.source is None or address.source.is_local)
