@@ -2,6 +2,7 @@
 
 import _thread
 import gc
+import itertools
 import threading
 import tracemalloc
 from contextlib import contextmanager, suppress
@@ -119,6 +120,26 @@ def test_the_threads_end_with_the_last_batch_although_nobody_asks_again(rain):
     assert own_threads() - before
     next(batches)
     assert own_threads() <= before
+
+
+@pytest.mark.usefixtures("no_thread_is_left")
+def test_a_pass_in_a_cycle_ends_when_one_of_its_own_threads_collects_it(rain):
+    before, dropped, calls = own_threads(), threading.Event(), itertools.count()
+
+    def collect(item):
+        if next(calls) == 2:
+            dropped.wait()
+            gc.collect()
+        return item
+
+    samples = vstore.Reader(rain.store, threads=1).samples(1)
+    with traced():
+        cycle = [iter(vstore.Loader(samples.map(collect), 1, prefetch=3))]
+        cycle.append(cycle)
+        next(cycle[0])
+        del cycle
+        dropped.set()
+        wait_until(lambda: own_threads() <= before)
 
 
 def test_two_passes_over_one_reader_run_side_by_side(rain):

@@ -8,7 +8,6 @@ batches are large.
 import atexit
 import os
 import threading
-import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import CancelledError
@@ -108,6 +107,7 @@ class Feed:
         self._threads: list[threading.Thread] = []
         self._team = Team(1)
         self._stop = threading.Event()
+        self._closer = threading.Thread(None, self._close_when_told, "vstore-close", daemon=True)
 
         # The lock guards all below. Items pass each stage in order, so a count says which have.
         self._lock = threading.RLock()
@@ -127,6 +127,7 @@ class Feed:
         is_near = all(is_local(fields.snapshot) for fields in stores)
         fetchers = _LOCAL_FETCHERS if is_near else _BUCKET_FETCHERS
         atexit.register(self.close)
+        self._closer.start()
         for name, step, count in (
             ("vstore-assemble", self._assemble_next, assemblers),
             ("vstore-fetch", self._fetch_next, fetchers),
@@ -155,10 +156,16 @@ class Feed:
             return self._pending.pop(number).result
 
     def close(self) -> None:
+        """The collector of cycles may call this in any thread, whichever locks that holds."""
         if self._stop.is_set() or os.getpid() != self._pid:
             return
         self._stop.set()
         atexit.unregister(self.close)
+        if self._closer.is_alive() and not threading.current_thread().name.startswith("vstore-"):
+            self._closer.join(_JOIN_SECONDS)
+
+    def _close_when_told(self) -> None:
+        self._stop.wait()
         self._team.disband(join=False)
         with self._lock:
             for errand in self._errands.values():
@@ -168,12 +175,9 @@ class Feed:
                     delivery.close()
             self._room_made.notify_all()
             self._batch_done.notify_all()
-        # The garbage collector may call this from one of the threads, in the midst of its work.
-        if not threading.current_thread().name.startswith("vstore-"):
-            deadline = time.monotonic() + _JOIN_SECONDS
-            for thread in self._threads:
-                thread.join(max(0, deadline - time.monotonic()))
-            self._team.disband(join=not any(thread.is_alive() for thread in self._threads))
+        for thread in self._threads:
+            thread.join()
+        self._team.disband(join=True)
         self._memory.close()
         self._scratch.close()
         with self._lock:
