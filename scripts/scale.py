@@ -1,7 +1,8 @@
 """Archives with very many files or chunks, on a small grid: `make scale`.
 
-One has as many files and chunks as RADKLIM YW, one a segment for each file, and one has 100,000
-files of one step. Every figure is from a fresh process, imports included.
+One has as many files and chunks as RADKLIM YW, one a segment for each file, one has 100,000
+files of one step, and one millions of samples. Every figure is from a fresh process, imports
+included.
 """
 
 import argparse
@@ -20,6 +21,7 @@ import h5py
 import netCDF4
 import numpy as np
 import psutil
+import scale_samples
 
 from vstore.commands import synthetic
 
@@ -161,6 +163,7 @@ def many_files(folder: Path, arguments: argparse.Namespace) -> None:
 
 def main() -> None:
     parts = {"chunks": many_chunks, "segments": many_segments, "files": many_files}
+    parts["samples"] = scale_samples.many_samples
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, help="one of the archives")
     parser.add_argument("--files", type=int, default=8400)
