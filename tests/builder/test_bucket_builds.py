@@ -8,6 +8,7 @@ import pytest
 from support.bucket import serve_bucket
 from support.files import Var, axes, cube, deflated, rain_file
 from support.oracle import same, truth
+from support.processes import cli
 from support.tars import by_name, values_of, write_tar
 
 import vstore
@@ -84,6 +85,28 @@ def test_a_store_with_digests_is_rescanned_and_updated_without_downloads(
     assert bucket.bytes_sent < 0.15 * size(files)
     assert sorted(digests(store)) == ["", "", before[0]]
     same(vstore.Reader(store).read()["v"], values_of(files, "v"))
+
+
+@pytest.mark.parametrize("how", ["checksum", "relocate"])
+def test_statistics_stay_when_files_gain_digests(how, folder, url, store, tmp_path):
+    write_tar(folder / "a.tar", by_name([rain_file(tmp_path, 0)]))
+    plain = rain_file(folder, 1)
+    vstore.build(url, store)
+    cli("stats", store)
+    before = vstore.Reader(store).stats()["RR"].mean
+    if how == "checksum":
+        assert vstore.build(url, store, checksum=True).changes == {"restamped": 2}
+    else:
+        cli("relocate", store, folder)
+    source = url if how == "checksum" else folder
+    assert all(digests(store))
+    plain.write_bytes(plain.read_bytes())
+    vstore.build(source, store)
+    assert vstore.Reader(store).stats()["RR"].mean == before
+    rain_file(folder, 1, version=1)
+    vstore.build(source, store)
+    with pytest.raises(vstore.VstoreError, match="vstore stats"):
+        vstore.Reader(store).stats()
 
 
 def test_a_tar_in_a_bucket(bucket, folder, url, store, tmp_path):

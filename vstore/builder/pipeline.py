@@ -10,6 +10,7 @@ from vstore.builder import workers as worker_pool
 from vstore.builder.options import Options, read_config
 from vstore.builder.report import BuildReport, summarize
 from vstore.builder.scan.journal import Journal
+from vstore.builder.scan.versions import with_content_of
 from vstore.builder.state import StoreState, commit_plan, load_state, plan_store, require_room
 from vstore.builder.survey import Survey, rescan_outdated, survey_source
 from vstore.builder.workers import Workers
@@ -74,6 +75,7 @@ def move(
     the next build names the objections: only a build has the options that get past them.
     """
     options = Options.checked(state.options)
+    records = [with_content_of(state.records[record.path], record) for record in records]
     renewed = rescan_outdated(root, records, state, options, workers)
     choices = [(records, list[str]())]
     if renewed.scanned and not renewed.problems:
@@ -122,8 +124,8 @@ def _build(
         else:
             commit_plan(state, root, plan, catalog, survey.records, workers, _message(survey))
             catalog = state.catalog
-    if tag and journal:
-        _create_tag(state, tag)
+    if tag and journal and state.repo and state.snapshot_id:
+        repository.create_tag(state.repo, tag, state.snapshot_id)
     summary = summarize(catalog, state.store, root, state.snapshot_id)
     summary["notes"] += survey.notes
     return BuildReport(
@@ -140,11 +142,6 @@ def _build(
 def _message(survey: Survey) -> str:
     changes = ", ".join(f"{counted(n, 'file')} {how}" for how, n in survey.changes.items())
     return f"Build: {changes or 'the same files'}"
-
-
-def _create_tag(state: StoreState, tag: str) -> None:
-    if state.repo and state.snapshot_id and tag not in ask(state.repo.list_tags_async):
-        ask(state.repo.create_tag_async, tag, state.snapshot_id)
 
 
 def _require_free_tag(state: StoreState, tag: str, is_current: bool) -> None:

@@ -18,7 +18,7 @@ from vstore.builder.sources.opening import open_content, open_view
 from vstore.builder.sources.view import View
 from vstore.errors import MissingExtraError, OutageError, Problem, SourceError
 from vstore.schema.records import FileRecord, UnfitFileError, unreadable
-from vstore.schema.values import Fingerprint, Member
+from vstore.schema.values import Fingerprint, Member, join_path
 from vstore.storage import files
 from vstore.storage.location import Location
 
@@ -40,8 +40,7 @@ class ScanJob:
 
     @property
     def path(self) -> str:
-        path = self.fingerprint.path
-        return f"{path}/{self.member.name}" if self.member else path
+        return join_path(self.fingerprint.path, self.member.name if self.member else "")
 
     @property
     def size(self) -> int:

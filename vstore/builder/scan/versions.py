@@ -26,10 +26,17 @@ def succeeding(before: FileRecord, now: FileRecord) -> FileRecord:
     """
     if not has_same_bytes(before, now):
         return now
-    revision = before.revision
     if _differs(before, now):
-        revision = signature(revision, now.scan_version)
-    return replace(now, revision=revision)
+        return replace(now, revision=signature(before.revision, now.scan_version))
+    return with_content_of(before, replace(now, revision=before.revision))
+
+
+def with_content_of(before: FileRecord, now: FileRecord) -> FileRecord:
+    """`now`, which has the same bytes and values, filed as before though it gained a digest."""
+    # The content of references includes their targets, which may have changed.
+    if now.targets or now.content == before.content:
+        return now
+    return replace(now, former_content=before.content)
 
 
 def _differs(before: FileRecord, now: FileRecord) -> bool:
