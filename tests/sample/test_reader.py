@@ -95,9 +95,9 @@ def test_a_crop_decodes_only_its_chunks_and_the_cache_spares_the_rest(source, st
     vstore.build(source, store)
     decoded, original = [], decode.decode_into
 
-    def counting(layout, blank, chunks, out):
+    def counting(layout, blank, chunks, *rest):
         decoded.extend(chunks)
-        original(layout, blank, chunks, out)
+        original(layout, blank, chunks, *rest)
 
     monkeypatch.setattr(decode, "decode_into", counting)
     windows = vstore.Reader(store).windows(3, region={"y": slice(3, 5), "x": slice(0, 5)})
