@@ -1,8 +1,8 @@
 # RADKLIM RW: hourly rainfall, one file a month, as YYYY/RW_2017.002_YYYYMM.nc.
 #   vstore build radklim/ radklim-rw.icechunk --config configs/radklim-rw.yaml
-# Unpack DWD's yearly archives first, and 2021 from the "supplement" archive.
+# DWD's yearly archives need only gunzip. Take 2021 from the "supplement" archive.
 
-# Only this product, should YW be unpacked beside it.
+# Only this product, should YW lie beside it.
 include: ["**/RW_*.nc"]
 
 # Superseded files, which repeat the steps of the corrected ones.
