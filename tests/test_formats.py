@@ -3,19 +3,41 @@
 import shutil
 from pathlib import Path
 
-import pytest
-from support.oracle import assert_exact, assert_matches, netcdf_files, same, truth
-from support.processes import cli
+import numpy as np
+import zarr
+from numpy.testing import assert_array_equal
+from support import grib, radar
+from support.oracle import assert_exact, assert_matches, netcdf_files, plain_session, same, truth
+from support.processes import cli, python
 
 import vstore
 
-FORMATS = sorted((Path(__file__).parent / "formats").glob("v*"))
+FORMATS = Path(__file__).parent / "formats"
+CELLS = np.arange(24.0).reshape(4, 6)
+PLAIN_XARRAY = """
+    import sys, icechunk, xarray as xr
+    storage = icechunk.local_filesystem_storage(sys.argv[1])
+    containers = icechunk.Repository.fetch_config(storage).virtual_chunk_containers
+    access = dict.fromkeys(containers, icechunk.credentials.LocalFileSystemAccess)
+    repo = icechunk.Repository.open(storage, authorize_virtual_chunk_access=access)
+    cell = xr.open_zarr(repo.readonly_session("main").store, chunks=None).isel(time=2)
+    print(cell.t[1, 1, 2].item(), cell.RW[1, 2].item(), cell.RATE[1, 2].item())
+"""
 
 
-@pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
-def test_a_released_store_opens_whole_and_can_be_updated(folder, tmp_path):
-    shutil.copytree(folder, tmp_path / "copy")
-    source, store = tmp_path / "copy" / "source", tmp_path / "copy" / "store"
+def copy_of(name, tmp_path):
+    shutil.copytree(FORMATS / name, tmp_path / "copy")
+    return tmp_path / "copy" / "source", tmp_path / "copy" / "store"
+
+
+def version_of(store):
+    return zarr.open_group(plain_session(store).store, path="_vstore", mode="r").attrs[
+        "format_version"
+    ]
+
+
+def test_a_released_store_opens_whole_and_can_be_updated(tmp_path):
+    source, store = copy_of("v1", tmp_path)
     files = netcdf_files(source)
     assert_matches(vstore.open_dataset(store, "first", source).load(), files)
     reader = vstore.Reader(store, source_root=source)
@@ -26,3 +48,52 @@ def test_a_released_store_opens_whole_and_can_be_updated(folder, tmp_path):
     files[-1].unlink()
     assert vstore.build(source, store, prune=True).scanned == 0
     assert_exact(store, source)
+    assert version_of(store) == 1
+
+
+def test_a_store_of_version_2_opens_whole_and_can_be_updated(tmp_path):
+    """It has all three field codecs, a message of two fields, and gzipped members of a tar."""
+    source, store = copy_of("v2", tmp_path)
+    fields = np.add.outer([0, 100, 200], CELLS)
+    fields[:, 0, 0] = np.nan
+    rate = fields.copy()
+    rate[:, 0, 1] = 0
+    expected = {"t": np.stack([fields, fields + 50], 1), "RW": fields, "RATE": rate}
+    dataset = vstore.open_dataset(store, "first", source)
+    reader = vstore.Reader(store, source_root=source)
+    for name, values in expected.items():
+        assert_array_equal(dataset[name], values)
+        assert_array_equal(reader.read()[name], values)
+        assert reader.stats()[name].max == np.nanmax(values)
+    cli("relocate", store, source)
+    grib.write(source / "3.grib2", grib.message(CELLS, run=3))
+    assert vstore.build(source, store).copied_bytes == 0
+    assert_array_equal(vstore.open_dataset(store).t[2:, 1], [fields[2] + 50, CELLS])
+    assert version_of(store) == 2
+    assert python(PLAIN_XARRAY, store).stdout.split() == ["258.0", "208.0", "208.0"]
+
+
+def test_forecasts_of_version_2_open_whole_and_can_be_updated(tmp_path):
+    source, store = copy_of("v2/runs", tmp_path)
+    expected = np.add.outer([[0, 6, 12], [600, 606, np.nan]], CELLS)
+    assert_array_equal(vstore.open_dataset(store, "first", source).t2m, expected)
+    stream = vstore.Reader(store, source_root=source).stream("t2m", at="12h")
+    assert len(vstore.samples({"t2m": stream})) == 1
+    cli("relocate", store, source)
+    grib.write(source / "late.grib1", grib.message(CELLS, "2t", edition=1, run=6, lead=12))
+    vstore.build(source, store)
+    expected[1, 2] = CELLS
+    assert_array_equal(vstore.open_dataset(store).t2m, expected)
+
+
+def test_only_a_store_with_a_field_codec_has_version_2(source, store):
+    counts = CELLS.astype("u1")
+    radar.knmi(source / "a.h5", [("REFLECTIVITY_[DBZ]", counts)])
+    vstore.build(source, store)
+    assert version_of(store) == 1
+    grib.write(source / "b.grib2", grib.message(CELLS))
+    vstore.build(source, store)
+    assert version_of(store) == 2
+    (source / "b.grib2").unlink()
+    vstore.build(source, store, prune=True)
+    assert version_of(store) == 1

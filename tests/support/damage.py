@@ -1,6 +1,6 @@
 """Sound files of each format, and a check of what vstore makes of damaged ones.
 
-`scripts/fuzz_parsers.py` drives this, and the tests keep what it found.
+`scripts/fuzz_parsers.py` and the property tests drive this.
 """
 
 import bz2
@@ -63,7 +63,7 @@ def _grib():
         grib.message(holed, edition=1),
         grib.joined(grib.message(holed, "u"), grib.message(holed + 1, "v")),
         grib.message(grib.cells(3), grid=grib.LAMBERT, packingType="grid_ccsds"),
-        grib.message(grib.cells(4), packingType="grid_complex_spatial_differencing"),
+        grib.message(np.tile(grib.cells(4), (3, 3)), packingType="grid_complex"),
     ]
 
 
@@ -152,6 +152,8 @@ def served(path):
     for record in _records(path):
         if isinstance(record, Problem):
             return record.found
+        if record.no_time:
+            raise AssertionError("it is taken for a NetCDF file of fixed fields")
         time = record.times[""]
         times |= set((time.ticks.unpack() // (60 * 10**9 // time.tick_ns)).astype("M8[m]"))
         names = [v.source for v in record.groups[""].variables.values() if v.role == "data"]
@@ -185,10 +187,12 @@ def _plain_odim(path):
     with h5py.File(path) as file:
         what, raw = file["dataset1/data1/what"].attrs, file["dataset1/data1/data"][()].ravel()
         values = raw.astype("f8") * what["gain"] + what["offset"]
+        # HDF5 passes over an attribute whose kind is altered, as if it had never been written.
+        undetected = raw == what.get("undetect")
         if what["quantity"] in (b"RATE", b"ACRR"):
-            values[raw == what["undetect"]] = 0
+            values[undetected] = 0
         elif raw.dtype.kind == "f":
-            values[raw == what["undetect"]] = np.nan
+            values[undetected] = np.nan
         values[raw == what["nodata"]] = np.nan
         text = (file["what"].attrs["date"] + file["what"].attrs["time"][:4]).decode()
     return {np.datetime64(datetime.strptime(text, "%Y%m%d%H%M"), "m")}, [values]

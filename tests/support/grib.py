@@ -125,7 +125,7 @@ def decoded(path, *keys):
                 eccodes.codes_release(handle)
                 yield Decoded(
                     {key: value[0] if len(value) == 1 else value for key, value in found.items()},
-                    np.datetime64(datetime.strptime(f"{date}{time:04}", "%Y%m%d%H%M")),
+                    np.datetime64(datetime.strptime(f"{date:08}{time:04}", "%Y%m%d%H%M")),
                     np.where(values == MISSING, np.nan, values).astype("f4"),
                 )
     finally:

@@ -1,5 +1,6 @@
 """The GRIB parser and codec, against what was written and what ecCodes alone reads."""
 
+import eccodes
 import numpy as np
 import pytest
 import xarray as xr
@@ -57,6 +58,8 @@ def test_it_serves_virtualizarr_as_any_parser(tmp_path):
 )
 def test_each_packing_gives_eccodes_values_with_nan_for_missing(tmp_path, edition, packing):
     values = np.tile(with_holes(0), (5, 5)) + np.linspace(0, 0.7, 30) * (np.arange(30) > 0)
+    if "complex" in packing and eccodes.codes_get_api_version(int) < 25000:
+        values = np.nan_to_num(values)  # It writes wrong groups for a field with holes.
     data = message(values, edition=edition, packingType=f"grid_{packing}")
     (field,) = decoded(write(tmp_path / "a", data), "packingType")
     assert field.keys["packingType"] == f"grid_{packing}"
@@ -155,6 +158,11 @@ def test_times_keep_their_seconds_and_minutes():
     steps = {"stepUnits": "m", "stepRange": "15m"}
     dataset = opened(message(cells(0), second=39), message(cells(1), second=5, **steps))
     assert_array_equal(dataset.time, START + np.array([39, 905], "m8[s]"))
+
+
+def test_a_second_that_no_minute_has_is_refused():
+    with pytest.raises(UnfitFileError, match="impossible second 100"):
+        parsed(message(cells(0), second=100))
 
 
 def test_unknown_parameters_are_named_by_their_numbers():

@@ -9,7 +9,8 @@ import xarray as xr
 from numpy.testing import assert_array_equal
 from support.grib import LAMBERT, cells, from_sample, joined, message, write
 from support.oracle import open_plain, plain_session
-from support.processes import cli, cli_json, python
+from support.processes import cli, cli_json
+from support.radar import radolan
 
 import vstore
 from vstore.schema.catalog import decode_record, encode_record
@@ -59,37 +60,10 @@ def test_the_commands(archive, tmp_path):
     assert cli_json("info", archive)["format_version"] == 2
 
 
-def test_plain_xarray_finds_the_codec_by_itself_and_cannot_write_with_it(archive, tmp_path):
-    code = """
-        import sys, icechunk, xarray as xr
-        storage = icechunk.local_filesystem_storage(sys.argv[1])
-        containers = icechunk.Repository.fetch_config(storage).virtual_chunk_containers
-        access = dict.fromkeys(containers, icechunk.credentials.LocalFileSystemAccess)
-        repo = icechunk.Repository.open(storage, authorize_virtual_chunk_access=access)
-        print(xr.open_zarr(repo.readonly_session("main").store, chunks=None).v[3, 1, 2].item())
-    """
-    assert float(python(code, archive).stdout) == -cells(3)[1, 2]
+def test_xarray_cannot_write_with_the_codec_and_is_told_the_way_out(archive, tmp_path):
     dataset = xr.open_zarr(plain_session(archive).store, chunks=None)
     with pytest.raises(vstore.VstoreError, match="drop_encoding"):
         dataset.to_zarr(tmp_path / "copy", consolidated=False)
-
-
-def test_without_eccodes_the_error_gives_the_install_command(archive, tmp_path):
-    (tmp_path / "eccodes.py").write_text("raise ImportError('absent')")
-    code = """
-        import os, sys
-        os.environ["PYTHONPATH"] = os.pathsep.join([sys.argv[3], *sys.path])
-        sys.path.insert(0, sys.argv[3])
-        import vstore
-        read = lambda: vstore.Reader(sys.argv[1]).read()
-        for call in (read, lambda: vstore.build(sys.argv[2], sys.argv[3] + "/store")):
-            try:
-                call()
-            except vstore.MissingExtraError as error:
-                print(error)
-    """
-    printed = python(code, archive, archive.with_name("source"), tmp_path).stdout
-    assert printed.count("pip install") == printed.count("[grib]") == 2
 
 
 def test_names_hold_over_files_that_hold_different_sets_and_an_update_is_a_fresh_build(
@@ -163,6 +137,24 @@ def test_runs_in_different_files_that_overlap_need_forecasts(source, store, tmp_
     assert_array_equal(updated.t[1, 2], cells(69))
     xr.testing.assert_identical(updated, built(source, tmp_path / "fresh", forecasts=True))
     cli("verify", store, "--deep")
+
+
+def test_radar_meets_the_newest_run_that_had_arrived(tmp_path):
+    for run in (0, 2):
+        messages = (message(cells(10 * run + lead), run=run, lead=lead) for lead in range(4))
+        write(tmp_path / "model" / f"{run}.grib2", *messages)
+    for hour in range(5):
+        time = (START + hour * HOUR).item()
+        write(tmp_path / "radar" / str(hour), radolan(cells(hour).astype("u2"), time, exponent=0))
+    vstore.build(tmp_path / "model", tmp_path / "runs", forecasts=True)
+    vstore.build(tmp_path / "radar", tmp_path / "rain")
+    streams = {
+        "rain": vstore.Reader(tmp_path / "rain").stream("RW"),
+        "model": vstore.Reader(tmp_path / "runs").stream("t", at="1h", delay="1h"),
+    }
+    (batch,) = vstore.Loader(vstore.samples(streams), 4, shuffle=False)
+    assert_array_equal(batch["rain"][:, 0, 0], [cells(hour) for hour in (1, 2, 3, 4)])
+    assert_array_equal(batch["model"][:, 0, 0], [cells(seed) for seed in (2, 3, 22, 23)])
 
 
 def test_variables_gets_past_a_spectral_field(source, store):

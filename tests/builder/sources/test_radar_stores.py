@@ -8,10 +8,11 @@ import h5py
 import numpy as np
 import pytest
 from support import radar
-from support.files import noise
+from support.files import ROOT, noise, rain_file
 from support.oracle import open_plain
 from support.processes import cli
 from support.radar import BYTE_CODES, NOON, OPERA_CODES
+from support.tars import values_of, write_tar
 
 import vstore
 
@@ -121,6 +122,14 @@ def test_variables_gets_past_whole_files_that_are_no_composites(source, store):
     vstore.build(source, store, variables=["DBZH"])
     np.testing.assert_array_equal(open_plain(store).DBZH, [counts(0, "u1") / 2 - 32])
     cli("verify", store, "--deep")
+
+
+def test_the_radklim_config_reads_dwds_yearly_tars(source, store, tmp_path):
+    old, first, second = (rain_file(tmp_path / str(n), n // 2, version=n) for n in range(3))
+    names = "2021/07_old/YW_01.nc", "2021/07/YW_01.nc", "2021/07/YW_02.nc"
+    write_tar(source / "2021.tar", list(zip(names, (old, first, second), strict=True)))
+    cli("build", source, store, "--config", ROOT / "configs" / "radklim-yw.yaml")
+    np.testing.assert_array_equal(open_plain(store).RR, values_of([first, second], "RR"))
 
 
 def write_radolan_run(folder, run):

@@ -20,7 +20,7 @@ _DATA_SECTION = 7
 
 
 def is_grib(variable: VariableRecord) -> bool:
-    codec = variable.layout and variable.layout.field_codec
+    codec = variable.layout.field_codec if variable.layout else None
     return codec is not None and codec.name == "vstore.grib"
 
 

@@ -19,7 +19,7 @@ _UNPACKED_IN_ANOTHER_ORDER = 1e-6
 
 
 def is_radar(variable: VariableRecord) -> bool:
-    codec = variable.layout and variable.layout.field_codec
+    codec = variable.layout.field_codec if variable.layout else None
     is_radolan = codec is not None and codec.name == "vstore.radolan"
     return is_radolan or "hdf5_group" in json.loads(variable.attrs)
 

@@ -13,6 +13,7 @@ MAX_CELLS = 1 << 29
 
 _SEPARABLE = ("regular_ll", "regular_gg")
 _PROJECTED = ("lambert", "polar_stereographic", "mercator", "lambert_azimuthal_equal_area")
+_IN_ROWS = (*_SEPARABLE, *_PROJECTED, "rotated_ll", "rotated_gg")
 # ecCodes needs another file for the first, and puts cells beside the globe at 0, 0 in the second.
 _WITHOUT_PLACES = ("unstructured_grid", "space_view")
 _REMEMBERED_GRIDS = 4
@@ -43,12 +44,14 @@ def grid_of(message: Message) -> Grid:
 def _measure(message: Message, section: str) -> Grid:
     kind, cells = message.text("gridType"), message.integer("numberOfPoints") or 0
     shape = message.rectangle() or (cells,)
+    if len(shape) == 1 and kind in _IN_ROWS:
+        raise ValueError(f"damaged: its {kind} grid lacks rows or columns")
     if not 0 < cells <= MAX_CELLS or math.prod(shape) != cells:
         raise ValueError(f"damaged: a grid of the shape {shape} claims {cells:,} cells")
     dims: tuple[str, ...] = ("y", "x") if len(shape) == 2 else ("values",)
     places = _places(message, kind, shape)
-    coordinates = {}
-    if places is not None and kind in _SEPARABLE and len(shape) == 2:
+    coordinates: dict[str, tuple[tuple[str, ...], Array]] = {}
+    if places is not None and kind in _SEPARABLE:
         dims = "latitude", "longitude"
         coordinates = {"latitude": (dims[:1], places[0][:, 0].copy())}
         coordinates["longitude"] = dims[1:], places[1][0].copy()
@@ -64,7 +67,7 @@ def _places(message: Message, kind: str, shape: tuple[int, ...]) -> tuple[Array,
     """The latitude and longitude of each cell, in the order of the codec's rows."""
     if kind in _WITHOUT_PLACES or not message.has("latitudes"):
         return None
-    if kind == "regular_ll" and len(shape) == 2:
+    if kind == "regular_ll":
         return _regular(message, *shape)
     is_standard = message.integer("jScansPositively") and not message.integer("iScansNegatively")
     if kind in _PROJECTED and not is_standard:
@@ -110,9 +113,13 @@ def _projected(message: Message, rows: int, columns: int) -> tuple[Array, Array]
     )
     if not dx or not dy or not message.has("projString"):
         return None
-    projection = pyproj.Proj(message.text("projString"))
+    try:
+        projection = pyproj.Proj(definition := message.text("projString"))
+    except pyproj.exceptions.ProjError:
+        raise ValueError(f"damaged: PROJ cannot read its projection {definition!r}") from None
     x, y = projection(_degrees(message, "longitudeOfFirst"), _degrees(message, "latitudeOfFirst"))
     x += np.arange(columns) * (-dx if message.integer("iScansNegatively") else dx)
     y += np.arange(rows) * (dy if message.integer("jScansPositively") else -dy)
-    longitudes, latitudes = projection(*np.meshgrid(x, y), inverse=True)
+    eastings, northings = np.meshgrid(x, y)
+    longitudes, latitudes = projection(eastings, northings, inverse=True)
     return latitudes, longitudes % 360

@@ -122,7 +122,9 @@ def _seconds(date: int | None, time: int | None) -> int:
 
 def _times(message: Message) -> tuple[int, int, int]:
     """Run, valid time and window. ecCodes' dates know months, but drop seconds."""
-    if second := message.integer("second") or 0:
+    if (second := message.integer("second") or 0) > 60:
+        raise ValueError(f"a GRIB message has the impossible second {second}")
+    if second:
         message.set("second", 0)  # Or ecCodes complains on stderr.
     run = _seconds(message.integer("dataDate"), message.integer("dataTime")) + second
     if not message.has("endStep"):

@@ -131,7 +131,7 @@ def _with_grid_names(variable: VariableRecord, names: dict[str, str]) -> Variabl
 def _renamed(record: FileRecord, names: dict[str, str], suffixes: dict[str, str]) -> FileRecord:
     """`names` and the suffixes of their grids are by the file's own names of its fields."""
     group = record.groups[""]
-    grid_names = {}
+    grid_names: dict[str, str] = {}
     for name, suffix in suffixes.items():
         own = group.variables[name].dims[-1].partition("_")[2]
         if own != suffix:
@@ -148,7 +148,10 @@ def _renamed(record: FileRecord, names: dict[str, str], suffixes: dict[str, str]
 
 def name_apart(records: Sequence[FileRecord], asked: Collection[str]) -> list[FileRecord]:
     """The records with names that hold in the whole archive. A name in `asked` is kept."""
-    files = _on_usual_grids([_identities(record) for record in records])
+    files = [_identities(record) for record in records]
+    if not any(files):
+        return list(records)
+    files = _on_usual_grids(files)
     everything = {identity for identities in files for identity in identities.values()}
     names = shortest_names(everything)
     for name in sorted(asked):

@@ -167,7 +167,7 @@ class _Frame:
     def coordinates(self) -> dict[str, ManifestArray]:
         arrays = {}
         for name, positions in self._positions.items():
-            dims = (name,) if self._is_dimension(name) else ()
+            dims: tuple[str, ...] = (name,) if self._is_dimension(name) else ()
             values = np.array(list(positions))
             arrays[name] = inlined(values if dims else values[0], dims, self._attributes(name))
         if "step" in arrays:

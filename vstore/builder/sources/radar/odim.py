@@ -224,7 +224,8 @@ class OdimParser:
             if not (layers := list(_layers(file))):
                 raise unreadable("damaged: it has no dataset1/data1")
             names = hdf5.unique_names([layer.names for layer in layers])
-            frame, fields, refused = None, {}, {}
+            fields: dict[str, ManifestArray] = {}
+            frame, refused = None, {}
             for name, layer in zip(names, layers, strict=True):
                 try:
                     own = _frame(file, layer)
