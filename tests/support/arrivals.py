@@ -14,6 +14,8 @@ import vstore
 from support.files import Var
 from support.oracle import open_plain
 from support.runs import LEAD, MEMBER, SINCE, START, assert_runs, field, fields, write_run
+from vstore.builder.state import load_state
+from vstore.storage.location import Location
 
 NAMES = ("t", "u")
 
@@ -119,3 +121,6 @@ def check_arrivals(archive):
         vstore.build(source, fresh, **options)
         xr.testing.assert_identical(updated, vstore.open_dataset(fresh).load())
         xr.testing.assert_identical(open_plain(store), open_plain(fresh))
+        # These say what is present, and what statistics are filed under.
+        groups = [load_state(Location.parse(path)).catalog.groups for path in (store, fresh)]
+        assert groups[0] == groups[1]

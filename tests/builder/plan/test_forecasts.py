@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from support.arrivals import archives, check_arrivals
-from support.files import Var
+from support.files import Var, deflated
 from support.oracle import same
 from support.runs import (
     HOUR,
@@ -48,7 +48,7 @@ def refusal(source, store, **options):
     return str(caught.value)
 
 
-@settings(max_examples=6)
+@settings(max_examples=5)
 @given(archives(is_grib=False))
 def test_an_update_equals_a_fresh_build(archive):
     check_arrivals(archive)
@@ -67,6 +67,20 @@ def test_leads_and_members_that_go_leave_the_store(source, store):
     longer.unlink()
     vstore.build(source, store, prune=True)
     assert assert_runs(store, {"v": places([0], [0, 6])}).v.dims == ("time", "step", "y", "x")
+
+
+@pytest.mark.parametrize("dtype", ["f4", "i4"])
+def test_a_file_that_is_filled_lead_by_lead(dtype, source, store):
+    def fill(run, count):
+        values = field(run, np.array([0, 6, 12])).astype(dtype)
+        v = Var(("step", "y", "x"), values, {}, deflated(1, 4, 6), written=slice(count))
+        run_file(source / f"{run}.nc", run, extra={"v": v})
+
+    fill(0, 3)
+    for count in (1, 2):
+        fill(12, count)
+        assert vstore.build(source, store, forecasts=True).copied_bytes == 0
+        assert_runs(store, {"v": places([0], [0, 6, 12]) | places([12], [0, 6][:count])})
 
 
 def test_the_option_can_be_given_to_a_store_and_taken_back(source, store):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from vstore.builder.options import Options
 from vstore.builder.scan.axes import FoundAxis, as_json, axes_in_attributes, find_axes
-from vstore.builder.scan.runs import RUN_AXIS_ATTRIBUTES, find_runs
+from vstore.builder.scan.forecasts.runs import RUN_AXIS_ATTRIBUTES, find_runs
 from vstore.builder.scan.time_choice import time_candidates
 from vstore.builder.scan.times import FoundTime, find_times
 from vstore.builder.sources import cf

@@ -14,7 +14,7 @@ from vstore.builder.scan.axes import (
     microseconds,
     read_numbers,
 )
-from vstore.builder.scan.run_choice import Timing, is_dated, no_runs, timings
+from vstore.builder.scan.forecasts.choice import Timing, is_dated, no_runs, timings
 from vstore.builder.scan.time_choice import value_dims
 from vstore.builder.scan.times import FoundTime, decode_variable, instant_from_outside
 from vstore.builder.sources import cf

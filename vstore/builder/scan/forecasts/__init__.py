@@ -1,0 +1,1 @@
+"""Finding the runs and leads of a file of forecasts."""
