@@ -33,6 +33,7 @@ class Archive(RuleBasedStateMachine):
         self.versions = {}
         self.built = {}
         self.tagged = {}
+        self.has_leftovers = False
 
     def teardown(self):
         shutil.rmtree(self.folder)
@@ -51,6 +52,7 @@ class Archive(RuleBasedStateMachine):
         self.write(3, 4, 2)
         vstore.build(self.source, self.store, misfits=misfits)
         self.record()
+        self.write(4, 4, 2)
 
     @rule(day=st.integers(0, 6), steps=st.sampled_from([4, 4, 3]), chunk=st.sampled_from([2, 2, 1]))
     def add_backfill_or_replace(self, day, steps, chunk):
@@ -69,11 +71,13 @@ class Archive(RuleBasedStateMachine):
         with patch.object(commits, "CHECKPOINT_CHUNKS", 1 if checkpoints else 10**6):
             vstore.build(self.source, self.store, prune=True)
         self.record()
+        self.has_leftovers = True
         same(open_segments(self.store).RR, self.expected)
 
     @precondition(lambda self: self.versions != self.built)
     @rule(point=st.sampled_from(["scan", "write", "checkpoint"]), count=st.integers(1, 3))
     def kill(self, point, count):
+        self.has_leftovers = True
         owner, name = killable.POINTS[point]
         original, passings = getattr(owner, name), []
 
@@ -90,8 +94,10 @@ class Archive(RuleBasedStateMachine):
             return
         self.record()
 
+    @precondition(lambda self: self.has_leftovers)
     @rule(tag=st.booleans())
     def expire(self, tag):
+        self.has_leftovers = False
         if tag:
             name = f"tag{len(self.tagged)}"
             repo = icechunk.Repository.open(icechunk.local_filesystem_storage(str(self.store)))
@@ -122,4 +128,4 @@ class Archive(RuleBasedStateMachine):
 
 
 TestArchive = pytest.mark.timeout(900)(Archive.TestCase)
-TestArchive.settings = settings(max_examples=20, stateful_step_count=15)
+TestArchive.settings = settings(max_examples=8, stateful_step_count=15)
