@@ -205,7 +205,7 @@ def contest(title: str, contestants: dict[str, Contestant], rounds: int) -> dict
         for number, (name, contestant) in itertools.product(range(rounds), contestants.items()):
             served = list(first[-1].digests) if first else []
             played[name].append(pools[name].submit(contestant.turn, number, served).result())
-    print(f"\n### {title}\n")
+    print(f"\n### {title} ({rounds} {'round' if rounds == 1 else 'rounds'})\n")
     print("| | Order and cache | Median, ms | Range, ms | CPU, ms | Peak, MB | Over the first |")
     print("|---|---|--:|--:|--:|--:|--:|")
     scores = {}

@@ -119,7 +119,7 @@ def loader(bench: Bench) -> Iterator[Target]:
         {
             "torch.Loader": epoch(cached(RAIN_CACHE), partial(serve, RAIN_CACHE)),
             "torch.Loader, no cache": epoch(FULL, partial(serve, 0), 60),
-            "xarray, 2 workers": epoch(FULL, partial(peers.xarray_dataloader, setup), 10),
+            "xarray, 2 workers": epoch(FULL, partial(peers.xarray_dataloader, setup), 8),
         },
     )
     ours, uncached, xarray = scores.values()
@@ -160,7 +160,7 @@ def bucket(bench: Bench) -> Iterator[Target]:
         with serve_bucket(Path(folder, "bucket")) as server:
             vstore.build(f"{server.url}/source", Path(folder, "store"))
             remote = described(local.source, Path(folder, "store"))
-            reads = partial(random_reads, RANDOM, items=remote.windows, count=8)
+            reads = partial(random_reads, RANDOM, items=remote.windows, count=5)
             bench.contest(
                 f"A window from a bucket on loopback: {RADKLIM}",
                 {"vstore": reads(peers.reader, remote), "xarray": reads(peers.open_zarr, remote)},
@@ -213,7 +213,7 @@ def insitubatch(bench: Bench) -> None:
         "vstore": epoch(cached(RAIN_CACHE), partial(peers.shuffled, setup, RAIN_CACHE)),
         "insitubatch": epoch("its own order and cache", partial(peers.insitubatch_epoch, setup)),
     }
-    contest(f"One whole epoch, per window: {RADKLIM}", contestants, rounds=1)
+    bench.contest(f"One whole epoch, per window: {RADKLIM}", contestants)
 
 
 def order(bench: Bench) -> Iterator[Target]:
@@ -313,21 +313,20 @@ def two_stores(bench: Bench) -> None:
 
 def points(bench: Bench) -> None:
     setup = bench.setup(RADKLIM)
-    reads = partial(random_reads, RANDOM, items=setup.windows, count=3)
+    reads = partial(random_reads, RANDOM, items=setup.windows, count=6)
     bench.contest(
         f"The rows of a 12-hour window, as WeatherGenerator takes them: {RADKLIM}",
         {"vstore": reads(peers.reader_points, setup), "xarray": reads(peers.xarray_points, setup)},
     )
 
 
-TARGET_ROWS = {
-    row.__name__: row for row in (loader, model, bucket, shuffled, order, float32, batches)
-}
+TIMED_TARGETS = {row.__name__: row for row in (loader, model, bucket, shuffled, float32)}
+TARGET_ROWS = TIMED_TARGETS | {"order": order, "batches": batches}
 ROWS = TARGET_ROWS | {
-    "windows": partial(_windows, archive=RADKLIM, count=8),
-    "windows-shuffle": partial(_windows, archive=SHUFFLED_BYTES, count=5),
-    "windows-era5": partial(_windows, archive=ERA5, count=4),
-    "windows-tiny": partial(_windows, archive=TINY, count=2),
+    "windows": partial(_windows, archive=RADKLIM, count=16),
+    "windows-shuffle": partial(_windows, archive=SHUFFLED_BYTES, count=12),
+    "windows-era5": partial(_windows, archive=ERA5, count=8),
+    "windows-tiny": partial(_windows, archive=TINY, count=4),
     "shuffled-era5": shuffled_era5,
     "insitubatch": insitubatch,
     "crops": crops,
@@ -347,7 +346,7 @@ def main() -> None:
     parser.add_argument(
         "--folder", type=Path, default=Path(".bench"), help="keeps 3 GB of archives"
     )
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, help="by default 3 for a timed target, else 1")
     parser.add_argument("--prepare", action="store_true", help="only write what is lacking there")
     arguments = parser.parse_args()
     names = [
@@ -355,15 +354,19 @@ def main() -> None:
     ]
     if unknown := set(names) - ROWS.keys():
         parser.error(f"unknown rows: {', '.join(unknown)}")
-    bench = Bench(arguments.folder.resolve(), arguments.rounds)
+    folder = arguments.folder.resolve()
     os.environ.update(AWS_EC2_METADATA_DISABLED="true", ICECHUNK_NO_LOGS="1")
     if arguments.prepare:
         for archive in ARCHIVES:
-            bench.setup(archive)
+            prepared(folder, archive)
         return
     rain = "real radar rain" if archives.MAKE_ARCHIVE.exists() else "made-up rain"
-    print(f"{peers.CORES} cores, {rain}, {bench.rounds} rounds.")
-    if targets := [target for name in names for target in ROWS[name](bench) or ()]:
+    print(f"{peers.CORES} cores, {rain}.")
+    targets = []
+    for name in names:
+        rounds = arguments.rounds or (3 if name in TIMED_TARGETS else 1)
+        targets += ROWS[name](Bench(folder, rounds)) or ()
+    if targets:
         print("\n### Targets\n\n| | Measured | Target | |\n|---|--:|--:|---|")
     for target in targets:
         verdict = "met" if target.is_met else "MISSED"
