@@ -136,7 +136,12 @@ def part_of_epoch(setting: str, way: Callable, *arguments: object, count: int) -
 
 
 def _time_epoch(
-    serve: Callable[[int], Iterator], limit: int | None, step_seconds: float, seed: int, _: list
+    serve: Callable[[int], Iterator],
+    limit: int | None,
+    step_seconds: float,
+    reads_ahead: bool,
+    seed: int,
+    _: list,
 ) -> Round:
     result, busy = Round(), 0.0
     with closing(serve(seed)) as batches:
@@ -153,7 +158,8 @@ def _time_epoch(
         elapsed = time.perf_counter() - started
         result.cpu_seconds = (_cpu_seconds() - cpu) / len(result.digests)
         result.peak_bytes = _peak_bytes()
-    result.seconds, result.waited = elapsed / len(result.digests), 1 - busy / elapsed
+    result.seconds = (elapsed if reads_ahead else elapsed - busy) / len(result.digests)
+    result.waited = 1 - busy / elapsed
     return result
 
 
@@ -167,13 +173,18 @@ def epoch(
     serve: Callable[[int], Iterator],
     limit: int | None = None,
     step_seconds: float = 0,
+    *,
+    reads_ahead: bool = True,
 ) -> Contestant:
     """`serve(seed)` yields keys and batched arrays, from a cold cache; `limit` counts batches.
 
-    The clock starts with the first batch, so opening counts for no one.
+    The clock starts with the first batch, so opening counts for no one. Unless it
+    `reads_ahead`, the clock rests while values are compared, as it does for single reads.
     """
     return Contestant(
-        setting, partial(_time_epoch, serve, limit, step_seconds), partial(_begin, serve)
+        setting,
+        partial(_time_epoch, serve, limit, step_seconds, reads_ahead),
+        partial(_begin, serve),
     )
 
 

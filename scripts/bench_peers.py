@@ -179,7 +179,12 @@ def _zarrs_arrays(setup: Setup) -> list:
 
 
 def zarrs_copy(setup: Setup) -> Read:
-    """Into arrays that are used again and again, since fresh pages would cost it a third more."""
+    arrays = _zarrs_arrays(setup)
+    return lambda key: [array[_box(key)] for array in arrays]
+
+
+def zarrs_in_place(setup: Setup) -> Read:
+    """Faster, but each read overwrites the last one, which the caller so cannot keep."""
     from zarr.buffer.cpu import NDBuffer
 
     arrays = _zarrs_arrays(setup)

@@ -34,6 +34,7 @@ RAIN_CACHE, AIR_CACHE = 40 * MB, 200 * MB
 BATCH_BYTES = BATCH * LENGTH * 1100 * 900 * 4
 RADKLIM_RW_STEPS = 201_600
 RANDOM, FULL = "random, no cache", "full shuffle, no cache"
+IN_PLACE = "LZ4 copy, zarrs, one reused array"
 
 RADKLIM, SHUFFLED_BYTES = "RADKLIM, deflate", "RADKLIM, shuffle + deflate"
 ERA5, TINY = "ERA5-like", "tiny chunks"
@@ -187,9 +188,13 @@ def _epochs(
         f"`windows.shuffled()`, per window: {archive}",
         {
             "vstore": epoch(
-                cached(cache_bytes), partial(peers.shuffled, setup, cache_bytes), limit
+                cached(cache_bytes),
+                partial(peers.shuffled, setup, cache_bytes),
+                limit,
+                reads_ahead=False,
             ),
             "LZ4 copy, zarrs": some(peers.zarrs_copy, setup, count=count),
+            IN_PLACE: some(peers.zarrs_in_place, setup, count=count),
             "LZ4 copy, tensorstore": some(peers.tensorstore_copy, setup, count=count // 2),
             "xr.open_zarr": some(peers.open_zarr, setup, count=5),
         },
@@ -197,9 +202,11 @@ def _epochs(
 
 
 def shuffled(bench: Bench) -> Iterator[Target]:
-    scores = _epochs(bench, RADKLIM, RAIN_CACHE, None, count=80)
+    scores = _epochs(bench, RADKLIM, RAIN_CACHE, None, count=60)
     what = "`windows.shuffled()` with 40 MB of cache, against zarrs on an LZ4 Zarr copy"
     yield speedup(what, scores["vstore"], scores["LZ4 copy, zarrs"], 1.3)
+    what = "The same if zarrs overwrites one array, so that no window can be kept"
+    yield speedup(what, scores["vstore"], scores[IN_PLACE], 1.3)
 
 
 def shuffled_era5(bench: Bench) -> None:
@@ -277,6 +284,7 @@ def _windows(bench: Bench, archive: str, count: int) -> None:
             "netCDF4": reads(peers.netcdf4, setup),
             **{name: reads(way, setup) for name, way in through_zarr.items()},
             "LZ4 copy, zarrs": reads(peers.zarrs_copy, setup),
+            IN_PLACE: reads(peers.zarrs_in_place, setup),
             "LZ4 copy, tensorstore": reads(peers.tensorstore_copy, setup),
             "LZ4 copy, zarr-python": reads(peers.zarr_copy, setup),
             "floor": reads(peers.floor, setup),

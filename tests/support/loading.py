@@ -62,10 +62,10 @@ def count_decodes(monkeypatch):
     """How often each chunk is decoded from now on, by its stored bytes."""
     counts, lock, decode_into = Counter(), threading.Lock(), decode.decode_into
 
-    def counting(layout, blank, chunks, *more):
+    def counting(layout, blank, chunks, out):
         with lock:
             counts.update(bytes(data) for data in chunks)
-        decode_into(layout, blank, chunks, *more)
+        decode_into(layout, blank, chunks, out)
 
     monkeypatch.setattr(decode, "decode_into", counting)
     return counts

@@ -4,9 +4,10 @@ import itertools
 import math
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -48,13 +49,15 @@ class _Task:
     keys: list[Key]
     coding: Coding
     out: Array
+    nbytes: int
     is_cached: bool
     fetched: Mapping[Key, Stored]
     chunks: list[Chunk] | None = None
     """Where all of `keys` are, if that has been looked up."""
     followers: list["_Task"] = field(default_factory=list)
     """Tasks that take other parts of the same chunks, and are done with this one."""
-    is_all_cached: bool = False
+    entries: Sequence[Entry | None] = ()
+    """One for each of `keys`, if the cache had them all."""
     is_done: bool = False
 
 
@@ -82,20 +85,21 @@ class ArrayReader:
 
     def read(
         self,
-        requests: Iterable[Request],
+        requests: Sequence[Request],
         fetched: Mapping[Key, Stored] | None = None,
         team: Team | None = None,
     ) -> None:
         """`fetched` are chunks at hand, and `team` replaces the reader's own threads."""
         tasks = [task for request in requests for task in self._plan(request, fetched or {})]
+        tasks = _leaders(tasks) if len(requests) > 1 else tasks
         cached_files: dict[str, Fingerprint] = {}
-        for batch in _batches(_leaders(tasks)):
+        for batch in _batches(tasks):
             self._prefetch(batch)
             # The slow ones first, so that no thread is left with one at the end.
-            batch.sort(key=lambda task: task.is_all_cached)
+            batch.sort(key=lambda task: bool(task.entries))
             while batch:
                 calls = [partial(self._do, task, cached_files) for task in batch]
-                (team or self._team).run(calls, sum(task.job.nbytes for task in batch))
+                (team or self._team).run(calls, sum(task.nbytes for task in batch))
                 # What is left is being decoded by other threads.
                 if batch := [task for task in batch if not task.is_done]:
                     self.cache.wait_for(batch[0].keys, _WAIT_SECONDS)
@@ -126,18 +130,25 @@ class ArrayReader:
         jobs, covered = jobs_of(catalog, request.variable, request.steps, request.region)
         if not covered.all():
             out[~covered] = np.nan if out.dtype.kind not in "SO" else ""
-        for job in jobs:
-            coding = job.entry.coding if request.decoded else _AS_STORED
-            is_cached = request.decoded and self.cache.takes(job.entry.layout)
-            yield _Task(job, job.keys, coding, out.transpose(job.axes), is_cached, fetched)
+        for path, own in itertools.groupby(jobs, attrgetter("path")):
+            entry = catalog.arrays[path]
+            coding = entry.coding if request.decoded else _AS_STORED
+            size = entry.layout.chunk_bytes
+            is_cached = request.decoded and self.cache.takes(size)
+            for job in own:
+                keys, view = job.keys, out.transpose(job.axes)
+                yield _Task(job, keys, coding, view, len(keys) * size, is_cached, fetched)
 
     def _prefetch(self, tasks: Sequence[_Task]) -> None:
         """Fetch in one concurrent call what is not a plain local read."""
         distant: dict[Key, Chunk] = {}
         waiting = []
         for task in tasks:
-            keys = self.cache.lacking(task.keys) if task.is_cached else task.keys
-            task.is_all_cached = not keys
+            cached = self.cache.lend(task.keys) if task.is_cached else {}
+            if len(cached) == len(task.keys):
+                task.entries = list(cached.values())
+                continue
+            keys = [key for key in task.keys if key not in cached] if cached else task.keys
             if all(key in task.fetched for key in keys):
                 continue
             chunks = locate(self._snapshot, keys)
@@ -159,12 +170,10 @@ class ArrayReader:
             return fetch(self._snapshot, task.chunks)
         return fetch(self._snapshot, locate(self._snapshot, keys))
 
-    def _inflate(
-        self, entry: ArrayEntry, stored: Sequence[Stored], into: Array, needed: range | None = None
-    ) -> None:
+    def _inflate(self, entry: ArrayEntry, stored: Sequence[Stored], into: Array) -> None:
         layout, chunks = entry.layout, [data for _, data in stored]
         try:
-            decode.decode_into(layout, entry.coding.blank(layout.dtype), chunks, into, needed)
+            decode.decode_into(layout, entry.coding.blank(layout.dtype), chunks, into)
         except decode.CorruptChunkError as error:
             chunk, _ = stored[error.index]
             kind = SourceError if isinstance(chunk, Reference) else StoreError
@@ -178,25 +187,30 @@ class ArrayReader:
         entry, takers = task.job.entry, [task, *task.followers]
         direct = None if task.followers else _destination(task)
         stack = _scratch("chunks", entry, len(task.keys)) if direct is None else direct
-        needed = _needed_bytes(takers, stack) if len(stack) == 1 and direct is None else None
+        is_part_of_one = len(stack) == 1 and direct is None
         if not task.is_cached:
-            self._inflate(entry, self._stored(task, task.keys), stack, needed)
-            coding = task.coding if needed else _mask_early(entry, task.coding, stack)
+            self._inflate(entry, self._stored(task, task.keys), stack)
+            coding = task.coding if is_part_of_one else _mask_early(entry, task.coding, stack)
         else:
-            try:
-                found = self.cache.claim(task.keys, task)
-                if found is None:
-                    return
-                self._decode_for_cache(task, [n for n, e in enumerate(found) if e is None], stack)
-            finally:
-                self.cache.release(task.keys, task)
+            found = task.entries or self._claim_and_decode(task, stack)
+            if found is None:
+                return
             cached_files.update({e.file.path: e.file for e in found if e and e.file})
-            stack = _restored(found, stack, needed)
-            coding = _AS_STORED if _masks_in_place(entry, task.coding) else task.coding
+            stack = _restored(found, stack, takers if is_part_of_one else ())
+            coding = _AS_STORED if _masks_in_place(entry.layout.dtype, task.coding) else task.coding
         if direct is None:
             for taker in takers:
                 _place(taker.job, stack, coding, taker.out)
         task.is_done = True
+
+    def _claim_and_decode(self, task: _Task, stack: Array) -> list[Entry | None] | None:
+        """As `ChunkCache.claim` answers. What the cache lacked is then in `stack`."""
+        try:
+            if found := self.cache.claim(task.keys, task):
+                self._decode_for_cache(task, [n for n, e in enumerate(found) if e is None], stack)
+            return found
+        finally:
+            self.cache.release(task.keys, task)
 
     def _decode_for_cache(self, task: _Task, numbers: list[int], stack: Array) -> None:
         """Decode some of a task's chunks into their places in `stack`, and keep copies."""
@@ -235,28 +249,29 @@ def _scratch(name: str, entry: ArrayEntry, count: int) -> Array:
     return decode.scratch(name, count * layout.chunk_bytes).view(dtype).reshape(shape)
 
 
-def _masks_in_place(entry: ArrayEntry, coding: Coding) -> bool:
+@lru_cache(maxsize=256)
+def _masks_in_place(stored: str, coding: Coding) -> bool:
     """Whether decoding changes no type, so that it can be done once, before caching."""
-    dtype = np.dtype(entry.layout.dtype)
-    return dtype.kind in "fiu" and dtype == coding.decoded_dtype(entry.layout.dtype)
+    dtype = np.dtype(stored)
+    return dtype.kind in "fiu" and dtype == coding.decoded_dtype(stored)
 
 
 def _mask_early(entry: ArrayEntry, coding: Coding, stack: Array) -> Coding:
     """Decode whole chunks in place where that can be done, and return what is left to do."""
-    if not _masks_in_place(entry, coding):
+    if not _masks_in_place(entry.layout.dtype, coding):
         return coding
     coding.decode_into(stack, stack)
     return _AS_STORED
 
 
-def _restored(found: Sequence[Entry | None], stack: Array, needed: range | None) -> Array:
-    """`stack` with the cached chunks filled in; for a part of one, maybe that chunk itself."""
+def _restored(found: Sequence[Entry | None], stack: Array, parts: Sequence[_Task]) -> Array:
+    """`stack` with the cached chunks filled in; for `parts` of one, maybe that chunk itself."""
     for number, entry in enumerate(found):
         if entry is None:
             continue
-        if needed and not isinstance(entry.values, list):
+        if parts and not isinstance(entry.values, list):
             return entry.values[None]
-        restore(entry, stack[number, ...], needed)
+        restore(entry, stack[number, ...], _needed_bytes(parts, stack) if parts else None)
     return stack
 
 
@@ -294,7 +309,7 @@ def _destination(task: _Task) -> Array | None:
         target == slice(first + number * length, first + (number + 1) * length)
         for number, (_, target) in enumerate(moves)
     )
-    if not in_turn or not _masks_in_place(job.entry, task.coding):
+    if not in_turn or not _masks_in_place(layout.dtype, task.coding):
         return None
     part = task.out[(slice(first, first + len(moves) * length), *job.block.target)]
     if part.shape[1:] != layout.chunks or not part.flags.c_contiguous:
@@ -330,7 +345,7 @@ def _batches(tasks: Sequence[_Task]) -> Iterator[list[_Task]]:
             yield batch
             batch, size = [], 0
         batch.append(task)
-        size += task.job.nbytes
+        size += task.nbytes
     yield batch
 
 

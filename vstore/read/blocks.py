@@ -51,10 +51,6 @@ class Job:
     def keys(self) -> list[Key]:
         return [(self.path, row, column) for row, _ in self.rows for column in self.block.columns]
 
-    @property
-    def nbytes(self) -> int:
-        return len(self.rows) * len(self.block.columns) * self.entry.layout.chunk_bytes
-
 
 def jobs_of(
     catalog: Catalog, variable: Variable, steps: Sequence[int] | Array, region: tuple[Span, ...]
@@ -67,8 +63,9 @@ def jobs_of(
         order = axis_order(variable.dims, entry.layout.dims)
         axes = (0, *(axis + 1 for axis in order))
         rows = _moves_by_row(entry.layout.time_chunk, parts).items()
+        most = _chunks_a_job(entry.layout)
         for block in _blocks_of(entry.layout, entry.shape, tuple(region[axis] for axis in order)):
-            at_once = max(1, _chunks_a_job(entry.layout) // len(block.columns))
+            at_once = max(1, most // len(block.columns))
             jobs += [Job(path, entry, block, r, axes) for r in itertools.batched(rows, at_once)]
         for at, _, count in parts:
             covered[at : at + count] = True
@@ -108,6 +105,11 @@ def _blocks_of(layout: Layout, shape: tuple[int, ...], region: tuple[Span, ...])
 
 def _stretches(steps: Sequence[int] | Array) -> Iterator[_Stretch]:
     given = np.asarray(steps)
+    listed = given.tolist()
+    # The usual case, for which NumPy would cost more than a small window's values.
+    if listed and listed[0] >= 0 and listed == list(range(listed[0], listed[0] + len(listed))):
+        yield 0, listed[0], len(listed)
+        return
     breaks = np.flatnonzero((given[1:] != given[:-1] + 1) | (given[:-1] < 0)) + 1
     for at, stop in itertools.pairwise([0, *breaks.tolist(), len(given)]):
         if stop > at and given[at] >= 0:

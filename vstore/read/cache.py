@@ -71,13 +71,8 @@ class ChunkCache:
         self._claimed: dict[Key, object] = {}
         self._changed = threading.Condition()
 
-    def takes(self, layout: Layout) -> bool:
-        return 0 < layout.chunk_bytes <= self.capacity // 2
-
-    def lacking(self, keys: Iterable[Key]) -> list[Key]:
-        """Those that it does not hold. The others count as used, since they soon will be."""
-        with self._changed:
-            return [key for key in keys if self._use(key) is None]
+    def takes(self, chunk_bytes: int) -> bool:
+        return 0 < chunk_bytes <= self.capacity // 2
 
     def lend(self, keys: Iterable[Key]) -> dict[Key, Entry]:
         """Those that it holds, which count as used. Should it drop them, they can be `put` back."""

@@ -2,8 +2,7 @@
 
 import struct
 import threading
-from collections.abc import Buffer, Callable, Sequence
-from functools import partial
+from collections.abc import Buffer, Sequence
 
 import numpy as np
 from imagecodecs import deflate_decode
@@ -51,9 +50,7 @@ def _expand(names: Sequence[str], itemsize: int, data: Buffer, out: Array) -> No
         raise ValueError(f"it holds {size} bytes, not {len(out)}")
 
 
-def _expand_shuffled(
-    names: Sequence[str], itemsize: int, data: Buffer, out: Array, needed: range | None = None
-) -> None:
+def _expand_shuffled(names: Sequence[str], itemsize: int, data: Buffer, out: Array) -> None:
     """Blosc's SIMD un-shuffle is four times as fast as NumPy's, but has no entry of its own.
 
     So the bytes are expanded into a Blosc frame of one block that is stored uncompressed.
@@ -61,38 +58,23 @@ def _expand_shuffled(
     size, header = len(out), _FRAME_HEADER.size
     frame = scratch("frame", _PAYLOAD_AT + size)[_PAYLOAD_AT - header :]
     _expand(names, itemsize, data, frame[header:])
-    if needed and _SMALLEST_FRAME <= len(needed) <= size // 2:
-        planes, size = frame[header:].reshape(itemsize, -1), len(needed)
-        frame = scratch("part", _PAYLOAD_AT + size)[_PAYLOAD_AT - header :]
-        cells = slice(needed.start // itemsize, needed.stop // itemsize)
-        frame[header:].reshape(itemsize, -1)[...] = planes[:, cells]
-        out = out[needed.start : needed.stop]
     fields = (2, 1, _FRAME_FLAGS, itemsize, size, size, size + header, header - 4, size)
     _FRAME_HEADER.pack_into(frame.data, 0, *fields)
     blosc.decompress(frame, out)
 
 
-def decode_into(
-    layout: Layout,
-    blank: object,
-    chunks: Sequence[Buffer | None],
-    out: Array,
-    needed: range | None = None,
-) -> None:
-    """Decode chunks into the C-contiguous `out`, of shape (chunks, *chunk shape).
-
-    Of each, at least the `needed` bytes are written, by default all.
-    """
+def decode_into(layout: Layout, blank: object, chunks: Sequence[Buffer | None], out: Array) -> None:
+    """Decode chunks into the C-contiguous `out`, of shape (chunks, *chunk shape)."""
     itemsize, names = out.itemsize, layout.byte_codecs
     lines = out.reshape(len(chunks), -1)
-    expand: Callable[[Sequence[str], int, Buffer, Array], None] = _expand
+    expand = _expand
     is_text = layout.dtype == STRING
     target = lines if is_text else lines.view("u1")
     planes = None
     if names[:1] == ("shuffle",) and not layout.field_codec:
         names = names[1:]
         if itemsize > 1 and _SMALLEST_FRAME <= target.shape[1] <= _LARGEST_FRAME:
-            expand = partial(_expand_shuffled, needed=needed)
+            expand = _expand_shuffled
         elif itemsize > 1:
             target = planes = scratch("planes", out.nbytes).reshape(target.shape)
     for index, data in enumerate(chunks):
