@@ -47,9 +47,12 @@ lint: $(VENV)/heavy
 
 bench: $(VENV)/heavy $(MINIO)
 	$(BIN)/python scripts/benchmark.py
+	$(BIN)/python scripts/bench_build.py
+	$(BIN)/python scripts/bench_grib.py
 
 scale: $(VENV)/test
 	$(BIN)/python scripts/scale.py
+	$(BIN)/python scripts/bench_expire.py
 
 clean:
 	rm -rf $(VENV) $(TOOLS) .bench

@@ -65,7 +65,8 @@ def build(
     time_from_name
         A `strptime` pattern, such as "%Y%m%d%H", for the time in the name of a one-step file.
     time_from_attr
-        The global attribute that holds the time of a one-step file.
+        The global attribute, or "VARIABLE:ATTRIBUTE", that holds the time of a one-step file.
+        With `forecasts`, this and `time_from_name` give the start of the file's run.
     on_overlap
         Where two files hold one step: refuse ("error", the default), or take the "first" or
         "last" in the order of their paths.
@@ -75,7 +76,7 @@ def build(
     static
         Variables to take as fixed fields, although their file gives them one time step.
     stack
-        Coordinates along which files are joined besides time, such as "member".
+        Coordinates or global attributes along which files are joined too, such as "member".
     forecasts
         Lay runs out by their start (`time`), lead (`step`) and member (`number`).
     checksum
