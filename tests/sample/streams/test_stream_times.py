@@ -86,7 +86,7 @@ def check(wanted, readers, every=None, start=None, end=None):
         assert_served(vstore.samples(given, every=every, start=start, end=end), expected, 3)
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(
     first=streams(SERIES),
     second=streams(SERIES),

@@ -37,6 +37,14 @@ def _cover(starts: Array, size: int, length: int, tile: int) -> Array:
     return np.asarray(cells / (highs - lows))
 
 
+def _total(tiles: Array, places: Array) -> Array:
+    """For (field, anchor): the sum of each anchor's tiles."""
+    total: Array = tiles[places[0]]
+    for own in places[1:]:
+        total += tiles[own]
+    return total
+
+
 class _PartJudge:
     """Tiles come from the stored summaries. Fields that those do not describe are read."""
 
@@ -92,8 +100,9 @@ class _PartJudge:
 
     def _by_crop(self, tiles: Array, covers: Sequence[Array]) -> Array:
         """From (any, *tiles) to (any, *corners), over the dimensions of the first grid."""
+        # Many small products, for which BLAS starts no threads that would take the cores.
         for cover in covers:
-            tiles = np.tensordot(tiles, cover, axes=(1, 1))
+            tiles = np.moveaxis(tiles, 1, -1) @ cover.T
         own = [self._leading.index(dim) + 1 for dim in self._order if dim in self._leading]
         spread = (slice(None) if dim in self._leading else None for dim in self._order)
         return tiles.transpose(0, *own)[:, *spread]
@@ -105,15 +114,16 @@ class _PartJudge:
         missing, amounts = self._tiles(distinct, member)
         # All missing cells of a touched tile count, so the valid share is never overstated.
         touched = [(cover > 0).astype("f4") for cover in self._covers]
-        lacking: Array = np.zeros(())
-        for frame in places.swapaxes(0, 1):
-            cells = sum(missing[own] for own in frame) if self._is_summed else missing[frame[0]]
-            lacking = lacking + np.minimum(cells, self._tile_cells)
+        if self._is_summed:
+            frames = (_total(missing, frame) for frame in places.swapaxes(0, 1))
+            lacking = np.asarray(sum(np.minimum(cells, self._tile_cells) for cells in frames))
+        else:
+            lacking = _total(np.minimum(missing, self._tile_cells), places[0])
         share = self._by_crop(lacking, touched) / (self._cells * places.shape[1])
         if not weigh:
             return share, 0
-        total = sum(amounts[own] for own in places.reshape(-1, places.shape[-1]))
-        return share, self._by_crop(np.asarray(total), self._covers)
+        total = _total(amounts, places.reshape(-1, places.shape[-1]))
+        return share, self._by_crop(total, self._covers)
 
 
 class Judge:
