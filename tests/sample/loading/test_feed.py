@@ -220,17 +220,22 @@ def test_decoding_never_waits_for_a_chunk_that_a_small_cache_dropped(remote, mon
     assert askers == {"vstore-fetch"}
 
 
-@pytest.mark.usefixtures("no_thread_is_left")
 def test_ctrl_c_ends_the_wait_for_a_silent_bucket(remote):
     bucket, store, _ = remote
     loader = vstore.Loader(vstore.Reader(store).windows(2), 2)
     bucket.reset()
     bucket.set(silent=10**6)
-    interrupter = threading.Thread(
-        target=lambda: wait_until(lambda: bucket.log) and _thread.interrupt_main()
-    )
+    before = own_threads()
+
+    def interrupt():
+        wait_until(lambda: bucket.log)
+        _thread.interrupt_main()
+
+    interrupter = threading.Thread(target=interrupt)
     interrupter.start()
     with pytest.raises(KeyboardInterrupt):
         next(iter(loader))
     interrupter.join()
+    # Well before the requests would time out.
+    wait_until(lambda: own_threads() <= before, seconds=15)
     assert loader.state_dict()["position"] == 0

@@ -134,8 +134,9 @@ class Feed:
         ):
             for _ in range(min(count, len(self._indices))):
                 thread = threading.Thread(target=self._work, args=[step], name=name, daemon=True)
-                thread.start()
+                # Listed first, since Ctrl-C can come while it starts.
                 self._threads.append(thread)
+                thread.start()
 
     def take(self) -> Any:
         """Wait for the next batch. If any of its items failed, raise the error of the first."""
@@ -175,7 +176,7 @@ class Feed:
                     delivery.close()
             self._room_made.notify_all()
             self._batch_done.notify_all()
-        for thread in self._threads:
+        for thread in filter(threading.Thread.is_alive, self._threads):
             thread.join()
         self._team.disband(join=True)
         self._memory.close()
