@@ -34,7 +34,7 @@ def _stamps_of(contents: Contents, gaps: Gaps) -> Stamps:
 
 
 def _indices(chosen: range) -> Array:
-    return np.arange(chosen.start, chosen.stop, chosen.step, np.int64)
+    return np.arange(chosen.start, chosen.stop, chosen.step, dtype=np.int64)
 
 
 def make_windows(
