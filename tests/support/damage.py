@@ -212,9 +212,18 @@ def _plain_knmi(path):
     return times, fields
 
 
+def _in_rows(field):
+    """ecCodes leaves the cells as they were scanned."""
+    by_column = field.keys["jPointsAreConsecutive"]
+    lines = field.values.reshape(field.keys["Ni" if by_column else "Nj"], -1)
+    if field.keys["alternativeRowScanning"]:
+        lines[1::2] = lines[1::2, ::-1]
+    return (lines.T if by_column else lines).ravel()
+
+
 def _plain_grib(path):
-    fields = list(grib.decoded(path))
-    return {field.valid.astype("M8[m]") for field in fields}, [field.values for field in fields]
+    fields = list(grib.decoded(path, "Ni", "Nj", "jPointsAreConsecutive", "alternativeRowScanning"))
+    return {field.valid.astype("M8[m]") for field in fields}, [_in_rows(field) for field in fields]
 
 
 _PLAIN = {"radolan": _plain_radolan, "odim": _plain_odim, "knmi": _plain_knmi, "grib": _plain_grib}
