@@ -4,6 +4,7 @@ import http.client
 import pickle
 import subprocess
 import threading
+import time
 import uuid
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -17,6 +18,7 @@ from support.processes import VSTORE, cli, cli_json, free_port, python, run
 from torch.utils.data import DataLoader
 
 import vstore
+from vstore.storage import commits, repository
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 
@@ -207,7 +209,10 @@ def test_concurrent_builds_lose_no_commit(endpoint, s3, source, tmp_path):
 
 @contextmanager
 def proxy(endpoint):
-    """Passes requests on to MinIO, but answers 503 while `server.fails()` says so."""
+    """Passes requests on to MinIO, but answers 503 while `server.fails()` says so.
+
+    The answer to a request for which `server.loses(method, path)` holds is never sent.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -219,6 +224,10 @@ def proxy(endpoint):
             upstream = http.client.HTTPConnection(endpoint.removeprefix("http://"), timeout=30)
             upstream.request(self.command, self.path, body, dict(self.headers))
             answer = upstream.getresponse()
+            if answer.status == 200 and self.server.loses(
+                self.command, self.path.partition("?")[0]
+            ):
+                return upstream.close()
             self.send_response_only(answer.status)
             for name, value in answer.getheaders():
                 if name.lower() != "transfer-encoding":
@@ -234,6 +243,8 @@ def proxy(endpoint):
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.signed, server.requests, server.fails = set(), 0, lambda: False
+        server.loses = lambda *_: False
+        server.handle_error = lambda *_: None  # Clients hang up on a 503.
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}", server
         server.shutdown()
@@ -263,6 +274,31 @@ def test_a_build_outlasts_outages_of_the_stores_bucket(endpoint, s3, source):
             assert server.requests > 40 or day
     same(vstore.Reader(s3).read()["RR"], truth(source))
     assert len(cli_json("info", s3)["history"]) == 2
+
+
+@pytest.mark.parametrize(("checkpoints", "spared"), [(False, 0), (True, 0), (True, 1)])
+def test_an_outage_right_after_a_change_of_the_store(
+    checkpoints, spared, endpoint, s3, source, monkeypatch
+):
+    """Of three changes two are made but not answered, so they are repeated."""
+    monkeypatch.setattr(commits, "CHECKPOINT_CHUNKS", 1 if checkpoints else 10**6)
+    monkeypatch.setattr(repository, "_QUICK_TRIES", 1)
+    monkeypatch.setenv("VSTORE_RETRY_SECONDS", "10")
+    rain_file(source, 0)
+    changes = []
+
+    def loses(method, path):
+        if is_change := method == "PUT" and path.endswith("/repo"):
+            changes.append(time.monotonic())
+        return is_change and len(changes) % 3 != spared
+
+    with proxy(endpoint) as (address, server):
+        server.loses = loses
+        server.fails = lambda: bool(changes) and time.monotonic() < changes[-1] + 0.2
+        report = vstore.build(source, f"{s3}?endpoint={address}", tag="first")
+    (commit,) = cli_json("info", s3)["history"]
+    assert (commit["snapshot_id"], commit["tags"]) == (report.snapshot_id, ["first"])
+    same(vstore.Reader(s3).read()["RR"], truth(source))
 
 
 def test_a_server_that_is_down_or_refuses(s3, monkeypatch):
