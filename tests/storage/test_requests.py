@@ -7,7 +7,7 @@ from concurrent.futures import CancelledError
 import pytest
 from support.bucket import serve_bucket
 
-from vstore.errors import OutageError, SourceError
+from vstore.errors import OutageError, SourceError, UsageError
 from vstore.processes import waiting
 from vstore.storage import files
 from vstore.storage.buckets import retries
@@ -71,6 +71,17 @@ def test_a_long_outage_is_logged_and_blames_no_file(bucket, file, monkeypatch, c
         files.read_ranges(*file, [(at, 10) for at in range(0, 500_000, 50_000)])
     assert not isinstance(caught.value, SourceError)
     assert caplog.text.count("s3://bucket is not answering") == 1
+
+
+def test_the_cause_is_named_in_plain_words(bucket, file, monkeypatch):
+    monkeypatch.setenv("VSTORE_RETRY_SECONDS", "0")
+    monkeypatch.setenv("VSTORE_TIMEOUT_SECONDS", "0.2")
+    bucket.set(silent=1)
+    with pytest.raises(OutageError, match=": timed out"):
+        files.first_bytes(*file, 8)
+    monkeypatch.setenv("VSTORE_TIMEOUT_SECONDS", "soon")
+    with pytest.raises(UsageError, match="number of seconds"):
+        files.first_bytes(*file, 8)
 
 
 def test_a_refusal_is_not_waited_out(bucket, file):

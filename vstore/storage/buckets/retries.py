@@ -24,6 +24,12 @@ _RENEWALS = 2
 _PASSING_STATUS = re.compile(r"408|429|5(?!01)\d\d")
 _PASSING_CODES = ("InternalError", "RequestTimeout", "ServiceUnavailable", "SlowDown")
 _BROKEN_CONNECTION = re.compile(r"HTTP error|dispatch failure|streaming error|timeout error")
+_CAUSES = {
+    "timed ?out": "timed out",
+    "connection ?refused": "connection refused",
+    "connection ?reset": "connection reset",
+    "dns error": "its host name is not found",
+}
 
 _last_warning: dict[str, float] = {}
 
@@ -73,8 +79,8 @@ def _diagnose(error: Exception) -> _Failure | None:
     if "certificate" in text.lower():
         return _Failure("its TLS certificate is not trusted", may_pass=False)
     if _BROKEN_CONNECTION.search(text):
-        how = re.search(r"timed ?out|connection ?(refused|reset)|dns error", text, re.IGNORECASE)
-        return _Failure(how[0] if how else "the connection broke", may_pass=True)
+        causes = (cause for sign, cause in _CAUSES.items() if re.search(sign, text, re.I))
+        return _Failure(next(causes, "the connection broke"), may_pass=True)
     return None
 
 
