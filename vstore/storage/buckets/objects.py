@@ -7,7 +7,7 @@ from datetime import timedelta
 from functools import lru_cache, partial
 from typing import Any
 
-from vstore.errors import AccessError, MissingFileError, SourceError
+from vstore.errors import AccessError, MissingFileError, SourceError, UsageError
 from vstore.schema.values import Fingerprint
 from vstore.storage.buckets.retries import retrying, timeout_seconds, wait_for_bucket
 from vstore.storage.credentials import Keys, current_keys
@@ -60,6 +60,8 @@ async def _request[T](
         return await retrying(attempt, root, f"{verb} {root.show(path)}")
     except FileNotFoundError:
         raise MissingFileError.of(root.show(path)) from None
+    except UsageError:
+        raise
     except (BaseError, ValueError) as error:
         kind = SourceError if isinstance(error, InvalidPathError | ValueError) else AccessError
         cause = str(error).partition("\n")[0]
