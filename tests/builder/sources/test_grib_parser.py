@@ -59,7 +59,8 @@ def test_it_serves_virtualizarr_as_any_parser(tmp_path):
 def test_each_packing_gives_eccodes_values_with_nan_for_missing(tmp_path, edition, packing):
     values = np.tile(with_holes(0), (5, 5)) + np.linspace(0, 0.7, 30) * (np.arange(30) > 0)
     if "complex" in packing and eccodes.codes_get_api_version(int) < 25000:
-        values = np.nan_to_num(values)  # It writes wrong groups for a field with holes.
+        # It writes wrong groups for a field with holes, and takes 9999 for one.
+        values = np.nan_to_num(values) + 1
     data = message(values, edition=edition, packingType=f"grid_{packing}")
     (field,) = decoded(write(tmp_path / "a", data), "packingType")
     assert field.keys["packingType"] == f"grid_{packing}"
