@@ -1,5 +1,5 @@
 # Every target sets up what it needs inside the checkout. Needs python3 with venv, and for
-# test-heavy and bench also micromamba, which brings MinIO and ncdump.
+# test-heavy also micromamba, which brings MinIO and ncdump.
 
 TOOLS := $(CURDIR)/.tools
 UV := $(TOOLS)/uv/bin/uv
@@ -45,7 +45,7 @@ lint: $(VENV)/heavy
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-bench: $(VENV)/heavy $(MINIO)
+bench: $(VENV)/heavy
 	$(BIN)/python scripts/benchmark.py
 	$(BIN)/python scripts/bench_build.py
 	$(BIN)/python scripts/bench_grib.py
