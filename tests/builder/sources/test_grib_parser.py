@@ -331,3 +331,13 @@ def test_the_codec_takes_one_message_of_the_right_size():
     for wrong in (data + data, data[:-9], b"", message(cells(0, (3, 3)))):
         with pytest.raises(ValueError, match="GRIB"):
             decode_into(wrong, out)
+
+
+def test_a_scale_beyond_float32_leaves_the_smallest_value_as_it_is():
+    values = cells(0)
+    data = bytearray(message(values))
+    at = data.index(sections(bytes(data))[5]) + 15
+    data[at : at + 2] = (512).to_bytes(2)
+    out = np.empty(values.shape, "f4")
+    decode_into(data, out)
+    assert_array_equal(out, np.where(values == values.min(), values, np.inf))

@@ -14,6 +14,8 @@ from vstore.schema.values import Array
 
 # For other packings, ecCodes' float32 path is absent or rounds more than once.
 _EXACT_IN_FLOAT32 = ("grid_simple", "grid_ccsds")
+_LARGEST_DIRECT_SCALE = 37
+"""A larger power of ten overflows float32."""
 
 
 def decode_into(data: Buffer, out: Array) -> None:
@@ -25,10 +27,17 @@ def decode_into(data: Buffer, out: Array) -> None:
             raise ValueError(f"its GRIB field has {cells:,} cells, not {out.size:,}")
         # The default, 9999, is also a real height.
         message.set("missingValue", np.nan)
-        is_direct = out.dtype == "f4" and message.text("packingType") in _EXACT_IN_FLOAT32
+        is_direct = out.dtype == "f4" and _is_exact_in_float32(message)
         values = _in_rows(message, message.array("values", np.float32 if is_direct else float))
     with np.errstate(over="ignore"):
         np.copyto(out.reshape(values.shape), values, casting="same_kind")
+
+
+def _is_exact_in_float32(message: library.Message) -> bool:
+    if message.text("packingType") not in _EXACT_IN_FLOAT32:
+        return False
+    factors = (message.integer(f"{base}ScaleFactor") or 0 for base in ("binary", "decimal"))
+    return max(map(abs, factors)) <= _LARGEST_DIRECT_SCALE
 
 
 def _in_rows(message: library.Message, values: Array) -> Array:
