@@ -1,5 +1,6 @@
 """Real waits for a bucket that is down or silent, and ending them."""
 
+import gc
 import os
 import signal
 import subprocess
@@ -91,6 +92,8 @@ def test_forked_workers_outlast_an_outage_or_name_it(served, bucket, monkeypatch
     bucket.go_down(60)
     with pytest.raises(vstore.errors.OutageError, match="No file is at fault"):
         list(loader)
+    # Ending a failed DataLoader takes seconds, which would outlast the next test's outage.
+    gc.collect()
 
 
 def through_the_loader(store):

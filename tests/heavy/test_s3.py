@@ -9,9 +9,9 @@ import uuid
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import minio_server
 import pytest
 import xarray as xr
+from support import minio_server
 from support.files import cube, deflated, rain_file, tree
 from support.oracle import open_file, same, truth
 from support.processes import VSTORE, cli, cli_json, free_port, python, run

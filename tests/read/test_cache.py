@@ -13,7 +13,7 @@ from support.oracle import same
 import vstore
 from vstore.read import decode
 
-FRAME_BYTES = 400 * 360 * 4
+FRAME_BYTES = 760 * 360 * 4
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +29,7 @@ def test_frames_that_compress_fit_many_times_over(rain, monkeypatch):
     assert list(decodes.values()) == [1] * 48
 
 
-@pytest.mark.parametrize("rows", [(0, 3), (360, 370), (364, 365), (399, 400)])
+@pytest.mark.parametrize("rows", [(0, 3), (724, 734), (728, 729), (759, 760)])
 def test_a_crop_of_a_compressed_frame_is_right_on_either_side_of_a_band(rain, rows):
     reader = vstore.Reader(rain.store)
     reader.windows(2)[5]

@@ -16,7 +16,7 @@ from vstore.read import decode
 FRAME_BYTES = 12 * 10 * 4
 SMALL_CACHE = 30 * (FRAME_BYTES + 512)
 """Room for 30 of the frames of `hourly_rain`."""
-SPARSE_SHAPE = (400, 360)
+SPARSE_SHAPE = (760, 360)
 """More than one band of the cache's compression."""
 
 

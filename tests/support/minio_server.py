@@ -1,4 +1,4 @@
-"""A MinIO server on loopback, for the tests and the benchmark."""
+"""A MinIO server on loopback."""
 
 import os
 import socket

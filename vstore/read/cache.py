@@ -16,7 +16,7 @@ ENTRY_OVERHEAD = 512
 
 _SMALLEST_TO_COMPRESS = 1 << 15
 _LEAST_RATIO = 3
-_BAND_BYTES = 1 << 19
+_BAND_BYTES = 1 << 20
 _STRONGER_THAN_LZ4 = frozenset({"zlib", "gzip", "zstd", "blosc", "bz2"})
 
 
