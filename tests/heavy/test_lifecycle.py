@@ -128,4 +128,4 @@ class Archive(RuleBasedStateMachine):
 
 
 TestArchive = pytest.mark.timeout(900)(Archive.TestCase)
-TestArchive.settings = settings(max_examples=8, stateful_step_count=15)
+TestArchive.settings = settings(max_examples=20, stateful_step_count=15)
