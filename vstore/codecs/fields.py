@@ -7,15 +7,17 @@ chunk's shape and dtype, or raises ValueError.
 
 import zlib
 from collections.abc import Buffer
-from importlib import import_module
 
 from imagecodecs import deflate_decode, gzip_decode
 
+from vstore.codecs import grib, odim, radolan
 from vstore.schema.codecs import decode_bytes
 from vstore.schema.layout import Codecs, FieldCodec
 from vstore.schema.values import Array
 
 _WIDEST_CELL = 8
+# Imported now: a child that is forked while another thread imports a module would wait for ever.
+_MODULES = {"vstore.grib": grib, "vstore.odim": odim, "vstore.radolan": radolan}
 
 
 def _expanded(names: list[str], data: Buffer, out: Array) -> Buffer:
@@ -35,5 +37,4 @@ def decode_field(codecs: Codecs, data: Buffer, out: Array) -> None:
         data = _expanded([str(name) for name in others], data, out)
     except (OSError, EOFError, RuntimeError, zlib.error) as error:
         raise ValueError(str(error)) from None
-    module = import_module(f"vstore.codecs.{field.name.removeprefix('vstore.')}")
-    module.decode_into(data, out, **dict(field.settings))
+    _MODULES[field.name].decode_into(data, out, **dict(field.settings))
