@@ -126,13 +126,19 @@ def microseconds(dates):
         *("2010-03-02 0600", "2010-03-02T063015", "20100302 06:00", "20100302T0600+0100"),
         *("2010-03-02 0600 UTC", "2010-3-2 6:0:0 -6:00", "2010-03-02 +06:00", "2010-03-02-06:00"),
         *("02-MAR-2010 06:00:00", "2 March 2010", "Mar 2, 2010 6:00 PM", "2010-Mar-02", "Mar 2010"),
-        *("2010/3/2", "2010.03.02 06:00", "13/3/2010", "3/13/2010", "2010-03-02 06:00:00,5"),
+        *("2010/3/2", "2010.03.02 06:00", "13/3/2010", "3/13/2010"),
     ],
 )
 def test_reference_dates_are_read_as_xarray_reads_them(epoch):
     units = f"hours since {epoch}"
     expected = xr.coders.CFDatetimeCoder().decode(xr.Variable("t", [0], {"units": units}))
     assert parse_units(units, "standard")[1] == 1000 * microseconds(expected.values[0])
+
+
+def test_a_decimal_comma_in_a_reference_date():
+    """Through pandas 2.2, xarray drops the fraction."""
+    comma, point = (f"hours since 2010-03-02 06:00:00{mark}5" for mark in ",.")
+    assert parse_units(comma, "standard") == parse_units(point, "standard")
 
 
 @pytest.mark.parametrize(
