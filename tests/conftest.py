@@ -3,6 +3,7 @@ from contextlib import nullcontext
 
 import pytest
 from hypothesis import HealthCheck, settings
+from support.bucket import serve_bucket
 from support.files import rain_file
 
 import vstore
@@ -69,3 +70,17 @@ def built(source, store):
         rain_file(source, day)
     vstore.build(source, store)
     return store
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    """A folder, and the server that has it as s3://bucket, for one module's tests."""
+    folder = tmp_path_factory.mktemp("bucket")
+    with serve_bucket(folder) as bucket:
+        yield folder, bucket
+
+
+@pytest.fixture
+def bucket(served):
+    served[1].reset()
+    return served[1]

@@ -5,7 +5,6 @@ import threading
 
 import numpy as np
 import pytest
-from support.bucket import serve_bucket
 from support.files import Var, axes, cube, deflated, rain_file
 from support.oracle import same, truth
 from support.processes import cli
@@ -18,19 +17,6 @@ from vstore.builder.sources.opening import open_scanned
 from vstore.builder.state import load_state
 from vstore.errors import OutageError
 from vstore.storage.location import Location
-
-
-@pytest.fixture(scope="module")
-def served(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("bucket")
-    with serve_bucket(folder) as bucket:
-        yield folder, bucket
-
-
-@pytest.fixture
-def bucket(served):
-    served[1].reset()
-    return served[1]
 
 
 @pytest.fixture

@@ -5,7 +5,6 @@ import threading
 from concurrent.futures import CancelledError
 
 import pytest
-from support.bucket import serve_bucket
 
 from vstore.errors import OutageError, SourceError, UsageError
 from vstore.processes import waiting
@@ -14,19 +13,6 @@ from vstore.storage.buckets import retries
 from vstore.storage.location import Location
 
 DATA = random.Random(0).randbytes(1 << 20)
-
-
-@pytest.fixture(scope="module")
-def served(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("bucket")
-    with serve_bucket(folder) as bucket:
-        yield folder, bucket
-
-
-@pytest.fixture
-def bucket(served):
-    served[1].reset()
-    return served[1]
 
 
 @pytest.fixture
