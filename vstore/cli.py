@@ -284,9 +284,9 @@ def plot(
 ) -> None:
     """Draw a window as a row of maps, or the coverage over time."""
     from vstore.commands.plot import plot_coverage, plot_window
-    from vstore.read.group import GroupReader
+    from vstore.read.archive import Archive
 
-    fields = GroupReader.open(store, ref, group)
+    fields = Archive.open(store, ref, group)
     out = out or Path("coverage.png" if coverage else "window.png")
     if coverage:
         plot_coverage(fields, out)

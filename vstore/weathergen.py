@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from vstore.errors import MissingExtraError, UsageError, unknown_name
-from vstore.read.group import GroupReader
+from vstore.read.archive import Archive
 from vstore.sample.points import PointCloud
 from vstore.sample.reader import DEFAULT_CACHE_BYTES
 from vstore.sample.regions import spans_of
@@ -121,7 +121,7 @@ class DataReaderVstore(DataReaderTimestep):  # type: ignore[misc]
         _warn_of_misspelt_keys(stream_info)
         setting = stream_info.get
         cache_bytes = setting("cache_bytes")
-        group = self._group = GroupReader.open(
+        group = self._group = Archive.open(
             setting("icechunk_store") or filename or "",
             setting("ref") or "main",
             setting("group"),

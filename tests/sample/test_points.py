@@ -12,8 +12,8 @@ from support.oracle import same
 from support.processes import cli
 
 import vstore
+from vstore.read.archive import Archive
 from vstore.read.geography import Grid
-from vstore.read.group import GroupReader
 from vstore.sample.points import PointCloud
 from vstore.sample.regions import spans_of
 
@@ -65,7 +65,7 @@ def test_rows(drop, thin, cells_a_task, globe, monkeypatch):
 
 
 def test_chosen_steps_and_channels_in_a_box_across_the_seam(globe):
-    group, names = GroupReader.open(globe), ["a", "t", "orography"]
+    group, names = Archive.open(globe), ["a", "t", "orography"]
     spans = spans_of(group, names, {"lat": slice(1, 5)})
     cloud = PointCloud(group, names[:2], names[2:], spans, box=((-10, 70), (-50, 50)))
     points = cloud.rows(np.array([4, 0, 2]), cloud.channels[::-2], "none")
@@ -168,7 +168,7 @@ def test_places_that_move_and_come_back(grid, tmp_path):
     same(points.coords[:, 0], lat.values.ravel())
     same(points.coords[:, 1] % 360, lat.values.ravel() + 170)
     same(points.data[:, 0], file.a.values.ravel())
-    group = GroupReader.open(store)
+    group = Archive.open(store)
     cloud = PointCloud(group, ["a"], [], group.spans(["a"], None), box=((15, 25), (0, 360)))
     assert set(hours_of(cloud.rows(range(5), cloud.channels, "any").datetimes)) == {1, 3}
     with pytest.raises(vstore.UsageError, match="moves with time"):

@@ -8,8 +8,8 @@ from msgspec import Struct
 
 from vstore.builder.report import Summary, format_bytes, summarize
 from vstore.errors import UsageError, unknown_name
+from vstore.read.archive import Archive
 from vstore.read.channels import labels_of
-from vstore.read.group import GroupReader
 from vstore.sample.schedule import Extent
 from vstore.schema.catalog import LEAD_DIM, SEGMENTS_GROUP, ArrayEntry, Catalog
 from vstore.schema.codecs import field_codec_names, format_version
@@ -141,7 +141,7 @@ def _members(snapshot: Snapshot) -> list[Labels]:
         for name, variable in group.variables.items():
             dim = None if variable.is_side else dimensions_of(catalog, path, variable).member
             if dim and (path, dim) not in found:
-                reader = GroupReader(snapshot, path, threads=1, cache_bytes=0)
+                reader = Archive(snapshot, path, threads=1, cache_bytes=0)
                 found[path, dim] = Labels(path, dim, list(labels_of(reader, name, dim)))
     return list(found.values())
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from vstore.errors import UsageError, VstoreError, counted, printable, require_extra, unknown_name
+from vstore.read.archive import Archive
 from vstore.read.channels import Channel, channels_of, labels_of
 from vstore.read.geography import coordinate_of, grid_of, located_grid
-from vstore.read.group import GroupReader
 from vstore.sample.stamps import held_fields, stamps_of_any
 from vstore.schema import dates
 from vstore.schema.dimensions import kinds_of
@@ -40,19 +40,19 @@ def _save(figure: Any, out: Path) -> None:
         raise VstoreError(f"Cannot write {out}: {getattr(error, 'strerror', error)}") from None
 
 
-def _is_map(group: GroupReader, name: str) -> bool:
+def _is_map(group: Archive, name: str) -> bool:
     rank = len(group.dimensions(name).grid)
     is_numeric = group.dtype(name).kind in "iufb"
     return is_numeric and (rank == 2 or (rank > 0 and located_grid(group, name) is not None))
 
 
-def _channels(group: GroupReader, name: str) -> list[Channel]:
+def _channels(group: Archive, name: str) -> list[Channel]:
     dimensions = group.dimensions(name)
     shared = {*dimensions.grid, *filter(None, [dimensions.lead])}
     return channels_of(group, name, shared, group.spans([name], None))
 
 
-def _channel(group: GroupReader, wanted: str | None) -> Channel:
+def _channel(group: Archive, wanted: str | None) -> Channel:
     """The one of that name, or the first of that variable, or of the first that is a map."""
     timed = [name for name, variable in group.variables.items() if variable.time_axis is not None]
     if wanted is None or wanted in timed:
@@ -81,7 +81,7 @@ class Field:
 
 
 def fields_to_draw(
-    group: GroupReader, channel: Channel, start: str | None, end: str | None, frames: int
+    group: Archive, channel: Channel, start: str | None, end: str | None, frames: int
 ) -> list[Field]:
     """Up to `frames` that are held: the first from `start` on, or spread evenly up to `end`."""
     name, axis, found = channel.variable, group.axis, group.step_range(start, end)
@@ -113,7 +113,7 @@ def fields_to_draw(
     return fields
 
 
-def _upright(group: GroupReader, name: str, values: Array) -> tuple[Array, str, str]:
+def _upright(group: Archive, name: str, values: Array) -> tuple[Array, str, str]:
     """A 2-D field with north at the end of its first axis, and the dimensions up and across."""
     up, across = group.dimensions(name).grid
     kinds = kinds_of(group.snapshot.catalog, group.group, group.variables[name])
@@ -127,7 +127,7 @@ def _upright(group: GroupReader, name: str, values: Array) -> tuple[Array, str, 
     return values[::-1] if is_falling else values, up, across
 
 
-def _draw(panel: Any, group: GroupReader, name: str, values: Array, colours: dict[str, Any]) -> Any:
+def _draw(panel: Any, group: Archive, name: str, values: Array, colours: dict[str, Any]) -> Any:
     if values.ndim == 2:
         values, up, across = _upright(group, name, values)
         panel.set(xticks=[], yticks=[], xlabel=_literal(across), ylabel=_literal(up))
@@ -157,7 +157,7 @@ def _colours(values: Array) -> dict[str, Any]:
 
 
 def plot_window(
-    group: GroupReader,
+    group: Archive,
     out: Path,
     name: str | None,
     start: str | None,
@@ -192,7 +192,7 @@ def coverage(axis: TimeAxis) -> tuple[Array, Array]:
     return edges, np.diff(axis.stamps_before(positions)) / np.diff(positions)
 
 
-def coverages(group: GroupReader) -> dict[TimeAxis, list[str]]:
+def coverages(group: Archive) -> dict[TimeAxis, list[str]]:
     """The fields, by the stamps that they have."""
     found: dict[bytes, tuple[TimeAxis, list[str]]] = {}
     for name, variable in group.variables.items():
@@ -215,7 +215,7 @@ def _draw_coverage(panel: Any, axis: TimeAxis, names: list[str]) -> None:
     panel.set(ylim=(0, 100), ylabel="% of steps", title=_literal(title))
 
 
-def plot_coverage(group: GroupReader, out: Path) -> None:
+def plot_coverage(group: Archive, out: Path) -> None:
     """One row for each set of fields that have the same stamps."""
     axis, rows = group.axis, list(coverages(group).items())
     shown = rows[:_MOST_COVERAGES]

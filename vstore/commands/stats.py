@@ -18,8 +18,8 @@ from vstore.errors import (
     VstoreError,
     counted,
 )
+from vstore.read.archive import Archive
 from vstore.read.channels import labels_of
-from vstore.read.group import GroupReader
 from vstore.stats.channels import channel_statistics
 from vstore.stats.compute import update_stats
 from vstore.stats.ranges import range_note
@@ -46,7 +46,7 @@ def _level_lines(names: list[str], levels: dict[str, Any]) -> list[str]:
     return lines
 
 
-def _level_names(group: GroupReader, name: str) -> list[str]:
+def _level_names(group: Archive, name: str) -> list[str]:
     labels = (labels_of(group, name, dim) for dim in group.dimensions(name).levels)
     return ["_".join([name, *place]) for place in itertools.product(*labels)]
 
@@ -85,14 +85,14 @@ def report_stats(
     scheduler: str | None,
 ) -> StatsReport:
     """Update the statistics, and give those of one group for a period."""
-    fields = GroupReader.open(store, group=group)
+    fields = Archive.open(store, group=group)
     names, steps = fields.choose(variables or None), fields.step_range(*period)
     computed, refusal = 0, None
     try:
         computed = update_stats(fields.snapshot.address.store, variables, jobs, scheduler)
     except (UnwritableStoreError, AccessError) as error:
         refusal = error
-    fields = GroupReader.open(store, group=group)
+    fields = Archive.open(store, group=group)
     try:
         stats = {name: StoredStats(fields, name).between(steps.start, steps.stop) for name in names}
     except VstoreError as error:

@@ -14,9 +14,9 @@ from vstore.errors import UsageError, unknown_name
 from vstore.export import zarr2
 from vstore.processes import parallel
 from vstore.processes.progress import tracked
+from vstore.read.archive import Archive
 from vstore.read.arrays import Request
 from vstore.read.blocks import Span
-from vstore.read.group import GroupReader
 from vstore.schema import codecs
 from vstore.schema.catalog import (
     INDEX,
@@ -120,7 +120,7 @@ def _layout(
 
 
 def _plan_array(
-    fields: GroupReader,
+    fields: Archive,
     name: str,
     steps: range,
     spans: dict[str, Span],
@@ -160,7 +160,7 @@ def _plan(
     chunks = {"time" if dim in times else dim: size for dim, size in choice.chunks.items()}
     groups, arrays = {}, {}
     for path, names in chosen.items():
-        group, fields = catalog.groups[path], GroupReader(snapshot, path, None, 0)
+        group, fields = catalog.groups[path], Archive(snapshot, path, None, 0)
         steps, axis = range(1), group.axis
         if axis:
             steps = fields.step_range(choice.start, choice.end)
@@ -227,7 +227,7 @@ def _read_box(array: _Array, box: tuple[slice, ...]) -> Array:
     shape = [(part.stop - part.start) * side for part, side in zip(box, sides, strict=True)]
     block = np.full(shape, entry.coding.blank(array.read_dtype), array.read_dtype)
     inside = block[tuple(slice(0, stop - start) for start, stop in (steps, *region))]
-    fields = GroupReader(array.snapshot, array.group, threads=1, cache_bytes=0)
+    fields = Archive(array.snapshot, array.group, threads=1, cache_bytes=0)
     request = Request(
         fields.variables[array.name], range(*steps), tuple(region), inside, array.decoded
     )

@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
+from vstore.read.archive import Archive
 from vstore.read.blocks import Span
-from vstore.read.group import GroupReader
 from vstore.schema.coverage import has_place
 from vstore.schema.values import decode_text
 from vstore.storage.snapshot import Snapshot
@@ -21,7 +21,7 @@ class Channel:
 
 
 def channels_of(
-    group: GroupReader, name: str, shared: Collection[str], spans: Mapping[str, Span]
+    group: Archive, name: str, shared: Collection[str], spans: Mapping[str, Span]
 ) -> list[Channel]:
     """One for each place in the dimensions other than `shared`, which are at least the grid's.
 
@@ -39,7 +39,7 @@ def channels_of(
     return channels
 
 
-def labels_of(group: GroupReader, name: str, dim: str) -> tuple[str, ...]:
+def labels_of(group: Archive, name: str, dim: str) -> tuple[str, ...]:
     """A different text for each index of a variable's dimension: its coordinate, or the index."""
     variable = group.variables[name]
     return _labels(group.snapshot, group.group, dim, variable.shape[variable.dims.index(dim)])
@@ -47,7 +47,7 @@ def labels_of(group: GroupReader, name: str, dim: str) -> tuple[str, ...]:
 
 @lru_cache(maxsize=64)
 def _labels(snapshot: Snapshot, path: str, dim: str, size: int) -> tuple[str, ...]:
-    group = GroupReader(snapshot, path, threads=1, cache_bytes=0)
+    group = Archive(snapshot, path, threads=1, cache_bytes=0)
     coordinate = group.variables.get(dim)
     if coordinate and coordinate.dims[:1] == (dim,) and coordinate.time_axis is None:
         values = group.read(dim, [0])[0]

@@ -10,8 +10,8 @@ from xarray.backends import BackendArray
 from xarray.core import indexing  # The module that xarray's guide to backends prescribes.
 
 from vstore.errors import UsageError
+from vstore.read.archive import Archive
 from vstore.read.arrays import Request
-from vstore.read.group import GroupReader
 from vstore.schema.catalog import Variable
 from vstore.schema.layout import Coding
 from vstore.schema.values import Array, Attrs
@@ -24,7 +24,7 @@ class LazyVariable(BackendArray):
     """Physical values if `decoded`; else stored ones, for xarray to decode."""
 
     def __init__(
-        self, group_reader: GroupReader, name: str, steps: int, dtype: np.dtype[Any], decoded: bool
+        self, group_reader: Archive, name: str, steps: int, dtype: np.dtype[Any], decoded: bool
     ) -> None:
         self._group_reader, self._name, self._steps, self._decoded = (
             group_reader,
@@ -73,9 +73,7 @@ def _indices(part: int | slice | Array, size: int) -> Array:
     return np.arange(*part.indices(size)) if isinstance(part, slice) else np.atleast_1d(part) % size
 
 
-def _time_chunks(
-    group_reader: GroupReader, variable: Variable, steps: int
-) -> int | tuple[int, ...]:
+def _time_chunks(group_reader: Archive, variable: Variable, steps: int) -> int | tuple[int, ...]:
     """Dask's chunks follow the stored ones, across segments and the holes between them."""
     entries = group_reader.snapshot.catalog.entries(variable)
     if entries[0].steps == steps:
@@ -87,7 +85,7 @@ def _time_chunks(
     return tuple(np.diff(sorted(edges)).tolist())
 
 
-def _lazy(group_reader: GroupReader, name: str, dim: str, steps: int, unmask: bool) -> Any:
+def _lazy(group_reader: Archive, name: str, dim: str, steps: int, unmask: bool) -> Any:
     variable, catalog = group_reader.variables[name], group_reader.snapshot.catalog
     layout, uniform = catalog.entries(variable)[0].layout, catalog.stored_form(variable, steps)
     stored, coding = uniform or (group_reader.dtype(name), Coding())
@@ -124,7 +122,7 @@ def open_group(
 ) -> xr.Dataset:
     group = snapshot.catalog.groups[path]
     # Dask's chunks and xarray's own cache do the keeping here.
-    group_reader = GroupReader(snapshot, path, threads=None, cache_bytes=0)
+    group_reader = Archive(snapshot, path, threads=None, cache_bytes=0)
     dim, steps = group.axis.dim if group.axis else "", group.steps
     dropped = decoding.pop("drop_variables", None)
     dropped = {dropped} if isinstance(dropped, str) else set(dropped or ())

@@ -7,8 +7,8 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from vstore.errors import UsageError
+from vstore.read.archive import Archive
 from vstore.read.blocks import Span
-from vstore.read.group import GroupReader
 from vstore.schema.coverage import held_steps
 from vstore.schema.dimensions import geographic_coordinate, kind_of
 from vstore.schema.values import Array
@@ -121,19 +121,19 @@ class Grid:
         return region
 
 
-def grid_of(group: GroupReader, name: str) -> Grid:
+def grid_of(group: Archive, name: str) -> Grid:
     """Coordinates that vary along time, as WRF's may, must be the same at steps all over it."""
     return _grid(group.snapshot, group.group, name)
 
 
-def located_grid(group: GroupReader, name: str) -> Grid | None:
+def located_grid(group: Archive, name: str) -> Grid | None:
     try:
         return grid_of(group, name)
     except NotLocatedError:
         return None
 
 
-def region_of(group: GroupReader, names: Sequence[str], box: Box) -> dict[str, slice]:
+def region_of(group: Archive, names: Sequence[str], box: Box) -> dict[str, slice]:
     """The smallest region that holds a box on each of the variables' grids, such as WRF's three."""
     models = {group.dimensions(name).grid: name for name in reversed(names)}
     grids = [grid for name in models.values() if (grid := located_grid(group, name)) and grid.dims]
@@ -147,7 +147,7 @@ def region_of(group: GroupReader, names: Sequence[str], box: Box) -> dict[str, s
     return region
 
 
-def coordinates_of(group: GroupReader, name: str) -> tuple[str, str] | None:
+def coordinates_of(group: Archive, name: str) -> tuple[str, str] | None:
     """The names of the latitudes and the longitudes of a variable's cells."""
     variable = group.variables[name]
     lat = geographic_coordinate(group.variables, variable, "latitude")
@@ -159,7 +159,7 @@ def coordinates_of(group: GroupReader, name: str) -> tuple[str, str] | None:
     return (lat, lon) if spanned == set(group.dimensions(name).grid) else None
 
 
-def read_degrees(group: GroupReader, coordinate: str, steps: Sequence[int] | Array) -> Array:
+def read_degrees(group: Archive, coordinate: str, steps: Sequence[int] | Array) -> Array:
     """As (step, ...); a fixed coordinate has just one step."""
     variable = group.variables[coordinate]
     values = group.read(coordinate, [0] if variable.time_axis is None else steps)
@@ -167,7 +167,7 @@ def read_degrees(group: GroupReader, coordinate: str, steps: Sequence[int] | Arr
     return np.degrees(values, dtype="f8") if in_radians else values
 
 
-def coordinate_of(group: GroupReader, dim: str) -> Array | None:
+def coordinate_of(group: Archive, dim: str) -> Array | None:
     """The numbers along a dimension, if it has a fixed coordinate."""
     variable = group.variables.get(dim)
     if variable is None or variable.dims != (dim,) or variable.time_axis is not None:
@@ -177,7 +177,7 @@ def coordinate_of(group: GroupReader, dim: str) -> Array | None:
 
 @lru_cache(maxsize=8)
 def _grid(snapshot: Snapshot, path: str, name: str) -> Grid:
-    group = GroupReader(snapshot, path, threads=1, cache_bytes=0)
+    group = Archive(snapshot, path, threads=1, cache_bytes=0)
     variable = group.variables[name]
     dims = group.dimensions(name).grid
     shape = [variable.shape[variable.dims.index(dim)] for dim in dims]
@@ -197,7 +197,7 @@ def _grid(snapshot: Snapshot, path: str, name: str) -> Grid:
     )
 
 
-def _fixed_degrees(group: GroupReader, coordinate: str, name: str) -> Array:
+def _fixed_degrees(group: Archive, coordinate: str, name: str) -> Array:
     steps = np.flatnonzero(held_steps(group.variables[coordinate], len(group.axis)))
     compared = np.unique(np.linspace(0, len(steps) - 1, _COMPARED_STEPS).astype(int))
     first, *others = read_degrees(group, coordinate, steps[compared])
@@ -210,7 +210,7 @@ def _fixed_degrees(group: GroupReader, coordinate: str, name: str) -> Array:
 
 
 def _unprojected(
-    group: GroupReader, name: str, dims: tuple[str, ...], shape: Sequence[int]
+    group: Archive, name: str, dims: tuple[str, ...], shape: Sequence[int]
 ) -> Grid | None:
     """From a CF grid mapping and the x and y that go with it."""
     mapping = group.variables.get(str(group.variables[name].attrs.get("grid_mapping")))

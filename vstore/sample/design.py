@@ -11,7 +11,7 @@ import numpy as np
 
 from vstore.errors import UsageError, unknown_name
 from vstore.processes.progress import tracked
-from vstore.read.group import require_memory, whole_number
+from vstore.read.archive import require_memory, whole_number
 from vstore.sample.crops.judge import Judge
 from vstore.sample.crops.placement import Cells, Placement
 from vstore.sample.epochs import Footprint

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from vstore.errors import UsageError, unknown_name
+from vstore.read.archive import Archive, Read, whole_number
 from vstore.read.arrays import Request
-from vstore.read.group import GroupReader, Read, whole_number
 from vstore.read.memory import Buffers
 from vstore.sample.locality import UNIFORM, Footprint, Grouping, grouping_of
 from vstore.schema.values import Array
@@ -45,7 +45,7 @@ class Workspace:
         """For an item that is changed before it is served: its outputs are no part of a batch."""
         return self
 
-    def _read(self, fields: GroupReader, requests: Sequence[Request]) -> None:
+    def _read(self, fields: Archive, requests: Sequence[Request]) -> None:
         fields.arrays.get().read(requests)
 
 

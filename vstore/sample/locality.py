@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vstore.read.archive import Archive, Read
 from vstore.read.blocks import Key, Span
 from vstore.read.cache import ENTRY_OVERHEAD, may_compress
-from vstore.read.group import GroupReader, Read
 from vstore.schema.layout import Layout
 
 _CACHE_HEADROOM = 0.95
@@ -26,7 +26,7 @@ _GOLDEN = (math.sqrt(5) - 1) / 2
 class Footprint:
     """How items move through some variables, in steps of their store."""
 
-    fields: GroupReader
+    fields: Archive
     names: Sequence[str]
     spans: Mapping[str, Span]
     """The whole region, within which crops may lie."""
@@ -58,7 +58,7 @@ def grouping_of(
     count: int, footprints: Sequence[Footprint], reads_of: Callable[[int], Sequence[Read]]
 ) -> Grouping:
     """It depends on the snapshots, the items and the sizes of the caches, and on nothing else."""
-    by_cache: dict[GroupReader, list[Footprint]] = defaultdict(list)
+    by_cache: dict[Archive, list[Footprint]] = defaultdict(list)
     for footprint in footprints:
         by_cache[footprint.fields].append(footprint)
     limits = []
@@ -76,7 +76,7 @@ def grouping_of(
     return joint if joint != UNIFORM else _grouping(*min(limits, key=lambda limit: limit[1]))
 
 
-def _layout(fields: GroupReader, name: str) -> Layout:
+def _layout(fields: Archive, name: str) -> Layout:
     """Of the segment with the most steps."""
     entries = fields.snapshot.catalog.entries(fields.variables[name])
     return max(entries, key=lambda entry: entry.steps).layout
@@ -125,7 +125,7 @@ def _grouping(shared: float, held: float) -> Grouping:
 
 
 def _cached_shares(
-    fields: GroupReader,
+    fields: Archive,
     demands: Mapping[str, _Demand],
     count: int,
     reads_of: Callable[[int], Sequence[Read]],

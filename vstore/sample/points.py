@@ -10,9 +10,9 @@ import numpy as np
 
 from vstore.errors import UsageError, counted, unknown_name
 from vstore.read import geography
+from vstore.read.archive import Archive, require_memory, whole_number
 from vstore.read.channels import Channel, channels_of
 from vstore.read.geography import Box, Grid, cut, spread
-from vstore.read.group import GroupReader, require_memory, whole_number
 from vstore.sample.epochs import Workspace
 from vstore.sample.regions import RegionRead, Spans, fill_scaled
 from vstore.schema.values import Array
@@ -56,7 +56,7 @@ class Points:
     channels: tuple[str, ...] = ()
 
 
-def _model_of(group: GroupReader, names: Sequence[str], static: Sequence[str]) -> str:
+def _model_of(group: Archive, names: Sequence[str], static: Sequence[str]) -> str:
     """The variable whose grid the rows lie on. Those that span less of it are repeated."""
     model = max(names, key=lambda name: len(group.dimensions(name).grid))
     dims = group.dimensions(model).grid
@@ -110,7 +110,7 @@ class PointCloud:
 
     def __init__(
         self,
-        group: GroupReader,
+        group: Archive,
         names: Sequence[str],
         static: Sequence[str],
         spans: Spans,

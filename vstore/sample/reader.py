@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from vstore.errors import UsageError, counted, printable, unknown_name
+from vstore.read.archive import Archive, Region, whole_number
 from vstore.read.geography import region_of
-from vstore.read.group import GroupReader, Region, whole_number
 from vstore.sample.epochs import Workspace
 from vstore.sample.points import DropMissing, PointCloud, Points
 from vstore.sample.regions import spans_of
@@ -81,7 +81,7 @@ class Reader(StreamSource):
         if isinstance(cache_bytes, float) and cache_bytes.is_integer():
             cache_bytes = int(cache_bytes)
         cache_bytes = whole_number(cache_bytes, "cache_bytes", 0)
-        self._group = GroupReader.open(store, ref, group, source_root, threads, cache_bytes, dtype)
+        self._group = Archive.open(store, ref, group, source_root, threads, cache_bytes, dtype)
         self._names, self._normalize = self._group.choose(variables), normalize or None
         self._clouds: dict[object, PointCloud] = {}
         self._group.snapshot.warm(self._group.variables[name] for name in self._names)

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from vstore.read.archive import Archive, Read, Region
 from vstore.read.blocks import Span
 from vstore.read.geography import located_grid
-from vstore.read.group import GroupReader, Read, Region
 from vstore.sample.epochs import Workspace
 from vstore.schema.values import Array
 from vstore.stats.scaling import Scaling
@@ -15,7 +15,7 @@ from vstore.stats.scaling import Scaling
 type Spans = Mapping[str, Span]
 
 
-def spans_of(group: GroupReader, names: Sequence[str], region: Region | None) -> dict[str, Span]:
+def spans_of(group: Archive, names: Sequence[str], region: Region | None) -> dict[str, Span]:
     """A checked region. Along the seam's dimension, `slice(-2, 3)` is two cells and then three."""
     if not isinstance(region, Mapping):
         return group.spans(names, region)
@@ -29,7 +29,7 @@ def spans_of(group: GroupReader, names: Sequence[str], region: Region | None) ->
     )
 
 
-def _crosses_seam(group: GroupReader, names: Sequence[str], dim: str, part: object) -> bool:
+def _crosses_seam(group: Archive, names: Sequence[str], dim: str, part: object) -> bool:
     if not isinstance(part, slice) or part.step not in (None, 1):
         return False
     if not all(isinstance(end, int | np.integer) for end in (part.start, part.stop)):
@@ -41,7 +41,7 @@ def _crosses_seam(group: GroupReader, names: Sequence[str], dim: str, part: obje
     return grid is not None and grid.seam == dim and part.stop - part.start < grid.sizes[dim]
 
 
-def unwrapped(group: GroupReader, names: Iterable[str], spans: Spans) -> dict[str, Span]:
+def unwrapped(group: Archive, names: Iterable[str], spans: Spans) -> dict[str, Span]:
     """Plain spans of the same lengths, for estimating costs."""
     whole = group.spans(names, None)
     return {d: spans[d] if spans[d][0] >= 0 else (0, spans[d][1] - spans[d][0]) for d in whole}
@@ -51,7 +51,7 @@ class RegionRead:
     """Steps of one variable: one plain read, or one on each side of the seam."""
 
     def __init__(
-        self, group: GroupReader, name: str, steps: Sequence[int] | Array, spans: Spans
+        self, group: Archive, name: str, steps: Sequence[int] | Array, spans: Spans
     ) -> None:
         variable = group.variables[name]
         self.shape = (len(steps), *group.shape(name, spans))
@@ -81,7 +81,7 @@ class RegionRead:
 
 
 def fill_scaled(
-    space: Workspace, outs: Iterable[tuple[RegionRead, Array, Scaling | None]], group: GroupReader
+    space: Workspace, outs: Iterable[tuple[RegionRead, Array, Scaling | None]], group: Archive
 ) -> None:
     """Read into arrays, and normalise those that have a scaling."""
     targets, scaled = [], []
@@ -98,7 +98,7 @@ def fill_scaled(
         scaling.apply(values, out)
 
 
-def working_dtype(group: GroupReader, name: str, served: np.dtype[Any]) -> np.dtype[Any]:
+def working_dtype(group: Archive, name: str, served: np.dtype[Any]) -> np.dtype[Any]:
     """The floats to compute in before a variable is served."""
     entries = group.snapshot.catalog.entries(group.variables[name])
     is_short = all(np.dtype(entry.layout.dtype).itemsize <= 2 for entry in entries)

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from vstore.errors import UsageError, counted
-from vstore.read.group import whole_number
+from vstore.read.archive import whole_number
 from vstore.schema import dates
 from vstore.schema.timeaxis import TimeAxis
 from vstore.schema.values import Array

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from vstore.errors import UsageError, counted
-from vstore.read.group import whole_number
+from vstore.read.archive import whole_number
 from vstore.sample.schedule import Extent
 from vstore.sample.streams import offsets
 from vstore.sample.streams.offsets import MOST_FRAMES, Move, Offsets

@@ -7,8 +7,8 @@ from functools import lru_cache
 import numpy as np
 
 from vstore.errors import UsageError
+from vstore.read.archive import Archive
 from vstore.read.blocks import Span
-from vstore.read.group import GroupReader
 from vstore.schema.coverage import held_steps, unpacked_presence, whole_steps
 from vstore.schema.timeaxis import TimeAxis
 from vstore.schema.values import Array
@@ -28,7 +28,7 @@ class Stamps:
         return own if self.steps is None else np.where(own < 0, -1, self.steps[own])
 
 
-def stamps_at(group: GroupReader, held: Array) -> Stamps:
+def stamps_at(group: Archive, held: Array) -> Stamps:
     """Variables that hold the same steps share one axis, and what has been worked out about it."""
     return _stamps(group.snapshot, group.group, np.packbits(held).tobytes())
 
@@ -44,7 +44,7 @@ def _stamps(snapshot: Snapshot, path: str, bits: bytes) -> Stamps:
 
 
 def held_fields(
-    group: GroupReader, name: str, spans: Mapping[str, Span], along: str | None = None
+    group: Archive, name: str, spans: Mapping[str, Span], along: str | None = None
 ) -> Array:
     """For each step, and each index of `along`, whether all other fields in `spans` are held."""
     variable = group.variables[name]
@@ -61,14 +61,14 @@ def held_fields(
     return np.broadcast_to(held[:, None], (len(held), size))
 
 
-def stamps_of_any(group: GroupReader, names: Iterable[str]) -> Stamps:
+def stamps_of_any(group: Archive, names: Iterable[str]) -> Stamps:
     held = np.zeros(len(group.axis), bool)
     for name in names:
         held |= held_steps(group.variables[name], len(held))
     return stamps_at(group, held)
 
 
-def stamps_of_all(group: GroupReader, parts: Iterable[tuple[str, Mapping[str, Span]]]) -> Stamps:
+def stamps_of_all(group: Archive, parts: Iterable[tuple[str, Mapping[str, Span]]]) -> Stamps:
     """Where each variable is whole within its spans."""
     held, names = np.ones(len(group.axis), bool), []
     for name, spans in parts:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, Literal
 
 from vstore.errors import UsageError, unknown_name
-from vstore.read.group import GroupReader, Region
+from vstore.read.archive import Archive, Region
 from vstore.sample.design import Design, Options
 from vstore.sample.samples import Samples
 from vstore.sample.short_form import input_and_target
@@ -29,7 +29,7 @@ def _as_names(given: object) -> list[Any]:
 class StreamSource:
     """Makes streams of the variables and the normalisation that a `Reader` was opened with."""
 
-    _group: GroupReader
+    _group: Archive
     _names: list[str]
     _normalize: Period | bool | None
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
+from vstore.read.archive import Archive
 from vstore.read.channels import channels_of
-from vstore.read.group import GroupReader
 from vstore.stats.stored import StoredStats
 
 
 def channel_statistics(
-    group: GroupReader, names: Sequence[str], steps: range
+    group: Archive, names: Sequence[str], steps: range
 ) -> dict[str, list[object]]:
     """Lists `channels`, `mean` and `std`, one entry a level. A constant field gets a `std` of 1."""
     listed: dict[str, list[object]] = {"channels": [], "mean": [], "std": []}

@@ -9,7 +9,7 @@ import numpy as np
 from vstore.errors import UsageError, unknown_name
 from vstore.processes import parallel
 from vstore.processes.progress import tracked
-from vstore.read.group import GroupReader
+from vstore.read.archive import Archive
 from vstore.schema import statistics
 from vstore.schema.catalog import ROOT_SLOT, STATS, decode_record, slot_key
 from vstore.schema.statistics import BlockEntry, BlockStats, StatsIndex
@@ -30,7 +30,7 @@ type _Task = tuple[str, str, range]
 
 
 def _pieces(
-    group: GroupReader, name: str, steps: range, layers: Sequence[str]
+    group: Archive, name: str, steps: range, layers: Sequence[str]
 ) -> Iterator[tuple[tuple[slice, ...], Array]]:
     """Values as (step, *layers, *grid), and their place among those steps and layers.
 
@@ -55,7 +55,7 @@ def _pieces(
 
 
 def summarize_block(snapshot: Snapshot, path: str, name: str, steps: range) -> BlockStats:
-    group = GroupReader(snapshot, path, threads=1, cache_bytes=0)
+    group = Archive(snapshot, path, threads=1, cache_bytes=0)
     variable = group.variables[name]
     dimensions = group.dimensions(name)
     sizes = dict(zip(variable.dims, variable.shape, strict=True))

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from vstore.read.group import GroupReader
+from vstore.read.archive import Archive
 from vstore.stats.stored import Stats
 
 
@@ -13,7 +13,7 @@ def _numbers(value: object) -> list[float]:
     return list(array.tolist()) if array.dtype.kind in "iuf" else []
 
 
-def declared_range(group: GroupReader, name: str) -> tuple[float, float] | None:
+def declared_range(group: Archive, name: str) -> tuple[float, float] | None:
     """In physical values, by `valid_range`, `valid_min` and `valid_max`; an end may be infinite."""
     variable = group.variables[name]
     low, high = (_numbers(variable.attrs.get(key)) for key in ("valid_min", "valid_max"))
@@ -39,7 +39,7 @@ def declared_range(group: GroupReader, name: str) -> tuple[float, float] | None:
     return min(first, second), max(first, second)
 
 
-def range_note(group: GroupReader, name: str, stats: Stats) -> str | None:
+def range_note(group: Archive, name: str, stats: Stats) -> str | None:
     """What to tell the user if the figures include values that the files call invalid."""
     declared = declared_range(group, name)
     if declared is None or not stats.count:

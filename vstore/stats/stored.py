@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from vstore.errors import UsageError, VstoreError
+from vstore.read.archive import Archive
 from vstore.read.blocks import Span
-from vstore.read.group import GroupReader
 from vstore.schema import statistics
 from vstore.schema.catalog import ROOT_SLOT, STATS, decode_record, slot_key
 from vstore.schema.statistics import BlockEntry, BlockStats, StatsIndex
@@ -90,7 +90,7 @@ def _unpacked(snapshot: Snapshot, slot: int) -> tuple[Array, Array, Array]:
 class StoredStats:
     """The summaries of one variable."""
 
-    def __init__(self, group: GroupReader, name: str) -> None:
+    def __init__(self, group: Archive, name: str) -> None:
         snapshot, variable = group.snapshot, group.variables[name]
         if variable.origins is None or not snapshot.catalog.is_field(variable):
             raise UsageError(f"{name} is no numeric field along time, so it has no statistics.")
@@ -183,7 +183,7 @@ class StoredStats:
         return means
 
 
-def stored_scaling(group: GroupReader, name: str, period: Any) -> Scaling:
+def stored_scaling(group: Archive, name: str, period: Any) -> Scaling:
     """For the `normalize` of a reader or a stream: True, or the training period."""
     period = (None, None) if period is True else period
     if not isinstance(period, tuple | list) or len(period) != 2:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from vstore.errors import UsageError, counted
-from vstore.read.group import whole_number
+from vstore.read.archive import whole_number
 from vstore.sample.epochs import Items, Mixing, Workspace
 from vstore.sample.loading.batches import Path, mapped
 from vstore.sample.loading.passes import Passes, Start

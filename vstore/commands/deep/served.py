@@ -8,7 +8,7 @@ from functools import lru_cache
 import numpy as np
 import xarray as xr
 
-from vstore.read.group import GroupReader
+from vstore.read.archive import Archive
 from vstore.sample.epochs import Workspace
 from vstore.sample.windows.window import Contents
 from vstore.schema.catalog import Variable
@@ -46,8 +46,8 @@ class Served:
 
 
 @lru_cache(maxsize=4)
-def _group_reader(address: Address, group: str) -> GroupReader:
-    return GroupReader(Snapshot(address), group, threads=1, cache_bytes=0)
+def _group_reader(address: Address, group: str) -> Archive:
+    return Archive(Snapshot(address), group, threads=1, cache_bytes=0)
 
 
 @lru_cache(maxsize=4)

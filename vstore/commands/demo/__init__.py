@@ -9,7 +9,7 @@ from vstore.api import build
 from vstore.commands import plot, synthetic
 from vstore.commands.demo.model import write_model
 from vstore.errors import MissingExtraError, StoreError
-from vstore.read.group import GroupReader
+from vstore.read.archive import Archive
 from vstore.sample.reader import Reader
 from vstore.stats.compute import update_stats
 from vstore.storage.location import Location
@@ -42,7 +42,7 @@ def run_demo(folder: Path) -> Iterator[str]:
     yield f"{served / 1e6:.0f} MB in {seconds:.2f} s, straight from the NetCDF files."
     yield f"Mean rain: {reader.stats()['RR'].mean:.3f} kg m-2 an hour."
     try:
-        group = GroupReader.open(store)
+        group = Archive.open(store)
         plot.plot_window(group, picture, "RR", "2010-01-02", "2010-01-02T13:00", 5)
         yield f"\n4. Drew a window to {picture}"
     except MissingExtraError as error:

@@ -21,10 +21,10 @@ from numpy.typing import DTypeLike
 from vstore.errors import UsageError
 from vstore.processes.parallel import Team
 from vstore.processes.waiting import giving_up_on
+from vstore.read.archive import Archive
 from vstore.read.arrays import Request, default_threads
 from vstore.read.blocks import Key
 from vstore.read.fetch import Delivery, Depot, Stored, is_local
-from vstore.read.group import GroupReader
 from vstore.read.memory import Buffers
 from vstore.sample.epochs import Plan, Workspace
 from vstore.sample.loading.batches import Batch, BatchMemory, Finish, Path
@@ -42,7 +42,7 @@ class _Errand:
     """An item on its way to its batch."""
 
     plan: Plan[Any] | None = None
-    deliveries: dict[GroupReader, Delivery] = field(default_factory=dict)
+    deliveries: dict[Archive, Delivery] = field(default_factory=dict)
     nbytes: int = 0
     error: BaseException | None = None
     is_planned: bool = False
@@ -63,7 +63,7 @@ class _Pending:
 
 @dataclass
 class _FedWorkspace(Workspace):
-    fetched: Mapping[GroupReader, Mapping[Key, Stored]]
+    fetched: Mapping[Archive, Mapping[Key, Stored]]
     team: Team
     buffers: Buffers
     batch: Batch | None = None
@@ -83,7 +83,7 @@ class _FedWorkspace(Workspace):
     def detached(self) -> Workspace:
         return _FedWorkspace(self.fetched, self.team, self.buffers)
 
-    def _read(self, fields: GroupReader, requests: Sequence[Request]) -> None:
+    def _read(self, fields: Archive, requests: Sequence[Request]) -> None:
         fields.arrays.get().read(requests, self.fetched.get(fields), self.team)
 
 
@@ -103,7 +103,7 @@ class Feed:
         self._batch_size, self._prefetch = batch_size, prefetch
         self._pid = os.getpid()
         self._memory, self._scratch = BatchMemory(min(batch_size, len(indices))), Buffers()
-        self._depots: dict[GroupReader, Depot] = defaultdict(Depot)
+        self._depots: dict[Archive, Depot] = defaultdict(Depot)
         self._threads: list[threading.Thread] = []
         self._team = Team(1)
         self._stop = threading.Event()
@@ -118,7 +118,7 @@ class Feed:
         self._planned = self._admitted = self._begun = self._allowed = 0
         self._bytes_ahead = self._batches_taken = 0
 
-    def start(self, stores: Sequence[GroupReader]) -> None:
+    def start(self, stores: Sequence[Archive]) -> None:
         """`stores` are those that the items read, whose settings say how many threads it takes."""
         threads = max((fields.arrays.get().threads for fields in stores), default=default_threads())
         assemblers = min(threads, self._batch_size * max(self._prefetch, 1))
@@ -243,7 +243,7 @@ class Feed:
         errand.fetched.set()
         return True
 
-    def _deliveries(self, plan: Plan[Any]) -> dict[GroupReader, Delivery]:
+    def _deliveries(self, plan: Plan[Any]) -> dict[Archive, Delivery]:
         deliveries = {}
         for fields in dict.fromkeys(read.fields for read in plan.reads):
             jobs = [job for read in plan.reads if read.fields is fields for job in read.jobs]

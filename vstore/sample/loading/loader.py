@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from vstore.errors import UsageError
-from vstore.read.group import whole_number
+from vstore.read.archive import whole_number
 from vstore.sample.epochs import Items, Mixing
 from vstore.sample.loading.batches import Finish, stacked
 from vstore.sample.loading.feed import Feed

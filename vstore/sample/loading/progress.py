@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 
 from vstore.errors import UsageError
-from vstore.read.group import GroupReader, whole_number
+from vstore.read.archive import Archive, whole_number
 from vstore.sample.epochs import Items, Mixing, Plan, checked_mixing, share_of, shuffled_order
 from vstore.sample.locality import UNIFORM, Grouping
 from vstore.sample.windows.sliding import Windows
@@ -102,7 +102,7 @@ class Epochs:
             self._share((self.rank or 0, self.world_size))
 
     @property
-    def stores(self) -> list[GroupReader]:
+    def stores(self) -> list[Archive]:
         footprints = self.items._footprints() if len(self.items) else ()  # noqa: SLF001
         return list(dict.fromkeys(footprint.fields for footprint in footprints))
 

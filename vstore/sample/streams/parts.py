@@ -8,10 +8,10 @@ from itertools import pairwise
 
 import numpy as np
 
+from vstore.read.archive import Read
 from vstore.read.blocks import Span
 from vstore.read.channels import Channel
 from vstore.read.geography import cut
-from vstore.read.group import Read
 from vstore.sample.epochs import Workspace
 from vstore.sample.regions import RegionRead, Spans, working_dtype
 from vstore.sample.streams import forcings

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from vstore.errors import UsageError, counted, unknown_name
-from vstore.read.group import GroupReader, Read, Region, whole_number
+from vstore.read.archive import Archive, Read, Region, whole_number
 from vstore.sample.epochs import Workspace
 from vstore.sample.regions import Spans
 from vstore.sample.streams import forcings, offsets
@@ -146,7 +146,7 @@ def checked_crop(crop: Any, selection: Selection) -> dict[str, int]:
 
 
 def make_recipe(
-    group: GroupReader,
+    group: Archive,
     names: Sequence[str],
     defaults: Sequence[str],
     *,

@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from vstore.errors import UsageError, unknown_name
+from vstore.read.archive import Archive, Region
 from vstore.read.blocks import Span
 from vstore.read.channels import Channel, channels_of, labels_of
 from vstore.read.geography import Grid, NotLocatedError, grid_of, spread
-from vstore.read.group import GroupReader, Region
 from vstore.sample.regions import spans_of
 from vstore.sample.schedule import is_count
 from vstore.sample.streams import forcings
 from vstore.schema.catalog import MEMBER_DIM
 
 
-def is_timed(group: GroupReader, name: str) -> bool:
+def is_timed(group: Archive, name: str) -> bool:
     """Whether a name is that of a variable which is stored along time."""
     return name in group.variables and group.variables[name].time_axis is not None
 
@@ -26,7 +26,7 @@ def is_timed(group: GroupReader, name: str) -> bool:
 class Selection:
     """What a stream takes from each step of its store."""
 
-    group: GroupReader
+    group: Archive
     model: str
     """A variable that spans the grid, and so has its coordinates."""
     grid: tuple[str, ...]
@@ -68,7 +68,7 @@ class Selection:
         return channels_of(self.group, name, shared, self.spans)
 
 
-def _variable_of(group: GroupReader, name: str) -> str:
+def _variable_of(group: Archive, name: str) -> str:
     """The variable or forcing that a name means, or that the channel of this name is part of."""
     if name in group.variables or name in forcings.FORCINGS:
         return name
@@ -80,7 +80,7 @@ def _variable_of(group: GroupReader, name: str) -> str:
     raise UsageError(unknown_name("variable, channel or forcing", name, known))
 
 
-def names_for(group: GroupReader, channel: Channel) -> list[str]:
+def names_for(group: Archive, channel: Channel) -> list[str]:
     """What a user may call a channel, narrowest first: `t_3_850`, `t_850` for all members, `t`."""
     name, member = channel.variable, channel.place and group.dimensions(channel.variable).member
     levels = (labels_of(group, name, dim)[at] for dim, at in channel.place if dim != member)
@@ -88,7 +88,7 @@ def names_for(group: GroupReader, channel: Channel) -> list[str]:
 
 
 def _common_grid(
-    group: GroupReader, names: Sequence[str], defaults: Sequence[str]
+    group: Archive, names: Sequence[str], defaults: Sequence[str]
 ) -> tuple[str, tuple[str, ...]]:
     """A variable with the widest grid, and that grid. The others are broadcast over it."""
     timed = [name for name in names if is_timed(group, name)]
@@ -112,14 +112,14 @@ def _common_grid(
     return model, grid
 
 
-def _member_span(group: GroupReader, name: str, dim: str, member: Any) -> Span:
+def _member_span(group: Archive, name: str, dim: str, member: Any) -> Span:
     labels = labels_of(group, name, dim)
     if str(member) not in labels:
         raise UsageError(f"{unknown_name('member', member, labels)} Or give 'random'.")
     return labels.index(str(member)), labels.index(str(member)) + 1
 
 
-def _is_only_member(group: GroupReader, member: Any) -> bool:
+def _is_only_member(group: Archive, member: Any) -> bool:
     """A store with a single member has it as a scalar."""
     number = group.variables.get(MEMBER_DIM)
     if number is None or number.dims:
@@ -128,7 +128,7 @@ def _is_only_member(group: GroupReader, member: Any) -> bool:
 
 
 def select(
-    group: GroupReader,
+    group: Archive,
     names: Sequence[str],
     defaults: Sequence[str],
     region: Region | None,

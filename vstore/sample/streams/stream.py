@@ -7,7 +7,7 @@ import numpy as np
 
 from vstore.errors import UsageError, printable
 from vstore.processes.progress import tracked
-from vstore.read.group import whole_number
+from vstore.read.archive import whole_number
 from vstore.sample.streams import forcings
 from vstore.sample.streams.parts import ONLY_FIELD, Part, Reading
 from vstore.sample.streams.recipe import Recipe, describe, listed, naming

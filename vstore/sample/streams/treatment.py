@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from vstore.errors import UsageError, unknown_name
+from vstore.read.archive import Archive
 from vstore.read.channels import Channel
-from vstore.read.group import GroupReader
 from vstore.sample.schedule import Extent
 from vstore.sample.streams import offsets
 from vstore.sample.streams.selection import is_timed, names_for
@@ -98,7 +98,7 @@ class Choices:
     """A stream's options for its values, each for all channels or in a dictionary."""
 
     def __init__(
-        self, group: GroupReader, channels: Sequence[Channel], given: Mapping[str, Any]
+        self, group: Archive, channels: Sequence[Channel], given: Mapping[str, Any]
     ) -> None:
         self._group, self._given = group, defaultdict(lambda: None, given)
         self._scalings: dict[tuple[str, str], Scaling] = {}

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from vstore.read.group import GroupReader
+from vstore.read.archive import Archive
 from vstore.sample.regions import Spans
 from vstore.schema import dates
 from vstore.schema.values import Array, lineage
@@ -23,20 +23,20 @@ def _dataset(snapshot: Snapshot, path: str) -> "xr.Dataset":
     return open_group(snapshot, path)
 
 
-def dataset_of(group: GroupReader, name: str | None = None) -> "xr.Dataset":
+def dataset_of(group: Archive, name: str | None = None) -> "xr.Dataset":
     """The lazy dataset of the group, or of the ancestor from which it inherits a variable."""
     groups = group.snapshot.catalog.groups
     paths = (path for path in lineage(group.group) if name in groups[path].variables)
     return _dataset(group.snapshot, next(paths, group.group))
 
 
-def time_dim(group: GroupReader) -> str:
+def time_dim(group: Archive) -> str:
     axis = group.snapshot.catalog.groups[group.group].axis
     assert axis is not None
     return axis.dim
 
 
-def decoded_dtype(group: GroupReader, name: str) -> np.dtype[Any] | None:
+def decoded_dtype(group: Archive, name: str) -> np.dtype[Any] | None:
     """The dtype that xarray gives to dates, durations, booleans and text; None for numbers."""
     variable = group.variables[name]
     coding = group.snapshot.catalog.entries(variable)[0].coding
@@ -53,7 +53,7 @@ def selection(variable: Any, spans: Spans) -> dict[Any, Any]:
     return {dim: slice(*span) if span[0] >= 0 else np.arange(*span) for dim, span in own.items()}
 
 
-def read_decoded(group: GroupReader, name: str, steps: Array, spans: Spans) -> Array:
+def read_decoded(group: Archive, name: str, steps: Array, spans: Spans) -> Array:
     """Time first, as `open_dataset` gives the values. A step of -1 is a missing date, or ''."""
     variable, dim = dataset_of(group, name).variables[name], time_dim(group)
     variable = variable.isel(selection(variable, spans))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from vstore.errors import UsageError, counted, printable, unknown_name
-from vstore.read.group import GroupReader, require_memory
+from vstore.read.archive import Archive, require_memory
 from vstore.sample.epochs import Plan, Workspace
 from vstore.sample.regions import RegionRead, Spans, fill_scaled
 from vstore.sample.windows import labelled
@@ -29,7 +29,7 @@ class UnknownVariableError(UsageError, KeyError):
 class Contents:
     """What windows hold, whatever their steps."""
 
-    group: GroupReader
+    group: Archive
     names: Sequence[str]
     spans: Spans
     scalings: Mapping[str, Scaling]

@@ -72,7 +72,7 @@ def _timed_group(catalog: Catalog, group: str | None) -> str:
     return path
 
 
-class GroupReader:
+class Archive:
     """Pickles as an address and a few settings."""
 
     def __init__(
@@ -206,7 +206,7 @@ class GroupReader:
 class Read:
     """Steps of one variable within `spans`; -1 is a lacking step, and a static field has [0]."""
 
-    fields: GroupReader
+    fields: Archive
     name: str
     steps: Sequence[int] | Array
     spans: Mapping[str, Span]
