@@ -12,11 +12,12 @@ from msgspec import Struct
 from vstore.errors import StoreError, UsageError, unknown_name
 from vstore.schema.codecs import array_document, decode_chunk, encode_chunk
 from vstore.schema.layout import STRING, Coding, Layout, insert_at, nullable
+from vstore.schema.periods import Periods
 from vstore.schema.timeaxis import TimeAxis
 from vstore.schema.values import Array, Attrs, Fingerprint, Ints, join_path
 
-FORMAT_VERSION = 2
-"""The newest format that is known. A store has the oldest that can describe it."""
+FORMAT_VERSION = 3
+"""The format that is written. Older ones open as they are, and change at their next build."""
 RECORDS_GROUP = "_vstore"
 SEGMENTS_GROUP = "_segments"
 INDEX = f"{RECORDS_GROUP}/index"
@@ -150,6 +151,8 @@ class Variable(Struct, frozen=True, omit_defaults=True):
     """Why some of it is copied or kept in segments."""
     presence: Presence | None = None
     """For a variable along time whose files were joined along other dimensions too."""
+    periods: Periods | None = None
+    """For a sum, mean or extreme over time whose periods are known."""
 
     def with_time[T](self, time: T, others: Sequence[T]) -> tuple[T, ...]:
         return insert_at(self.time_axis, time, others)

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from vstore.schema.records import FileRecord, VariableRecord
 from vstore.schema.values import signature
 
-SCAN_VERSION = 1
+SCAN_VERSION = 2
 """Raise it with every change that gives some file another record: updates then scan anew."""
 
 

@@ -16,6 +16,7 @@ from vstore.builder.write.pages import PagePlan, pages_of, referenced_bytes
 from vstore.builder.write.values import CopyJob, shared_box
 from vstore.processes.progress import tracked
 from vstore.schema.catalog import (
+    FORMAT_VERSION,
     INDEX,
     MISSING,
     NATIVE,
@@ -25,7 +26,7 @@ from vstore.schema.catalog import (
     PageEntry,
     decode_record,
 )
-from vstore.schema.codecs import format_version, group_document
+from vstore.schema.codecs import group_document
 from vstore.schema.records import FileRecord
 from vstore.schema.values import Array, Fingerprint, Ints, boxes, join_path, signature
 from vstore.storage.commits import Draft, RecordArray
@@ -143,8 +144,7 @@ class Writer:
             if self._groups.get(path) != signature(document):
                 documents[join_path(path, "zarr.json")] = document
                 self._groups[path] = signature(document)
-        version = format_version(array.fit.entry.layout for array in plan.arrays.values())
-        documents[VERSION_KEY] = group_document({"format_version": version})
+        documents[VERSION_KEY] = group_document({"format_version": FORMAT_VERSION})
         for path, array in plan.arrays.items():
             entry = array.fit.entry
             document = entry.zarr_document(array.time_dim, array.attrs)
