@@ -1,0 +1,45 @@
+"""Random numbers for a batch, which depend on nothing but the seed, the epoch and each item."""
+
+import numpy as np
+
+from vstore.schema.values import Array
+
+type Rows = Array | slice
+
+_GOLDEN = 0x9E3779B97F4A7C15
+
+
+def _mixed(numbers: Array) -> Array:
+    """The finaliser of SplitMix64, a bijection in which every bit changes every other."""
+    numbers = (numbers ^ (numbers >> 30)) * 0xBF58476D1CE4E5B9
+    numbers = (numbers ^ (numbers >> 27)) * 0x94D049BB133111EB
+    return np.asarray(numbers ^ (numbers >> 31))
+
+
+class Draws:
+    """A sequence of random numbers for each item of a batch.
+
+    A call takes the next number of all items, or of `rows` only. An item's numbers are therefore
+    the same in whichever batch it comes.
+    """
+
+    def __init__(self, seed: int, epoch: int, count: int) -> None:
+        self._states = np.full(count, np.random.SeedSequence([seed, epoch]).generate_state(1, "u8"))
+
+    def __len__(self) -> int:
+        return len(self._states)
+
+    def identify(self, *numbers: Array) -> None:
+        """Make each sequence depend on integers that tell its item from all others."""
+        for own in numbers:
+            self._states = _mixed(self._states + _GOLDEN) ^ own.astype("u8")
+        self._states = _mixed(self._states)
+
+    def random(self, rows: Rows = slice(None)) -> Array:
+        """One float in [0, 1) for each item."""
+        self._states[rows] += _GOLDEN
+        return np.asarray((_mixed(self._states[rows]) >> 11) * 2.0**-53)
+
+    def integers(self, counts: int | Array, rows: Rows = slice(None)) -> Array:
+        """One integer in [0, count) for each item."""
+        return np.asarray(self.random(rows) * counts).astype(np.int64)
