@@ -119,7 +119,7 @@ def test_after_a_chmod_files_are_hashed_once_with_one_warning(source, built, mon
     worker = multiprocessing.get_context("fork").Process(target=reader.read)
     worker.start()
     worker.join(60)
-    monkeypatch.setattr(files, "digest_of", None)
+    monkeypatch.setattr(files.ByteSource, "digest", None)
     same(reader.read()["RR"], truth(source))
     monkeypatch.undo()
     vstore.build(source, built)

@@ -22,7 +22,7 @@ from vstore.errors import Problem, SourceError, counted
 from vstore.processes.waiting import giving_up_on
 from vstore.schema.records import FileRecord, UnfitFileError
 from vstore.schema.values import Fingerprint, Member
-from vstore.storage import files
+from vstore.storage.files import byte_source
 from vstore.storage.location import Location
 
 _TAR_SUFFIX = ".tar"
@@ -92,8 +92,8 @@ def select(source: Location) -> Selection:
 def _split(source: Location) -> Selection:
     if source.is_local and os.path.isdir(source.path):
         return Selection(source)
-    if files.is_file(source):
-        folder, name = posixpath.split(source.path)
+    folder, name = posixpath.split(source.path)
+    if name and byte_source(replace(source, path=folder)).is_file(name):
         return Selection(replace(source, path=folder), glob.escape(name))
     folder, parts = source.path, list[str]()
     while re.search(r"[*?\[]", folder) and not (source.is_local and os.path.isdir(folder)):
@@ -176,7 +176,7 @@ def discover(
 
     found = [
         file
-        for file in files.list_files(root, enter)
+        for file in byte_source(root).list(enter)
         if in_source.matches(file.path)
         and _is_selected(file.path, paths)
         and not (may_hold_store and is_in_store(file.path))

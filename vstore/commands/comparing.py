@@ -14,8 +14,8 @@ from vstore.processes.parallel import core_count
 from vstore.processes.progress import tracked
 from vstore.processes.waiting import giving_up_on
 from vstore.schema.values import Fingerprint
-from vstore.storage import files
 from vstore.storage.buckets import etags
+from vstore.storage.files import byte_source
 from vstore.storage.location import Location
 
 BY_TIMES = "size and times"
@@ -45,7 +45,7 @@ class _Originals:
     def digest(self, indexed: Fingerprint) -> str:
         """'' if the file is no longer there as it was indexed."""
         try:
-            return "" if self._is_down else files.digest_of(self.source, indexed)
+            return "" if self._is_down else byte_source(self.source).digest(indexed)
         except SourceError:
             return ""
         except OutageError:
@@ -54,8 +54,9 @@ class _Originals:
 
 
 def _compare(indexed: Fingerprint, root: Location, originals: _Originals, rehash: bool) -> Finding:
+    files = byte_source(root)
     try:
-        now = files.fingerprint_of(root, indexed.path)
+        now = files.stat(indexed.path)
     except MissingFileError:
         return Finding(indexed, "missing")
     if now.size != indexed.size:
@@ -66,13 +67,13 @@ def _compare(indexed: Fingerprint, root: Location, originals: _Originals, rehash
     vouches = in_place or etags.is_hash(now.etag)
     if now.looks_like(indexed) and vouches and not (rehash and indexed.digest):
         return Finding(indexed, "same", indexed, BY_ETAG if indexed.etag else BY_TIMES)
-    if recognised := files.recognise(root, now, indexed):
+    if recognised := files.recognise(now, indexed):
         return Finding(indexed, "same", recognised, BY_HASH if indexed.digest else BY_MD5)
     if indexed.digest or in_place:
         return Finding(indexed, "changed")
     if not (original := originals.digest(indexed)):
         return Finding(indexed, "unproven")
-    if recognised := files.recognise(root, now, replace(indexed, digest=original)):
+    if recognised := files.recognise(now, replace(indexed, digest=original)):
         return Finding(indexed, "same", recognised, BY_ORIGINAL)
     return Finding(indexed, "changed")
 
@@ -91,7 +92,7 @@ def compare_files(state: StoreState, root: Location, *, rehash: bool) -> list[Fi
         with giving_up_on(left):
             return _compare(file, root, originals, rehash)
 
-    pool = ThreadPoolExecutor(max(4, core_count()) if root.is_local else _REQUESTS)
+    pool = ThreadPoolExecutor(_REQUESTS if byte_source(root).is_remote else max(4, core_count()))
     try:
         return list(tracked(pool.map(compare, indexed), len(indexed), "Checking files"))
     finally:

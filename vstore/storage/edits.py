@@ -9,7 +9,8 @@ import icechunk
 
 from vstore.errors import MissingFileError
 from vstore.schema.catalog import INDEX, ROOT_SLOT, STATS, Catalog, decode_record, slot_key
-from vstore.storage import files, repository
+from vstore.storage import repository
+from vstore.storage.files import byte_source
 from vstore.storage.location import Location
 from vstore.storage.repository import COMMIT_MARK, ask
 
@@ -94,6 +95,6 @@ def _single_logs(store: Location, snapshot_ids: Sequence[str]) -> Iterator[_Log]
     with TemporaryDirectory() as folder:
         empty = icechunk.Repository.create(icechunk.local_filesystem_storage(folder))
         for snapshot_id in snapshot_ids:
-            log = files.fingerprint_of(store, f"transactions/{snapshot_id}")
-            Path(folder, log.path).write_bytes(files.first_bytes(store, log, log.size))
+            log = byte_source(store).stat(f"transactions/{snapshot_id}")
+            Path(folder, log.path).write_bytes(byte_source(store).read(log))
             yield snapshot_id, empty.inspect_transaction_log(snapshot_id)

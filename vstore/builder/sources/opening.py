@@ -1,9 +1,8 @@
 """Opening a source file for its values. Runs in helper processes, which a bad file may crash."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import partial
 
 from msgspec.structs import replace
 
@@ -11,22 +10,26 @@ from vstore.builder.sources.containers import packed
 from vstore.builder.sources.containers.placed import PlacedSource
 from vstore.builder.sources.formats import open_source
 from vstore.builder.sources.source import Source
-from vstore.builder.sources.view import View
+from vstore.builder.sources.view import Span, View
 from vstore.errors import SourceError
 from vstore.processes.collector import collector_paused
 from vstore.schema.records import FileRecord, UnfitFileError
 from vstore.schema.values import Fingerprint
-from vstore.storage import files
+from vstore.storage.files import byte_source
 from vstore.storage.location import Location
 
 
 @contextmanager
 def open_view(root: Location, fingerprint: Fingerprint) -> Iterator[View]:
     """The file's bytes. It must be as `fingerprint` describes it from opening until closing."""
-    if not root.is_local:
+    source = byte_source(root)
+    if source.is_remote:
         # With a digest, another ETag would have the whole object downloaded to compare it.
         by_etag = replace(fingerprint, digest="")
-        fetch_each = partial(files.read_ranges, root, by_etag)
+
+        def fetch_each(spans: Sequence[Span]) -> list[memoryview]:
+            return source.read_ranges([(by_etag, spans)])
+
         view = View.of_remote(fingerprint.size, lambda *span: fetch_each([span])[0], fetch_each)
         with view.failures_first():
             yield view
@@ -40,7 +43,7 @@ def open_view(root: Location, fingerprint: Fingerprint) -> Iterator[View]:
         yield View.of_descriptor(descriptor)
     finally:
         os.close(descriptor)
-    files.require_untouched(root, fingerprint)
+    source.require_untouched(fingerprint)
 
 
 @contextmanager
@@ -73,7 +76,7 @@ def open_scanned(root: Location, record: FileRecord) -> Iterator[Source]:
             return
         now, member = record.fingerprint, record.member
         if now.digest:
-            now = files.require_unchanged(root, now)
+            now = byte_source(root).require_unchanged(now)
         offset, size = (member.offset, member.size) if member else (0, now.size)
         with open_view(root, now) as whole:
             view = whole.part(offset, size) if member else whole

@@ -30,7 +30,7 @@ from vstore.builder.sources.source import Chunks, FileVariable, require_readable
 from vstore.builder.sources.view import View
 from vstore.schema.codecs import CODECS
 from vstore.schema.values import Array, Attrs, join_path, plain_attribute
-from vstore.storage import files
+from vstore.storage.files import byte_source
 from vstore.storage.location import Location
 
 _LOOKED_UP_AT_ONCE = 16
@@ -77,7 +77,7 @@ class KerchunkSource:
             raise unusable(f"{found}, so it refers to no data in a file")
         self.root, relative = common_root(urls, os.path.dirname(path), root, settings)
         with ThreadPoolExecutor(_LOOKED_UP_AT_ONCE) as pool:
-            self.targets = tuple(pool.map(partial(files.fingerprint_of, self.root), relative))
+            self.targets = tuple(pool.map(byte_source(self.root).stat, relative))
         self._file_of = {url: number for number, url in enumerate(urls)}
         self._chunks: dict[str, dict[str, Reference]] = {name: {} for name in self._arrays}
         for key, reference in self._references.items():
@@ -148,7 +148,8 @@ class KerchunkSource:
         data: Any = self._chunks[path].get(key)
         if isinstance(data, tuple):
             number, offset, length = self._range(data)
-            data = bytes(files.read_ranges(self.root, self.targets[number], [(offset, length)])[0])
+            wanted = [(self.targets[number], [(offset, length)])]
+            data = bytes(byte_source(self.root).read_ranges(wanted)[0])
         if data is not None and self._arrays[path]["dtype"] == "|O":
             # Kerchunk holds text as JSON, which zarr 3 does not read.
             for config in reversed(_codec_configs(self._arrays[path])):

@@ -1,0 +1,42 @@
+"""Listing, identifying and reading source files, wherever they lie. Nothing here writes."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from vstore.schema.values import Fingerprint
+from vstore.storage.files.bucket import BucketSource
+from vstore.storage.files.local import LocalSource
+from vstore.storage.files.source import ByteSource, Range
+from vstore.storage.location import Location
+
+__all__ = ["ByteSource", "Range", "byte_source"]
+
+
+def byte_source(root: Location) -> ByteSource:
+    """The files below `root`. Making the object costs nothing and opens no connection."""
+    return LocalSource(root) if root.is_local else BucketSource(root)
+
+
+def fingerprint_of(root: Location, path: str) -> Fingerprint:
+    return byte_source(root).stat(path)
+
+
+def list_files(root: Location) -> Iterator[Fingerprint]:
+    return byte_source(root).list()
+
+
+def digest_of(
+    root: Location, file: Fingerprint, sink: Callable[[memoryview], object] = lambda _: None
+) -> str:
+    return byte_source(root).digest(file, sink)
+
+
+def require_unchanged(root: Location, indexed: Fingerprint) -> Fingerprint:
+    return byte_source(root).require_unchanged(indexed)
+
+
+def read_local(root: Location, indexed: Fingerprint, ranges: Sequence[Range]) -> list[memoryview]:
+    return byte_source(root).read_ranges([(indexed, ranges)])
+
+
+def read_remote(root: Location, wanted: Sequence[tuple[Fingerprint, Range]]) -> list[memoryview]:
+    return byte_source(root).read_ranges((file, [span]) for file, span in wanted)
