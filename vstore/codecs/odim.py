@@ -1,4 +1,4 @@
-"""The codec `vstore.odim`: rain from an ODIM chunk, where `undetect` is a code for zero.
+"""The codec `vstore.odim`: an HDF5 chunk of a composite, in which `undetect` is a code for no echo.
 
 CF attributes can mask a code, but cannot turn it into a number.
 """
@@ -8,6 +8,9 @@ from collections.abc import Buffer
 import numpy as np
 
 from vstore.schema.values import Array
+
+NO_ECHO_DBZ = -32.0
+"""The reflectivity of a cell that a radar sees and finds empty."""
 
 _STORED_TYPES = {
     order + name
@@ -25,11 +28,12 @@ def decode_into(
     nodata: float | str | None = None,
     gain: float = 1.0,
     offset: float = 0.0,
+    no_echo: float = 0.0,
     shuffled: bool = False,
 ) -> None:
     """Fill the floats of `out` from inflated bytes, which are numbers of the dtype `stored`.
 
-    An infinite code is given as text.
+    Cells with the code `undetect` get the value `no_echo`. A code that is not finite is a text.
     """
     if stored not in _STORED_TYPES:
         raise ValueError(f"{stored!r} is no type of ODIM's")
@@ -41,6 +45,8 @@ def decode_into(
     if (gain, offset) != (1, 0):
         out *= gain
         out += offset
-    np.copyto(out, 0, where=cells == float(undetect))
+    np.copyto(
+        out, no_echo, where=np.isnan(cells) if undetect == "nan" else cells == float(undetect)
+    )
     if nodata is not None:
         np.copyto(out, np.nan, where=cells == float(nodata))

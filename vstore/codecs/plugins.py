@@ -59,6 +59,6 @@ class RadolanCodec(_Plugin):
 
 
 class OdimCodec(_Plugin):
-    """One HDF5 chunk of an ODIM composite in which "undetect" means no rain."""
+    """One HDF5 chunk of an ODIM or KNMI composite that has a code for no echo."""
 
     name = "vstore.odim"

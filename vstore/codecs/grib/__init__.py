@@ -10,6 +10,7 @@ import numpy as np
 
 from vstore.codecs.grib import framing, library
 from vstore.codecs.grib.soundness import require_sound
+from vstore.codecs.odim import NO_ECHO_DBZ
 from vstore.schema.values import Array
 
 # For other packings, ecCodes' float32 path is absent or rounds more than once.
@@ -18,8 +19,25 @@ _LARGEST_DIRECT_SCALE = 37
 """A larger power of ten overflows float32."""
 
 
-def decode_into(data: Buffer, out: Array) -> None:
-    """Fill `out` with the field's rows in the file's order. Missing cells are NaN."""
+def decode_into(
+    data: Buffer,
+    out: Array,
+    *,
+    missing: float | None = None,
+    no_coverage: float | None = None,
+    no_echo: float | None = None,
+) -> None:
+    """Fill `out` with the field's rows in the file's order. Missing cells are NaN.
+
+    The settings are numbers that a product uses as codes, although its messages do not say so.
+    """
+    _decode(data, out)
+    for code, value in ((missing, np.nan), (no_coverage, np.nan), (no_echo, NO_ECHO_DBZ)):
+        if code is not None:
+            np.copyto(out, value, where=out == code)
+
+
+def _decode(data: Buffer, out: Array) -> None:
     field = framing.last_field(memoryview(data).cast("B"))
     require_sound(field)
     with library.opened(field) as message:
