@@ -37,7 +37,7 @@ _STANDARD_NAMES = {"dBZ": "equivalent_reflectivity_factor", "mm h-1": "lwe_preci
 
 @dataclass(frozen=True)
 class Product:
-    """`method` is CF's word for what was taken over the `seconds` up to a field's time."""
+    """`method` is the statistic that was taken over the `seconds` up to a field's time."""
 
     name: str
     units: str
@@ -87,7 +87,7 @@ def _indices(name: str) -> Iterator[Product]:
 def _swaths(
     stem: str, units: str, codes: tuple[int, ...], minutes: tuple[int, ...] = _SWATH_MINUTES
 ) -> Iterator[Product]:
-    return (Product(f"{stem}{n}min", units, codes, "maximum", n * 60) for n in minutes)
+    return (Product(f"{stem}{n}min", units, codes, "max", n * 60) for n in minutes)
 
 
 def _runoff(model: str) -> list[Product]:
@@ -167,11 +167,11 @@ _SERIES: dict[tuple[int, int], list[Product]] = {
         Product("HeightLowLevelCompositeReflectivity", "m"),
         *_reflectivities("LayerCompositeReflectivity_Low LayerCompositeReflectivity_High"),
         *_reflectivities("LayerCompositeReflectivity_Super"),
-        Product("CREF_1HR_MAX", "dBZ", _LARGE, "maximum", _HOUR),
+        Product("CREF_1HR_MAX", "dBZ", _LARGE, "max", _HOUR),
     ],
     (10, 9): [
         *_reflectivities("LayerCompositeReflectivity_ANC"),
-        Product("BREF_1HR_MAX", "dBZ", _LARGE, "maximum", _HOUR),
+        Product("BREF_1HR_MAX", "dBZ", _LARGE, "max", _HOUR),
     ],
     (11, 0): [
         *_reflectivities("MergedBaseReflectivityQC MergedReflectivityComposite"),
