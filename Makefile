@@ -1,5 +1,5 @@
 # Every target sets up what it needs inside the checkout. Needs python3 with venv, and for
-# test-heavy also micromamba, which brings MinIO and ncdump.
+# test-heavy also micromamba, which brings MinIO, nginx, CDO and ncdump.
 
 TOOLS := $(CURDIR)/.tools
 UV := $(TOOLS)/uv/bin/uv
@@ -7,7 +7,7 @@ VENV := $(CURDIR)/.venv
 BIN := $(VENV)/bin
 INSTALL := $(UV) pip install --quiet --compile-bytecode
 PINNED := -c constraints/main.txt
-TESTED := -e ".[cluster,grib,parquet,plot]"
+TESTED := -e ".[cluster,grib,parquet,plot,tiff]"
 PYTEST := pytest --quiet --numprocesses auto --maxprocesses 4
 # Their examples need PyTorch, Ray or a checkout of WeatherGenerator.
 ADAPTERS := vstore/torch vstore/ray.py
@@ -16,6 +16,8 @@ INPUTS := pyproject.toml $(wildcard constraints/*.txt)
 
 export MINIO := $(TOOLS)/programs/bin/minio
 export NCDUMP := $(TOOLS)/programs/bin/ncdump
+export CDO := $(TOOLS)/programs/bin/cdo
+export NGINX := $(TOOLS)/programs/bin/nginx
 export ZARR2_PYTHON := $(TOOLS)/zarr2/bin/python
 
 .PHONY: demo test test-heavy test-weathergen-pins test-lowest test-install lint bench scale clean
@@ -72,7 +74,7 @@ $(VENV)/test: $(VENV)/base
 	touch $@
 
 $(VENV)/heavy: $(VENV)/test
-	$(INSTALL) --python $(VENV) $(PINNED) -e ".[ray,torch]" --group heavy --group lint --group bench
+	$(INSTALL) --python $(VENV) $(PINNED) -e ".[ray,torch]" --group heavy --group lint --group bench --group docs
 	touch $@
 
 $(TOOLS)/weathergen-pins/ready: $(INPUTS) | $(UV)
@@ -95,5 +97,5 @@ $(TOOLS)/zarr2/ready: constraints/zarr2.txt | $(UV)
 	touch $@
 
 $(MINIO):
-	@command -v micromamba >/dev/null || { echo "Install micromamba first: it brings MinIO and ncdump." >&2; exit 1; }
-	micromamba create --yes --quiet --prefix $(TOOLS)/programs --channel conda-forge minio-server libnetcdf
+	@command -v micromamba >/dev/null || { echo "Install micromamba first: it brings MinIO, nginx, CDO and ncdump." >&2; exit 1; }
+	micromamba create --yes --quiet --prefix $(TOOLS)/programs --channel conda-forge minio-server nginx cdo libnetcdf
