@@ -26,6 +26,7 @@ def decode_into(
     stored: str,
     undetect: float | str,
     nodata: float | str | None = None,
+    outside: float | str | None = None,
     gain: float = 1.0,
     offset: float = 0.0,
     no_echo: float = 0.0,
@@ -33,7 +34,8 @@ def decode_into(
 ) -> None:
     """Fill the floats of `out` from inflated bytes, which are numbers of the dtype `stored`.
 
-    Cells with the code `undetect` get the value `no_echo`. A code that is not finite is a text.
+    Cells with the code `undetect` get the value `no_echo`; `nodata` and `outside` become NaN.
+    A code that is not finite is a text.
     """
     if stored not in _STORED_TYPES:
         raise ValueError(f"{stored!r} is no type of ODIM's")
@@ -48,5 +50,6 @@ def decode_into(
     np.copyto(
         out, no_echo, where=np.isnan(cells) if undetect == "nan" else cells == float(undetect)
     )
-    if nodata is not None:
-        np.copyto(out, np.nan, where=cells == float(nodata))
+    for code in (nodata, outside):
+        if code is not None:
+            np.copyto(out, np.nan, where=cells == float(code))

@@ -138,19 +138,19 @@ def test_radolan_that_cannot_be_read_exactly_is_refused(change, message):
     assert re.search(message, refusal(RadolanParser(), change(data)))
 
 
-def odim_value(cell, quantity, is_float, gain, offset, nodata, undetect):
+def odim_value(cell, quantity, gain, offset, nodata, undetect):
     if cell == nodata:
         return np.nan
-    if cell == undetect and quantity in ("RATE", "ACRR"):
-        return 0
-    return np.nan if cell == undetect and is_float else cell * gain + offset
+    if cell == undetect:
+        return {"RATE": 0, "ACRR": 0, "DBZH": -32, "VRADH": np.nan}[quantity]
+    return cell * gain + offset
 
 
 @settings(max_examples=40)
 @given(
     counts=arrays("u1", SHAPES, elements=st.sampled_from([0, 1, 7, 100, 254, 255])),
     dtype=st.sampled_from(["u1", ">u2", "<i4", "<f4", ">f8"]),
-    quantity=st.sampled_from(["RATE", "ACRR", "DBZH"]),
+    quantity=st.sampled_from(["RATE", "ACRR", "DBZH", "VRADH"]),
     packing=st.sampled_from([(1.0, 0.0), (0.5, -32.0), (0.01, 0.0), (0.1, 0.03)]),
     undetect=st.sampled_from([0.0, 254.0]),
     storage=st.fixed_dictionaries(
@@ -171,7 +171,7 @@ def test_odim_values_and_times(
         edited(data, lambda file: file.move("dataset1/data1/what", "dataset1/what"))
     ds = opened(OdimParser(), data)
     rows = counts.tolist()
-    expected = [[odim_value(c, quantity, "f" in dtype, **codes) for c in row] for row in rows]
+    expected = [[odim_value(c, quantity, **codes) for c in row] for row in rows]
     np.testing.assert_allclose(ds[quantity], expected, rtol=1e-14)
     assert ds.time.values == np.datetime64(time)
 
@@ -281,8 +281,9 @@ def test_knmi_values_and_times(cells, gain, offset, form, time):
     images = [("REFLECTIVITY_[DBZ]", cells)]
     data = radar.knmi(io.BytesIO(), images, time, formula=form.format(gain, offset))
     ds = opened(KnmiParser(), data)
-    missing = (cells == 0) | (cells == np.iinfo(cells.dtype).max)
-    np.testing.assert_allclose(ds.reflectivity, np.where(missing, np.nan, cells * gain + offset))
+    expected = np.where(cells == 0, -32, cells * gain + offset)
+    expected[cells == np.iinfo(cells.dtype).max] = np.nan
+    np.testing.assert_allclose(ds.reflectivity, expected)
     assert ds.reflectivity.units == "dBZ"
     assert ds.time.values == np.datetime64(time)
 

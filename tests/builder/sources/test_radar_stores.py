@@ -48,7 +48,7 @@ def write_odim(folder, hour, **storage):
 def write_knmi(folder, hour):
     cells = counts(hour, "u1")
     reflectivity = cells / 2 - 32
-    cells[0], cells[1], reflectivity[:2] = 0, 255, np.nan
+    cells[0], cells[1], reflectivity[0], reflectivity[1] = 0, 255, -32, np.nan
     radar.knmi(folder / f"{hour}.h5", [("REFLECTIVITY_[DBZ]", cells)], NOON + hour * HOUR)
     return reflectivity
 

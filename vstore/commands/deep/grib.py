@@ -1,4 +1,4 @@
-"""GRIB fields as ecCodes alone decodes them. Only their addresses come from our scan."""
+"""GRIB fields as ecCodes alone decodes them. Only addresses and MRMS's codes come from our scan."""
 
 import math
 import tempfile
@@ -16,6 +16,7 @@ from vstore.schema.records import VariableRecord
 from vstore.schema.values import Array
 
 _NO_VALUE = -3.25e38
+_NO_VALUE_CODES = ("missing", "no_coverage")
 _DATA_SECTION = 7
 
 
@@ -45,6 +46,10 @@ class GribFile:
             if file >= 0:
                 with self._field(offset, length) as field:
                     values[place] = self._rows(field).reshape(sides[outer:])[tuple(box[outer:])]
+        assert variable.layout.field_codec is not None
+        codes = dict(variable.layout.field_codec.settings)
+        values[np.isin(values, [codes.get(name, np.nan) for name in _NO_VALUE_CODES])] = np.nan
+        values[values == codes.get("no_echo", np.nan)] = -32
         return Truth(values)
 
     def stamps(self, variable: VariableRecord, steps: slice) -> list[Truth]:

@@ -34,12 +34,15 @@ class RadarFile:
         if not is_radar(variable):
             return self._fallback.read(variable, box)
         attrs = json.loads(variable.attrs)
+        units = attrs.get("units", "")
         if "hdf5_group" not in attrs:
-            values = _radolan(self._content, variable.shape, attrs.get("units") == "dBZ")
+            values = _radolan(self._content, variable.shape, units == "dBZ")
         else:
             with h5py.File(io.BytesIO(self._content), "r") as file:
                 group = file[attrs["hdf5_group"]]
-                values = _knmi(group, len(box)) if "image_data" in group else _odim(group)
+                values = (
+                    _knmi(group, len(box), units) if "image_data" in group else _odim(group, units)
+                )
         values = values[tuple(box)]
         largest = float(np.abs(values[np.isfinite(values)]).max(initial=0))
         return Truth(values, tolerance=largest * _UNPACKED_IN_ANOTHER_ORDER)
@@ -112,26 +115,36 @@ def _is_code(cells: Array, code: Any) -> Array:
     return np.asarray(cells == float(code))
 
 
-def _odim(group: Any) -> Array:
+def _clear_sky(own: Array) -> Array:
+    """The file's own number for no echo stays if it is a reflectivity, and too weak for an echo."""
+    return np.where((own > -100) & (own <= -30), own, -32)
+
+
+def _odim(group: Any, units: str) -> Array:
     what = _attributes(group, "what")
     if not group.name.rpartition("/")[2].startswith("quality"):
         what = _attributes(group.file, "what") | _attributes(group.parent, "what") | what
     cells = group["data"][()]
     values: Array = cells * np.float64(what.get("gain", 1)) + np.float64(what.get("offset", 0))
+    quantity = str(what.get("quantity", what.get("product"))).strip("\0 ")
     undetected = _is_code(cells, what.get("undetect"))
-    if str(what.get("quantity", what.get("product"))).strip("\0 ") in ("RATE", "ACRR"):
-        values[undetected] = 0
-    elif cells.dtype.kind == "f":
-        values[undetected] = np.nan
+    if np.isnan(float(what.get("undetect", 0))) and not np.isnan(float(what.get("nodata", "nan"))):
+        undetected = np.isnan(cells)
+    if units == "dBZ":
+        values[undetected] = _clear_sky(values[undetected])
+    else:
+        values[undetected] = (
+            0 if re.fullmatch("U?RATE|ACRR|VIL|PROB|POR|POS?H", quantity) else np.nan
+        )
     values[_is_code(cells, what.get("nodata"))] = np.nan
     return values
 
 
-def _knmi(first: Any, ndim: int) -> Array:
+def _knmi(first: Any, ndim: int, units: str) -> Array:
     """One image, or with three dimensions all of them, which are the leads of a nowcast."""
     if ndim == 2:
-        return _knmi_image(first, first)
-    return np.stack([_knmi_image(image, first) for image in _images(first.file)])
+        return _knmi_image(first, first, units)
+    return np.stack([_knmi_image(image, first, units) for image in _images(first.file)])
 
 
 def _images(file: Any) -> list[Any]:
@@ -139,12 +152,15 @@ def _images(file: Any) -> list[Any]:
     return [file[f"image{number}"] for number in numbers]
 
 
-def _knmi_image(image: Any, first: Any) -> Array:
+def _knmi_image(image: Any, first: Any, units: str) -> Array:
     calibration = _attributes(image, "calibration") or _attributes(first, "calibration")
     formula = calibration["calibration_formulas"].upper().replace(" ", "").strip("\0")
     gain, _, offset = formula.removeprefix("GEO=").partition("PV")
     cells = image["image_data"][()]
     values: Array = cells * np.float64(gain.rstrip("*") or 1) + float(offset.lstrip("+") or 0)
-    for name in ("calibration_missing_data", "calibration_out_of_image"):
-        values[_is_code(cells, calibration.get(name))] = np.nan
+    is_missing = _is_code(cells, calibration.get("calibration_missing_data"))
+    if units == "dBZ" and cells.dtype.kind == "u":
+        is_missing &= cells != 0
+        values[cells == 0] = _clear_sky(values[cells == 0])
+    values[is_missing | _is_code(cells, calibration.get("calibration_out_of_image"))] = np.nan
     return values

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from virtualizarr.manifests import ManifestArray, ManifestGroup
 from vstore.builder.sources.arrays import inlined
 from vstore.builder.sources.manifests import ParsedStore
 from vstore.builder.sources.radar import grids
+from vstore.schema.periods import period_attributes
 from vstore.schema.values import Attrs
 
 RAIN_AMOUNT = {"standard_name": "lwe_thickness_of_precipitation_amount", "units": "mm"}
@@ -18,6 +19,21 @@ RAIN_RATE = {"standard_name": "lwe_precipitation_rate", "units": "mm h-1"}
 REFLECTIVITY = {"standard_name": "equivalent_reflectivity_factor", "units": "dBZ"}
 
 _SECONDS = {"units": "seconds since 1970-01-01 00:00:00", "calendar": "proleptic_gregorian"}
+
+
+def _nearest_minute(time: datetime) -> datetime:
+    return (time + timedelta(seconds=30)).replace(second=0)
+
+
+def accumulation(start: datetime, end: datetime, valid: datetime) -> Attrs:
+    """The attributes of rain that fell between two times, if they span a period.
+
+    Producers give the times of their scans, whose odd seconds would leave gaps between periods.
+    """
+    first, last = (int((_nearest_minute(time) - valid).total_seconds()) for time in (start, end))
+    if first >= last:
+        return {}
+    return {"accumulation_minutes": (last - first) // 60} | period_attributes("sum", first, last)
 
 
 def all_refused(refused: Mapping[str, str], registry: Any) -> ParsedStore:

@@ -1,4 +1,4 @@
-"""What ODIM and KNMI files share: HDF5 attributes in many forms, and checked chunk references."""
+"""What ODIM and KNMI files share: HDF5 attributes in many forms, names and images."""
 
 import math
 import operator
@@ -10,12 +10,9 @@ from typing import Any
 import h5py
 import numpy as np
 
-from vstore.builder.sources.netcdf import references
 from vstore.builder.sources.radar.grids import MAX_CELLS
-from vstore.builder.sources.view import View
-from vstore.schema.layout import Coding, Layout
 from vstore.schema.records import unreadable
-from vstore.schema.values import Array, Attrs, decode_text
+from vstore.schema.values import Attrs, decode_text
 
 
 class RefusedFieldError(Exception):
@@ -94,22 +91,3 @@ def code(value: float, dtype: np.dtype[Any]) -> float | None:
     if dtype.kind == "u" and value < 0:
         value += 256**dtype.itemsize  # Some producers write 255 as -1.
     return int(value) if np.iinfo(dtype).min <= value <= np.iinfo(dtype).max else None
-
-
-def linear_coding(gain: float, offset: float, missing: Sequence[float | None]) -> Coding:
-    if not gain or not math.isfinite(gain + offset):
-        raise RefusedFieldError(f"its gain is {gain} and its offset {offset}")
-    codes = sorted({code for code in missing if code is not None}, key=abs, reverse=True)
-    coding = Coding(tuple(str(code) if math.isinf(code) else code for code in codes))
-    if (gain, offset) == (1, 0):
-        return coding
-    return Coding(coding.fills, scale=gain, offset=offset, unpacked="float64")
-
-
-def locate(view: View, dataset: Any) -> tuple[Layout, Array] | None:
-    """An image's layout and each chunk's offset and length; None if it has to be copied."""
-    chunks = references.of_dataset(view, dataset)
-    if chunks.table is None or (chunks.table[..., 0] < 0).any():
-        return None
-    layout = Layout(dataset.dtype.str, ("y", "x"), chunks.shape, None, 1, codecs=chunks.codecs)
-    return layout, chunks.table[..., 1:]

@@ -1,21 +1,21 @@
 """KNMI's HDF5 images: reflectivity, rain, their quality, and nowcasts with an image a lead."""
 
 import re
+from collections.abc import Sequence
 from datetime import datetime, timedelta
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from msgspec.structs import replace
 from virtualizarr.manifests import ManifestArray
 
-from vstore.builder.sources.arrays import inlined, referenced
 from vstore.builder.sources.manifests import ParsedStore, view_at
 from vstore.builder.sources.netcdf.hdf5 import open_hdf5
 from vstore.builder.sources.radar import composite, grids, hdf5
 from vstore.builder.sources.radar.composite import Frame, all_refused
 from vstore.builder.sources.radar.hdf5 import RefusedFieldError, attributes, number, numbered
+from vstore.builder.sources.radar.images import Calibration, array_of, clear_sky
 from vstore.builder.sources.view import View
-from vstore.schema.layout import Coding
 from vstore.schema.records import unreadable
 from vstore.schema.values import Attrs
 
@@ -86,40 +86,50 @@ def _parameter(image: Any) -> tuple[str, Attrs]:
     return name.lower(), {"long_name": text or "image", **meaning, "hdf5_group": image.name}
 
 
-def _coding(calibration: Attrs, dtype: np.dtype[Any]) -> Coding:
-    formula = str(calibration.get("calibration_formulas", ""))
+def _codes(*codes: float | None) -> tuple[float, ...]:
+    return tuple(sorted({code for code in codes if code is not None}))
+
+
+def _calibration(stated: Attrs, dtype: np.dtype[Any], units: str) -> Calibration:
+    formula = str(stated.get("calibration_formulas", ""))
     match = _FORMULA.fullmatch(formula.upper().replace(" ", ""))
     if not match:
         raise RefusedFieldError(f"its calibration {formula!r} is not of the form GEO=a*PV+b")
-    hdf5.require_spelled(calibration, _MISSING)
-    missing = [hdf5.code(number(calibration, n), dtype) for n in _MISSING if n in calibration]
-    return hdf5.linear_coding(float(match[1] or 1), float(match[2] or 0), missing)
+    gain, offset = float(match[1] or 1), float(match[2] or 0)
+    hdf5.require_spelled(stated, _MISSING)
+    missing, outside = (
+        hdf5.code(number(stated, name), dtype) if name in stated else None for name in _MISSING
+    )
+    if units != "dBZ" or outside == 0 or dtype.kind != "u":
+        return Calibration(gain, offset, _codes(missing, outside))
+    # KNMI declares the count 0 as missing, but it is the clear sky.
+    nodata = _codes(missing or None, outside)
+    return Calibration(gain, offset, nodata, 0, clear_sky(0, gain, offset))
 
 
 def _field(url: str, view: View, images: list[Any], attrs: Attrs) -> ManifestArray:
     """From one image, or from the leads of a nowcast, which may share the first's calibration."""
     datasets = [hdf5.image(image, "image_data") for image in images]
-    first = attributes(images[0], "calibration")
-    forms = {
-        (data.shape, data.dtype, _coding(attributes(image, "calibration") or first, data.dtype))
-        for image, data in zip(images, datasets, strict=True)
+    first, units = attributes(images[0], "calibration"), attrs.get("units", "")
+    calibrations = {
+        _calibration(attributes(image, "calibration") or first, datasets[0].dtype, units)
+        for image in images
     }
-    if len(forms) > 1:
+    if len(calibrations) > 1 or len({(data.shape, data.dtype) for data in datasets}) > 1:
         raise RefusedFieldError("its leads differ in shape, type or calibration")
-    shape, _, coding = forms.pop()
-    located = [found for data in datasets if (found := hdf5.locate(view, data))]
-    can_reference = len(located) == len(images) and len({layout for layout, _ in located}) == 1
-    if len(images) == 1:
-        if not can_reference:
-            return inlined(datasets[0][()], ("y", "x"), attrs, coding)
-        layout, spans = located[0]
-        return referenced(url, spans, layout, shape, coding, attrs)
-    dims = ("time", "y", "x")
-    if not can_reference:
-        return inlined([data[()] for data in datasets], dims, attrs, coding)
-    layout = replace(located[0][0], dims=dims, chunks=(1, *located[0][0].chunks))
-    spans = np.stack([spans for _, spans in located])
-    return referenced(url, spans, layout, (len(images), *shape), coding, attrs)
+    return array_of(url, view, datasets, calibrations.pop(), attrs)
+
+
+def _period(overview: Attrs, valid: datetime | Sequence[datetime]) -> Attrs:
+    """That of rain is the product's. In a nowcast, each image has the rain of one step."""
+    if isinstance(valid, datetime):
+        if "product_datetime_start" not in overview:
+            return {}
+        return composite.accumulation(_time(overview, "product_datetime_start"), valid, valid)
+    steps = {later - earlier for earlier, later in pairwise(valid)}
+    if len(steps) > 1:
+        return {}
+    return composite.accumulation(valid[0] - steps.pop(), valid[0], valid[0])
 
 
 def _arrange(file: Any) -> tuple[Frame, dict[str, list[Any]]]:
@@ -146,7 +156,7 @@ class KnmiParser:
         view = view_at(url, registry)
         with open_hdf5(view) as file:
             times, images = _arrange(file)
-            geographic = attributes(file, "geographic")
+            geographic, overview = attributes(file, "geographic"), attributes(file, "overview")
             refused = {"polar_volume": "a polar volume"} if numbered(file, "scan") else {}
             if not any("image_data" in members[0] for members in images.values()):
                 if not refused:
@@ -158,15 +168,20 @@ class KnmiParser:
             )
             frame, fields = Frame(_grid(file, shape), times.valid, times.run), {}
             for name, members in images.items():
+                meaning = _parameter(members[0])[1] | frame.links()
+                if meaning.get("units") == "mm":
+                    meaning |= _period(overview, frame.valid)
                 try:
-                    field = _field(url, view, members, _parameter(members[0])[1] | frame.links())
+                    field = _field(url, view, members, meaning)
                     if field.shape[-2:] != shape:
                         raise RefusedFieldError(f"its shape {field.shape} is not that of the grid")
                     fields[name] = field
                 except RefusedFieldError as reason:
                     refused[name] = str(reason)
-            product = attributes(file, "overview").get("product_group_name", "")
         if not fields:
             return all_refused(refused, registry)
-        attrs = {"institution": "KNMI", "source": f"KNMI {product}".strip()}
+        attrs = {
+            "institution": "KNMI",
+            "source": f"KNMI {overview.get('product_group_name', '')}".strip(),
+        }
         return frame.store(fields, attrs, registry, refused)

@@ -7,19 +7,14 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-import numpy as np
-from msgspec.structs import replace
 from virtualizarr.manifests import ManifestArray
 
-from vstore.builder.sources.arrays import UNCODED, inlined, referenced
 from vstore.builder.sources.manifests import ParsedStore, view_at
 from vstore.builder.sources.netcdf.hdf5 import open_hdf5
-from vstore.builder.sources.radar import composite, grids, hdf5
+from vstore.builder.sources.radar import composite, grids, hdf5, images
 from vstore.builder.sources.radar.composite import Frame, all_refused
 from vstore.builder.sources.radar.hdf5 import RefusedFieldError, attributes, number, numbered
 from vstore.builder.sources.view import View
-from vstore.codecs.odim import decode_into
-from vstore.schema.layout import FieldCodec
 from vstore.schema.records import unreadable
 from vstore.schema.values import Attrs
 
@@ -34,10 +29,13 @@ _OTHER_OBJECTS = {
     "VP": "a vertical profile",
     "PIC": "a picture",
 }
-_RAIN = {"RATE": composite.RAIN_RATE, "ACRR": composite.RAIN_AMOUNT}
+_REFLECTIVITIES = ("DBZH", "DBZV", "DBZ", "TH", "TV", "UDBZH", "UDBZV", "DBZHC", "DBZH_CLEAN")
+_ZERO_WITHOUT_ECHO = ("RATE", "URATE", "ACRR", "VIL", "PROB", "POR", "POH", "POSH")
+"""Rain, water and their probabilities. Any other quantity exists only where there is an echo."""
 _MEANINGS: dict[str, Attrs] = {
-    **_RAIN,
-    **dict.fromkeys(("DBZH", "DBZV", "DBZ", "TH", "TV"), composite.REFLECTIVITY),
+    "ACRR": composite.RAIN_AMOUNT,
+    **dict.fromkeys(("RATE", "URATE"), composite.RAIN_RATE),
+    **dict.fromkeys(_REFLECTIVITIES, composite.REFLECTIVITY),
     **{name: {"units": "m s-1"} for name in ("VRAD", "VRADH", "WRAD", "WRADH", "UWND", "VWND")},
     **{name: {"units": "1"} for name in ("QIND", "RHOHV", "SQI", "PROB")},
     "ZDR": {"units": "dB"},
@@ -149,15 +147,15 @@ def _frame(file: Any, layer: _Layer) -> Frame:
     return Frame(grid, valid=nominal)
 
 
-def _meaning(layer: _Layer) -> Attrs:
+def _meaning(layer: _Layer, frame: Frame) -> Attrs:
     what = layer.what
     quantity = str(what.get("quantity", ""))
     attrs = {"long_name": quantity or what.get("task", ""), **_MEANINGS.get(quantity, {})}
     attrs["hdf5_group"] = layer.group.name
     if quantity == "ACRR" and {"startdate", "enddate"} <= what.keys():
-        duration = _time(what, "end") - _time(what, "start")
-        attrs["accumulation_minutes"] = duration.total_seconds() / 60
-    return attrs
+        assert isinstance(frame.valid, datetime)
+        attrs |= composite.accumulation(_time(what, "start"), _time(what, "end"), frame.valid)
+    return attrs | frame.links()
 
 
 def _field(url: str, view: View, layer: _Layer, attrs: Attrs) -> ManifestArray:
@@ -172,36 +170,18 @@ def _field(url: str, view: View, layer: _Layer, attrs: Attrs) -> ManifestArray:
     gain, offset = number(what, "gain"), number(what, "offset")
     nodata = hdf5.code(number(what, "nodata"), dataset.dtype)
     undetect = hdf5.code(number(what, "undetect"), dataset.dtype)
-    is_rain = what.get("quantity") in _RAIN
-    missing = [nodata, undetect] if is_float and not is_rain else [nodata]
-    coding = hdf5.linear_coding(gain, offset, missing)
-    located = hdf5.locate(view, dataset)
-    if is_rain and undetect is not None and undetect != nodata and undetect * gain + offset != 0:
-        numbers = {"gain": gain, "offset": offset, "undetect": undetect, "nodata": nodata}
-        # JSON has no infinity, which is MeteoSwiss's `undetect`.
-        settings = {k: str(n) if math.isinf(n) else n for k, n in numbers.items() if n is not None}
-        return _rain(url, dataset, located, settings, attrs)
-    if located is None:
-        return inlined(dataset[()], ("y", "x"), attrs, coding)
-    layout, spans = located
-    return referenced(url, spans, layout, dataset.shape, coding, attrs)
-
-
-def _rain(url: str, dataset: Any, located: Any, settings: Attrs, attrs: Attrs) -> ManifestArray:
-    """Rain whose `undetect` does not unpack to zero needs our codec."""
-    is_packed = (settings["gain"], settings["offset"]) != (1, 0)
-    dtype = "<f4" if dataset.dtype.str[1:] == "f4" and not is_packed else "<f8"
-    if located is None or "shuffle" in located[0].codecs[1:]:
-        values = np.empty(dataset.shape, dtype)
-        decode_into(dataset[()].tobytes(), values, stored=dataset.dtype.str, **settings)
-        return inlined(values, ("y", "x"), attrs)
-    layout, spans = located
-    # Zarr would unshuffle by the size of the floats, which need not be that of the stored numbers.
-    others = [name for name in layout.codecs if name != "shuffle"]
-    shuffled = "shuffle" in layout.codecs
-    codec = FieldCodec.of("vstore.odim", stored=layout.dtype, shuffled=shuffled, **settings)
-    layout = replace(layout, dtype=dtype, codecs=(codec, *others))
-    return referenced(url, spans, layout, dataset.shape, UNCODED, attrs)
+    # NaN is the default, and is a code only if the file names it beside a number for `nodata`.
+    if nodata is not None and "undetect" in layer.what and math.isnan(number(what, "undetect")):
+        undetect = math.nan if is_float else None
+    quantity, no_echo = str(what.get("quantity")), math.nan
+    if quantity in _REFLECTIVITIES:
+        no_echo = images.clear_sky(undetect, gain, offset)
+    elif quantity in _ZERO_WITHOUT_ECHO:
+        no_echo = 0.0
+    calibration = images.Calibration(
+        gain, offset, () if nodata is None else (nodata,), undetect, no_echo
+    )
+    return images.array_of(url, view, [dataset], calibration, attrs)
 
 
 def _other_object(kind: str, registry: Any) -> ParsedStore:
@@ -229,7 +209,7 @@ class OdimParser:
             for name, layer in zip(names, layers, strict=True):
                 try:
                     own = _frame(file, layer)
-                    field = _field(url, view, layer, _meaning(layer) | own.links())
+                    field = _field(url, view, layer, _meaning(layer, own))
                     frame = frame or own
                     if own != frame or any(field.shape != f.shape for f in fields.values()):
                         raise RefusedFieldError("its grid or lead is not that of the first field")

@@ -150,7 +150,7 @@ def _interval_minutes(header: _Header) -> int:
     return count
 
 
-def _meaning(header: _Header) -> Attrs:
+def _meaning(header: _Header, valid: datetime) -> Attrs:
     attrs: Attrs = {"long_name": f"RADOLAN {header.product}"}
     if header.product in _REFLECTIVITIES:
         return attrs | composite.REFLECTIVITY
@@ -161,7 +161,8 @@ def _meaning(header: _Header) -> Attrs:
     if _RAIN_AMOUNTS.fullmatch(header.product):
         attrs |= composite.RAIN_AMOUNT
         if "INT" in header.entries:
-            attrs["accumulation_minutes"] = _interval_minutes(header)
+            start = valid - timedelta(minutes=_interval_minutes(header))
+            attrs |= composite.accumulation(start, valid, valid)
     return attrs
 
 
@@ -175,18 +176,15 @@ class RadolanParser:
             return all_refused({text[:2]: reason}, registry)
         header = _parse_header(text)
         codec = FieldCodec.of("vstore.radolan", cell_bytes=_cell_bytes(header, view.size))
-        if "VV" in header.entries:
-            lead = timedelta(minutes=int(header.entries["VV"]))
-            frame = Frame(_grid(header), valid=header.time + lead, run=header.time)
-        else:
-            frame = Frame(_grid(header), valid=header.time)
+        valid = header.time + timedelta(minutes=int(header.entries.get("VV", 0)))
+        frame = Frame(_grid(header), valid, run=header.time if "VV" in header.entries else None)
         field = referenced(
             url,
             spans=np.array([[[0, view.size]]]),
             layout=Layout("<i2", ("y", "x"), header.shape, None, time_chunk=1, codecs=(codec,)),
             shape=header.shape,
             coding=_coding(header),
-            attrs=_meaning(header) | frame.links(),
+            attrs=_meaning(header, valid) | frame.links(),
         )
         attrs = {"institution": "Deutscher Wetterdienst", "source": "RADOLAN"}
         if "VR" in header.entries:
