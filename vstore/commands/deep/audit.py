@@ -28,7 +28,7 @@ from vstore.processes.progress import tracked
 from vstore.schema.layout import axis_order, insert_at
 from vstore.schema.records import FileRecord
 from vstore.schema.values import Array, boxes
-from vstore.storage import files
+from vstore.storage.files import byte_source
 from vstore.storage.location import Location
 from vstore.storage.sessions import Address
 
@@ -56,7 +56,7 @@ def _open_directly(job: _Job) -> Iterator[DirectFile]:
             yield parsed
             return
         now = file.fingerprint
-        now = files.require_unchanged(job.root, now) if now.digest else now
+        now = byte_source(job.root).require_unchanged(now) if now.digest else now
         whole = stack.enter_context(open_view(job.root, now))
         view = whole.part(file.member.offset, file.member.size) if file.member else whole
         if any(map(is_grib, variables)):
