@@ -10,7 +10,7 @@ from scipy.spatial import KDTree
 
 from vstore.regrid import sphere
 from vstore.regrid.cells import Cells
-from vstore.regrid.rows import Rectilinear
+from vstore.regrid.rows import Rectilinear, Rows
 from vstore.schema.values import Array
 
 _SOURCES_AT_ONCE = 1 << 18
@@ -39,7 +39,7 @@ def largest_radius(grid: Cells, cells: Array) -> float:
 
 def area_shares(source: Cells, target: Cells, cells: Array, reach: float) -> sparse.csr_array:
     """As (target cell, source cell). No source cell has a radius of more than `reach`."""
-    if isinstance(source, Rectilinear) and isinstance(target, Rectilinear):
+    if isinstance(source, Rectilinear) and isinstance(target, Rows):
         parts = np.array_split(cells, -(-len(cells) // _BOXES_AT_ONCE))
         return sparse.vstack([source.shares(*target.bounds(part)) for part in parts], "csr")
     outlines, centres = target.outlines(cells), target.centres(cells)

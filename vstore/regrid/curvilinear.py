@@ -32,7 +32,7 @@ class Curvilinear(Cells):
         self._goes_round = np.array([self._closes(axis) for axis in (0, 1)])
 
     def centres(self, cells: Array) -> Array:
-        return (self._scattered if self._stride == 1 else super()).centres(cells)
+        return self._scattered.centres(cells) if self._stride == 1 else super().centres(cells)
 
     def _closes(self, axis: int) -> bool:
         """Whether the last cells along an axis lie one step before the first."""
@@ -55,10 +55,12 @@ class Curvilinear(Cells):
 
         Beyond the grid, the position leaves that range. It is NaN if none was found.
         """
-        start = np.unravel_index(self._scattered.closest(places)[1], self._scattered.shape)
+        distances, nearest = self._scattered.closest(places)
+        start = np.unravel_index(nearest, self._scattered.shape)
         position = np.stack(start, axis=1) * float(self._stride)
         corner, is_found = self._first_corner(position), np.zeros(len(places), bool)
-        own, axes, last = np.arange(len(places)), sphere.tangents(places), np.array(self.shape) - 1
+        own, axes = np.flatnonzero(np.isfinite(distances)), sphere.tangents(places)
+        last = np.array(self.shape) - 1
         for _ in range(_MOST_MOVES):
             cells = self._cells(corner[own, None] + _CORNERS)
             centres = self.centres(cells)
@@ -112,7 +114,8 @@ class Curvilinear(Cells):
         return sphere.normalized(np.stack(corners, axis=1))
 
     def near(self, centre: Array, distance: float) -> Array:
-        cells = (self._scattered if self._stride == 1 else super()).near(centre, distance)
+        search = self._scattered.near if self._stride == 1 else super().near
+        cells = search(centre, distance)
         return cells[~np.isin(cells, self._halo)]
 
     @cached_property

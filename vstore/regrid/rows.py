@@ -12,6 +12,8 @@ from vstore.schema.values import Array
 
 _NO_GAP = 1.5
 """A distance of up to this many steps is a step too, as across a seam or a pole."""
+_TOUCHES_POLE = 0.9
+"""A row's cells reach the pole from this many steps away. Gaussian grids end at 0.77."""
 
 
 def _between(ticks: Array, values: Array) -> tuple[Array, Array]:
@@ -46,9 +48,11 @@ class Rows(Cells):
         self._turns = np.zeros(len(parallels))
         # Beyond a pole the last row comes again, half a turn away.
         for end, inner, pole in ((0, 1, -90), (-1, -2, 90)):
-            gap = abs(pole - parallels[end])
-            if goes_round and 0 < gap < _NO_GAP * abs(parallels[end] - parallels[inner]):
-                at, self._lat_edges[end] = len(self._ticks) if end else 0, pole
+            steps = abs((pole - parallels[end]) / (parallels[end] - parallels[inner]))
+            if goes_round and steps < _TOUCHES_POLE:
+                self._lat_edges[end] = pole
+            if goes_round and 0 < steps < _NO_GAP:
+                at = len(self._ticks) if end else 0
                 self._ticks = np.insert(self._ticks, at, 2 * pole - parallels[end])
                 self._rows = np.insert(self._rows, at, self._rows[end])
                 self._turns = np.insert(self._turns, at, 180)
@@ -60,6 +64,13 @@ class Rows(Cells):
     @abstractmethod
     def _holder(self, rows: Array, lon: Array) -> Array:
         """The cell that holds each longitude, or `OUTSIDE`."""
+
+    @abstractmethod
+    def bounds(self, cells: Array) -> tuple[Array, Array, Array, Array]:
+        """South, north, west and east of each cell."""
+
+    def outlines(self, cells: Array) -> Array:
+        return box_outlines(*self.bounds(cells))
 
     def linear(self, lat: Array, lon: Array) -> Stencil:
         below, north = _between(self._ticks, lat)
@@ -140,12 +151,8 @@ class Rectilinear(Rows):
         return np.where(columns == OUTSIDE, OUTSIDE, self._cell(rows, columns))
 
     def bounds(self, cells: Array) -> tuple[Array, Array, Array, Array]:
-        """South, north, west and east of each cell."""
         (rows, columns), lat, lon = self._rows_and_columns(cells), self._lat_edges, self._lon_edges
         return lat[rows], lat[rows + 1], lon[columns], lon[columns + 1]
-
-    def outlines(self, cells: Array) -> Array:
-        return box_outlines(*self.bounds(cells))
 
     def near(self, centre: Array, distance: float) -> Array:
         lat, lon = np.degrees([np.arcsin(centre[2]), np.arctan2(centre[1], centre[0])])
@@ -224,9 +231,7 @@ class Reduced(Rows):
         west, east, share = self._along(rows, lon)
         return np.where(share < 0.5, west, east)
 
-    def outlines(self, cells: Array) -> Array:
+    def bounds(self, cells: Array) -> tuple[Array, Array, Array, Array]:
         rows = np.argsort(self._order)[np.searchsorted(self._listed, cells, "right") - 1]
         lon, half = self._lon[cells], 180 / self._counts[rows]
-        return box_outlines(
-            self._lat_edges[rows], self._lat_edges[rows + 1], lon - half, lon + half
-        )
+        return self._lat_edges[rows], self._lat_edges[rows + 1], lon - half, lon + half

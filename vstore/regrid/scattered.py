@@ -44,9 +44,17 @@ class Scattered(Cells):
         return np.asarray(distances), self._placed[found]
 
     def closest(self, places: Array) -> tuple[Array, Array]:
-        """The distance to the nearest cell, however far that is, and the cell."""
-        distances, cells = self._neighbours(places, 1)
-        return distances[:, 0], cells[:, 0]
+        """The distance to the nearest cell, and the cell. Far from all, it is infinite."""
+        distances, found = self._tree.query(places, distance_upper_bound=self._far)
+        return np.asarray(distances), self._placed.take(found, mode="clip")
+
+    @cached_property
+    def _far(self) -> float:
+        """Without a limit, the search for a place on the other side of the globe takes long."""
+        if len(self._placed) <= _FEW_CELLS:
+            return np.inf
+        some = self._placed[:: len(self._placed) // _FEW_CELLS]
+        return 4 * _LONGEST_SIDE * float(self._distances(some, _SURROUNDING).max())
 
     def _distances(self, cells: Array, neighbour: int) -> Array:
         distinct, back = np.unique(cells, return_inverse=True)
@@ -139,7 +147,7 @@ def _voronoi_corners(neighbours: Array) -> Array:
     halfway[halfway < sphere.SAME_DISTANCE**2 / 8] = np.inf
     each, first = np.arange(len(neighbours)), halfway.argmin(axis=1)
     side, corner = first, neighbours[each, first] / 2
-    is_open, corners = np.ones(len(each), bool), []
+    is_open, corners = np.ones(len(each), bool), list[Array]()
     while is_open.any() and len(corners) < neighbours.shape[1]:
         ahead = sphere.normalized(neighbours[each, side])[:, ::-1] * [-1, 1]
         approach = sphere.dot(neighbours, ahead[:, None])

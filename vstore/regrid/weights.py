@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
@@ -49,7 +49,8 @@ class Block:
 class Piece:
     """The rows of a block that fill one part of a box."""
 
-    place: tuple[slice, ...]
+    place: tuple[Any, ...]
+    """Indexes the output."""
     matrix: sparse.csr_array
     columns: Array
     """Those of its columns that have a weight and a source cell."""
@@ -61,7 +62,7 @@ class Piece:
         matrix = block.matrix if len(rows) == block.matrix.shape[0] else block.matrix[rows]
         is_used = np.ones(matrix.shape[0], "f4") @ matrix > 0
         columns = np.flatnonzero(is_used[:-1])
-        return cls(place, matrix, columns, block.sources[columns], not is_used[-1])
+        return cls((..., *place), matrix, columns, block.sources[columns], not is_used[-1])
 
     def applied(self, values: Array) -> Array:
         """From (source, field) to (target, field)."""
@@ -108,7 +109,7 @@ class Weights:
             flat = flat * length + (index - start) % size
         cells, at = values.reshape(math.prod(leading), -1).take(flat, axis=1).T, 0
         for piece in self._pieces:
-            part = out[(..., *piece.place)]
+            part = out[piece.place]
             part[...] = piece.applied(cells[at : at + len(piece.sources)]).T.reshape(part.shape)
             at += len(piece.sources)
 
