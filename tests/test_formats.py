@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import zarr
 from numpy.testing import assert_array_equal
-from support import grib, radar
+from support import grib
 from support.oracle import assert_exact, assert_matches, netcdf_files, plain_session, same, truth
 from support.processes import cli, python
 
@@ -48,7 +48,7 @@ def test_a_released_store_opens_whole_and_can_be_updated(tmp_path):
     files[-1].unlink()
     assert vstore.build(source, store, prune=True).scanned == 0
     assert_exact(store, source)
-    assert version_of(store) == 1
+    assert version_of(store) == 3
 
 
 def test_a_store_of_version_2_opens_whole_and_can_be_updated(tmp_path):
@@ -69,7 +69,7 @@ def test_a_store_of_version_2_opens_whole_and_can_be_updated(tmp_path):
     grib.write(source / "3.grib2", grib.message(CELLS, run=3))
     assert vstore.build(source, store).copied_bytes == 0
     assert_array_equal(vstore.open_dataset(store).t[2:, 1], [fields[2] + 50, CELLS])
-    assert version_of(store) == 2
+    assert version_of(store) == 3
     assert python(PLAIN_XARRAY, store).stdout.split() == ["258.0", "208.0", "208.0"]
 
 
@@ -84,16 +84,3 @@ def test_forecasts_of_version_2_open_whole_and_can_be_updated(tmp_path):
     vstore.build(source, store)
     expected[1, 2] = CELLS
     assert_array_equal(vstore.open_dataset(store).t2m, expected)
-
-
-def test_only_a_store_with_a_field_codec_has_version_2(source, store):
-    counts = CELLS.astype("u1")
-    radar.knmi(source / "a.h5", [("REFLECTIVITY_[DBZ]", counts)])
-    vstore.build(source, store)
-    assert version_of(store) == 1
-    grib.write(source / "b.grib2", grib.message(CELLS))
-    vstore.build(source, store)
-    assert version_of(store) == 2
-    (source / "b.grib2").unlink()
-    vstore.build(source, store, prune=True)
-    assert version_of(store) == 1

@@ -1,6 +1,6 @@
 """The public functions whose work is done by heavy modules, which load when they are called."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from vstore.errors import UsageError, unknown_name
@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     import xarray as xr
 
     from vstore.builder.report import BuildReport
+    from vstore.schema.dates import Duration
 
 
 def build(
@@ -30,6 +31,7 @@ def build(
     misfits: Literal["auto", "copy", "segment"] | None = None,
     static: str | Sequence[str] | None = None,
     stack: str | Sequence[str] | None = None,
+    accumulated: "Mapping[str, Duration] | None" = None,
     forecasts: bool | None = None,
     checksum: bool | None = None,
     prune: bool | None = None,
@@ -77,6 +79,10 @@ def build(
         Variables to take as fixed fields, although their file gives them one time step.
     stack
         Coordinates or global attributes along which files are joined too, such as "member".
+    accumulated
+        By variable, the time since which each field is a sum, where the files do not tell or
+        are wrong: "run" for its run's start, "step" for the stamp before it, or a duration such
+        as "24h" for the last multiple of that, from the run's start or else from midnight.
     forecasts
         Lay runs out by their start (`time`), lead (`step`) and member (`number`).
     checksum
@@ -131,6 +137,7 @@ def build(
         "misfits": misfits,
         "static": static,
         "stack": stack,
+        "accumulated": accumulated,
         "forecasts": forecasts,
         "checksum": checksum,
         "prune": prune,

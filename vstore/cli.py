@@ -120,6 +120,13 @@ def build(
             metavar="NAMES", help="Also join files along these coordinates, such as a member's."
         ),
     ] = None,
+    accumulated: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME=SINCE",
+            help="Its fields are sums since run, step, or the last multiple of a duration: tp=24h.",
+        ),
+    ] = None,
     forecasts: Annotated[
         bool | None,
         Option(

@@ -40,7 +40,7 @@ def test_other_configs(name, segments, source, store):
     assert_exact(store, files)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "latin-1"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_config_files_as_people_save_them(encoding, source, tmp_path, monkeypatch):
     good = cube(source / "a.nc", [0])
     cube(source / "größe" / "b.nc", [0])
@@ -67,13 +67,15 @@ def test_config_files_as_people_save_them(encoding, source, tmp_path, monkeypatc
         ("exclude: **/old/**", ["line 1", "quotes"]),
         ("exclude: a\nexclude: b", ["line 2", "twice"]),
         ("- a", ["key: value"]),
+        ("exclude: größe".encode("latin-1"), ["UTF-8"]),
+        ("accumulated: {tp: daily}", ["accumulated:", "tp=24h"]),
         ("time_units: hours", ["time_units:", "since"]),
         ("time_from_name: '%m%d'", ["time_from_name:", "year"]),
         ("time: a\ntime_from_attr: b", ["only one"]),
     ],
 )
 def test_config_mistakes_are_named(text, words, source, store, tmp_path):
-    (config := tmp_path / "c.yaml").write_text(text)
+    (config := tmp_path / "c.yaml").write_bytes(text.encode() if isinstance(text, str) else text)
     message = cli("build", source, store, "--config", config, status=2).stderr
     assert all(word in message for word in ["c.yaml", *words])
     assert not store.exists()

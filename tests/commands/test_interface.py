@@ -55,7 +55,7 @@ def test_flags_are_there_and_explained(name):
 
 
 def test_every_build_option_is_a_flag():
-    assert {one.name for one in COMMANDS["build"].params} >= Options.model_fields.keys()
+    assert {one.name for one in COMMANDS["build"].params} >= set(Options.__struct_fields__)
 
 
 def test_no_summary_is_cut_short():

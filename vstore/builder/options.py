@@ -1,17 +1,20 @@
 """Build options: one name as a flag, a key of the config file and a keyword."""
 
-import codecs
 import os
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
+import msgspec
+import numpy as np
 import yaml
-from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError, field_validator
+from msgspec import Meta, Struct
 
 from vstore.builder.name_patterns import name_pattern
 from vstore.errors import UsageError, printable, unknown_name
+from vstore.schema import dates
 from vstore.schema.time_units import require_time_units
-from vstore.schema.values import Attrs, decode_text
+from vstore.schema.values import Attrs
 from vstore.storage.location import PathLike
 
 _TIME_SOURCES = ("time", "time_from_name", "time_from_attr")
@@ -21,9 +24,7 @@ _THIS_RUN_ONLY = {"prune", "jobs", "scheduler"}
 _PLACES = ("source", "store")
 
 
-class Options(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", str_strip_whitespace=True)
-
+class Options(Struct, frozen=True, omit_defaults=True):
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     variables: tuple[str, ...] = ()
@@ -36,90 +37,115 @@ class Options(BaseModel):
     misfits: Literal["auto", "copy", "segment"] = "auto"
     static: tuple[str, ...] = ()
     stack: tuple[str, ...] = ()
+    accumulated: dict[str, str] = {}
     forecasts: bool = False
     checksum: bool = False
     prune: bool = False
-    jobs: PositiveInt | None = None
+    jobs: Annotated[int, Meta(gt=0)] | None = None
     scheduler: str = ""
-
-    @field_validator("include", "exclude", "variables", "static", "stack", mode="before")
-    @classmethod
-    def _one_or_many(cls, value: Any) -> Any:
-        return [os.fspath(value)] if isinstance(value, str | os.PathLike) else value
-
-    @field_validator("variables", "static", "stack")
-    @classmethod
-    def _split_at_commas(cls, names: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(filter(None, (part.strip(" /") for n in names for part in n.split(","))))
-
-    @field_validator("include", "exclude")
-    @classmethod
-    def _drop_empty(cls, patterns: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(filter(None, patterns))
-
-    @field_validator("on_overlap", "misfits", mode="before")
-    @classmethod
-    def _any_case(cls, value: Any) -> Any:
-        return value.strip().lower() if isinstance(value, str) else value
-
-    @field_validator("group")
-    @classmethod
-    def _without_slashes(cls, group: str) -> str:
-        return group.strip("/")
-
-    @field_validator("time_units")
-    @classmethod
-    def _cf_units(cls, units: str) -> str:
-        if units:
-            require_time_units(units)
-        return units
-
-    @field_validator("time_from_name")
-    @classmethod
-    def _date_pattern(cls, pattern: str) -> str:
-        if pattern:
-            name_pattern(pattern)
-        return pattern
 
     @classmethod
     def checked(cls, values: Attrs, origin: str = "") -> Self:
         """Options from user input, with each mistake named by its key."""
-        known = [*cls.model_fields, *(_PLACES if origin else ())]
+        types = {field.name: field.type for field in msgspec.structs.fields(cls)}
+        known = [*types, *(_PLACES if origin else ())]
         mistakes = [unknown_name("option", key, known) for key in values if key not in known]
-        try:
-            options = cls(**{key: values[key] for key in values if key in cls.model_fields})
-        except ValidationError as error:
-            for entry in error.errors():
-                cause = entry["msg"].removeprefix("Value error, ")
-                mistakes.append(f"{entry['loc'][0]}: {cause} (got {entry['input']!r}).")
+        settings = {}
+        for key in filter(types.__contains__, values):
+            try:
+                settings[key] = _setting(key, values[key], types[key])
+            except (ValueError, TypeError, UsageError) as error:
+                mistakes.append(f"{key}: {str(error).rstrip('.')} (got {values[key]!r}).")
         if len(chosen := [key for key in _TIME_SOURCES if values.get(key)]) > 1:
             mistakes.append(f"Give only one of {' and '.join(chosen)}.")
         if mistakes:
             raise UsageError(printable(*(f"{origin}: {m}" if origin else m for m in mistakes)))
-        return options
-
-    def over(self, weaker: Attrs) -> Self:
-        """The options that were set here, and `weaker` ones for the rest."""
-        given = self.model_dump(exclude_unset=True)
-        if any(given.get(key) for key in _TIME_SOURCES):
-            weaker = {key: value for key, value in weaker.items() if key not in _TIME_SOURCES}
-        return self.checked(weaker | given)
+        return cls(**settings)
 
     def remembered(self) -> Attrs:
-        return self.model_dump(mode="json", exclude=_THIS_RUN_ONLY, exclude_defaults=True)
+        """As JSON has them, so that they can be compared with a catalog's."""
+        settings = msgspec.json.decode(msgspec.json.encode(self))
+        return {
+            key: value for key, value in settings.items() if key not in _THIS_RUN_ONLY and value
+        }
 
     def for_scanning(self) -> Attrs:
         """The options that shape a file's record: when one changes, every file is scanned anew."""
         return {key: value for key, value in self.remembered().items() if key in _SCANNING}
 
 
-class _Loader(yaml.SafeLoader):
+def overriding(given: Attrs, weaker: Attrs) -> Attrs:
+    """The `given` options, and `weaker` ones for the rest. Only one may say where time is."""
+    if any(given.get(key) for key in _TIME_SOURCES):
+        weaker = {key: value for key, value in weaker.items() if key not in _TIME_SOURCES}
+    return weaker | given
+
+
+def _texts(value: Any) -> list[str]:
+    given = [os.fspath(value)] if isinstance(value, str | os.PathLike) else list(value)
+    return [text.strip() for text in msgspec.convert(given, list[str]) if text.strip()]
+
+
+def _names(value: Any) -> list[str]:
+    return list(filter(None, (part.strip(" /") for n in _texts(value) for part in n.split(","))))
+
+
+def _accumulations(value: Any) -> dict[str, str]:
+    """From a mapping, or from texts such as "tp=24h". Durations get one spelling."""
+    if isinstance(value, Mapping):
+        pairs = list(value.items())
+    else:
+        pairs = [text.partition("=")[::2] for text in _names(value)]
+    found: dict[str, str] = {}
+    for name, since in pairs:
+        if (word := str(since).strip().lower()) not in ("run", "step"):
+            try:
+                length = dates.parse_duration(since)
+            except UsageError:
+                length = 0
+            if length < dates.SECOND:
+                raise ValueError("give NAME=run, NAME=step or a duration, such as tp=24h")
+            word = dates.format_duration(length)
+        if found.setdefault(str(name).strip(" /"), word) != word:
+            raise ValueError(f"{name} is given twice")
+    return dict(sorted(found.items()))
+
+
+_SPELLINGS: dict[str, Callable[[Any], Any]] = {
+    **dict.fromkeys(("include", "exclude"), _texts),
+    **dict.fromkeys(("variables", "static", "stack"), _names),
+    "accumulated": _accumulations,
+    "group": lambda group: msgspec.convert(group, str).strip("/"),
+}
+_CHECKS: dict[str, Callable[[str], object]] = {
+    "time_units": require_time_units,
+    "time_from_name": name_pattern,
+}
+
+
+def _setting(key: str, value: Any, kind: Any) -> Any:
+    value = value.strip() if isinstance(value, str) else value
+    value = value.item() if isinstance(value, np.generic) else value
+    if get_origin(kind) is Literal:
+        if (value := str(value).lower()) not in get_args(kind):
+            raise ValueError(f"give one of {', '.join(map(repr, get_args(kind)))}")
+    elif key in _SPELLINGS:
+        value = _SPELLINGS[key](value)
+    setting = msgspec.convert(value, kind, strict=False)
+    if setting and key in _CHECKS:
+        _CHECKS[key](setting)
+    return setting
+
+
+class _Loader(yaml.CSafeLoader):
     """Refuses a repeated key, of which YAML would silently keep the last."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
-            if (name := _key_name(key.value)) in seen:
+            # The keys of `accumulated` are names of variables, in which case matters.
+            name = _key_name(key.value) if node.start_mark.column == 0 else str(key.value)
+            if name in seen:
                 raise yaml.MarkedYAMLError(
                     problem=f"the key {name!r} is given twice", problem_mark=key.start_mark
                 )
@@ -131,32 +157,30 @@ def _key_name(key: object) -> str:
     return str(key).strip().lower().replace("-", "_")
 
 
-def read_config(path: PathLike) -> tuple[Options, dict[str, str]]:
-    """The options in a YAML file, and its `source` and `store` if it names them."""
+def read_config(path: PathLike) -> tuple[Attrs, dict[str, str]]:
+    """The checked options in a YAML file, and its `source` and `store` if it names them."""
     file = Path(path).expanduser()
     try:
-        raw = file.read_bytes()
+        document = yaml.load(file.read_bytes(), _Loader) or {}
     except OSError as error:
         raise UsageError(f"Cannot read the config file {file}: {error.strerror}.") from None
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = raw.decode("utf-16", "replace")
-    else:
-        text = decode_text(raw.removeprefix(codecs.BOM_UTF8))
-    try:
-        document = yaml.load(text.replace("\xa0", " ").expandtabs(2), _Loader) or {}
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        where = f"{file}, line {mark.line + 1}" if mark else file
-        cause = getattr(error, "problem", None) or str(error).partition("\n")[0]
-        hint = "" if "twice" in cause else " Put values that start with * or % in quotes."
-        raise UsageError(f"{where}: {cause}.{hint}") from None
+    except yaml.reader.ReaderError as error:
+        raise UsageError(f"{file}: {error.reason}. Save the file as UTF-8.") from None
+    except yaml.MarkedYAMLError as error:
+        where = f"{file}, line {error.problem_mark.line + 1}" if error.problem_mark else file
+        hint = " Indent with plain spaces, and put values that start with * or % in quotes."
+        hint = "" if "twice" in str(error.problem) else hint
+        raise UsageError(f"{where}: {error.problem}.{hint}") from None
     if not isinstance(document, dict):
-        raise UsageError(f"{file}: expected lines of `key: value`, such as `misfits: copy`.")
+        raise UsageError(
+            f"{file}: expected lines of `key: value` with a plain space, such as `misfits: copy`."
+        )
     values = {_key_name(key): value for key, value in document.items() if value is not None}
+    Options.checked(values, str(file))
     places = {}
     for key in values.keys() & _PLACES:
         if not isinstance(values[key], str | int):
             raise UsageError(f"{file}: {key}: expected one path or URL (got {values[key]!r}).")
-        place = str(values[key])
+        place = str(values.pop(key)).strip()
         places[key] = place if "://" in place else str(file.parent / os.path.expanduser(place))
-    return Options.checked(values, str(file)), places
+    return values, places

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from vstore.builder import workers as worker_pool
-from vstore.builder.options import Options, read_config
+from vstore.builder.options import Options, overriding, read_config
 from vstore.builder.report import BuildReport, summarize
 from vstore.builder.scan.journal import Journal
 from vstore.builder.scan.versions import with_content_of
@@ -34,10 +34,11 @@ def build(
     tag: str | None,
     keywords: dict[str, Any],
 ) -> BuildReport:
-    options = Options.checked({key: value for key, value in keywords.items() if value is not None})
+    given = {key: value for key, value in keywords.items() if value is not None}
+    Options.checked(given)
     if config is not None:
         from_file, places = read_config(config)
-        options = options.over(from_file.model_dump(exclude_unset=True))
+        given = overriding(given, from_file)
         source, store = source or places.get("source"), store or places.get("store")
     if not source or not store:
         raise UsageError("Give SOURCE and STORE, as arguments or as keys of the config file.")
@@ -48,7 +49,7 @@ def build(
         journal = None if dry_run else Journal(stack.enter_context(exclusive(location)), location)
         state = load_state(location)
         archive = Location.parse(source, saved=state.source)
-        options = options.over(state.options)
+        options = Options.checked(overriding(given, state.options))
         jobs = options.jobs or (None if archive.is_local else _JOBS_FOR_A_BUCKET)
         workers = stack.enter_context(worker_pool.start_workers(jobs, options.scheduler))
         was_absent = state.repo is None
@@ -109,7 +110,8 @@ def _build(
     is_current = (
         state.is_built
         and not (survey.changes or survey.problems or state.edited)
-        and (state.source, state.pattern, state.options) == (root, pattern, options.remembered())
+        and str(state.source) == str(root)
+        and (state.pattern, state.options) == (pattern, options.remembered())
     )
     if tag is not None:
         _require_free_tag(state, tag, is_current)

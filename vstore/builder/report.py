@@ -8,6 +8,8 @@ from msgspec import Struct
 from vstore.errors import Problem, counted, describe_problems, printable
 from vstore.schema.catalog import Axis, Catalog, Group, Variable
 from vstore.schema.coverage import held_steps, lacking_fields
+from vstore.schema.patterns import describe_pattern
+from vstore.schema.periods import Periods
 from vstore.schema.timeaxis import TimeAxis
 from vstore.schema.values import join_path
 from vstore.storage.location import Location
@@ -63,6 +65,8 @@ class VariableSummary(Struct, frozen=True):
     """Its own stamps, if it does not have all those of its store."""
     lacking_fields: int = 0
     """At its own steps: leads, members and levels that it has at other steps."""
+    periods: str = ""
+    """For a sum, mean or extreme: the pattern of the periods that its fields cover."""
 
 
 class Summary(Struct, frozen=True, kw_only=True):
@@ -100,13 +104,14 @@ class Summary(Struct, frozen=True, kw_only=True):
 
     def _variable_lines(self) -> list[str]:
         fields = [variable for variable in self.variables if not variable.is_side]
-        fields.sort(key=lambda v: not (v.reason or v.coverage or v.lacking_fields))
+        fields.sort(key=lambda v: not (v.reason or v.coverage or v.lacking_fields or v.periods))
         lines = ["Variables"] if self.variables else []
         for v in fields[:_LISTED_VARIABLES]:
             sizes = ", ".join(f"{dim}={n}" for dim, n in zip(v.dims, v.shape, strict=True))
             chunks = " x ".join(map(str, v.chunks))
             units = f" [{v.units}]" if v.units else ""
             lines.append(f"  {v.name}({sizes}) {v.dtype}{units}, chunks {chunks}")
+            lines += [f"      {v.periods}"] if v.periods else []
             lines += _coverage_lines(v)
             if v.reason:
                 size = f"{format_bytes(v.copied_bytes)} " if v.reason.startswith("copied") else ""
@@ -136,8 +141,8 @@ class BuildReport(Summary, frozen=True, kw_only=True):
     times
         For each time axis: its range, its `gaps`, and its `cadences` with their periods.
     variables
-        For each: its layout, why any of it is copied, and its `coverage` if that is not the
-        store's.
+        For each: its layout, why any of it is copied, the pattern of its `periods`, and its
+        `coverage` if that is not the store's.
     changes
         The number of files by what happened to them since the last build.
     scanned
@@ -247,6 +252,7 @@ class _Coverages:
     def __init__(self, path: str, stored: Axis) -> None:
         self._path, self._dim, self._axis = path, stored.dim, stored.unpack()
         self._known: dict[bytes, TimeSummary] = {}
+        self._patterns: dict[Periods, str] = {}
         self.whole = _time_summary(path, stored.dim, self._axis)
 
     def of(self, variable: Variable) -> TimeSummary | None:
@@ -257,6 +263,12 @@ class _Coverages:
             own = TimeAxis(axis.ticks[held], axis.tick_ns, axis.calendar)
             self._known[key] = _time_summary(self._path, self._dim, own)
         return self._known[key]
+
+    def pattern_of(self, variable: Variable, group: Group) -> str:
+        if (periods := variable.periods) and periods not in self._patterns:
+            table = periods.table(self._axis, group.leads)
+            self._patterns[periods] = describe_pattern(table, bool(group.leads))
+        return self._patterns[periods] if periods else ""
 
 
 def _variable_summary(
@@ -277,6 +289,7 @@ def _variable_summary(
         variable.misfit,
         coverage=coverages.of(variable) if coverages else None,
         lacking_fields=lacking_fields(variable),
+        periods=coverages.pattern_of(variable, group) if coverages else "",
     )
 
 

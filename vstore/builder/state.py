@@ -70,7 +70,8 @@ def require_room(store: Location) -> None:
             if not names or unborn or repository.exists(store):
                 return
     elif all(
-        fingerprint.path.partition("/")[0] in _UNBORN for fingerprint in files.list_files(store)
+        fingerprint.path.partition("/")[0] in _UNBORN
+        for fingerprint in files.byte_source(store).list()
     ):
         return
     raise StoreError(f"{store} is not empty and is not a vstore. Use another path for the store.")

@@ -1,5 +1,6 @@
 """`vstore info`: what a store holds, its history, and how to open it without vstore."""
 
+import json
 import math
 from collections.abc import Sequence
 
@@ -12,13 +13,14 @@ from vstore.read.archive import Archive
 from vstore.read.channels import labels_of
 from vstore.sample.schedule import Extent
 from vstore.schema.catalog import LEAD_DIM, SEGMENTS_GROUP, ArrayEntry, Catalog
-from vstore.schema.codecs import field_codec_names, format_version
+from vstore.schema.codecs import field_codec_names
 from vstore.schema.dates import UNIT_NAMES
 from vstore.schema.dimensions import dimensions_of
 from vstore.schema.values import join_path
 from vstore.storage import repository
 from vstore.storage.location import Location
 from vstore.storage.repository import ask
+from vstore.storage.sessions import VERSION_KEY
 from vstore.storage.snapshot import Snapshot
 
 _LISTED_COMMITS = 10
@@ -214,6 +216,11 @@ def _overheads(snapshot: Snapshot, window: int | str, crop: dict[str, int]) -> l
     return costs
 
 
+def _format_version(snapshot: Snapshot) -> int:
+    (document,) = snapshot.get([VERSION_KEY])
+    return int(json.loads(document or b"")["attributes"]["format_version"])
+
+
 def info(store: str, ref: str, window: int | str | None, crop: dict[str, int]) -> Info:
     snapshot = Snapshot.open(store, ref)
     address = snapshot.address
@@ -226,7 +233,7 @@ def info(store: str, ref: str, window: int | str | None, crop: dict[str, int]) -
         members=_members(snapshot),
         history=history,
         tags=tags,
-        format_version=format_version(layouts),
+        format_version=_format_version(snapshot),
         codecs=field_codec_names(layouts),
         overheads=_overheads(snapshot, 1 if window is None else window, crop) if asked else [],
         open_without_vstore=_plain_lines(snapshot, ref),

@@ -153,6 +153,8 @@ class Variable(Struct, frozen=True, omit_defaults=True):
     """For a variable along time whose files were joined along other dimensions too."""
     periods: Periods | None = None
     """For a sum, mean or extreme over time whose periods are known."""
+    former_origins: Ints | None = None
+    """For a variable with `presence`: its origins as formats 1 and 2 signed them."""
 
     def with_time[T](self, time: T, others: Sequence[T]) -> tuple[T, ...]:
         return insert_at(self.time_axis, time, others)

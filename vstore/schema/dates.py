@@ -5,10 +5,12 @@ Scalars are Python integers, so no date overflows.
 
 import datetime as dt
 import re
+from contextlib import suppress
 from fractions import Fraction
 from typing import Any
 
 import cftime
+import msgspec
 import numpy as np
 
 from vstore.errors import UsageError
@@ -182,6 +184,9 @@ def parse_duration(value: Duration) -> int:
             return int(value.astype(np.int64)) * size
     elif isinstance(value, str):
         text = value.strip()
+        with suppress(msgspec.ValidationError):
+            # ISO 8601. Unlike pandas, msgspec does not take the months of "P1M" for minutes.
+            return parse_duration(msgspec.convert(text, dt.timedelta))
         if clock := _CLOCK.fullmatch(text):
             hours, minutes, seconds = (int(part or 0) for part in clock.groups())
             return (hours * 3600 + minutes * 60 + seconds) * SECOND
@@ -191,7 +196,7 @@ def parse_duration(value: Duration) -> int:
         if amounts and known and not _AMOUNT.sub("", text):
             return round(sum(Fraction(n) * UNIT_NAMES[unit.lower()] for n, unit in amounts))
     raise UsageError(
-        f"Cannot read {value!r} as a duration. Give '12h', '5min', '01:00:00' or a timedelta; "
+        f"Cannot read {value!r} as a duration. Give '12h', '5min', 'PT6H' or a timedelta; "
         "for months, give a number of steps."
     )
 

@@ -48,6 +48,9 @@ class Periods(Struct, frozen=True):
         """The inverse of `pack`."""
         return np.asarray(self.rows.unpack()[self.row_of_step.unpack()])
 
+    def part(self, steps: slice, leads: slice) -> Self:
+        return self.pack(self.statistic, self.offsets()[steps, leads])
+
     def table(self, axis: TimeAxis, leads: Sequence[int] = ()) -> "PeriodTable":
         """Unpacked for look-ups. `leads` are those of the variable's group, in nanoseconds."""
         rows = self.rows.unpack()

@@ -9,6 +9,7 @@ from msgspec import Struct, field
 from vstore.errors import Problem, VstoreError
 from vstore.schema.catalog import Role
 from vstore.schema.layout import Coding, Layout
+from vstore.schema.periods import Periods
 from vstore.schema.values import Array, Fingerprint, Ints, Member, signature
 
 DISPLACED = "_in_file"
@@ -81,6 +82,24 @@ class KeptValues(Struct, frozen=True, array_like=True, gc=False):
         return bits.astype(f"{dtype[0]}i{dtype[2:]}").view(dtype).reshape(self.shape)
 
 
+class GribRecord(Struct, frozen=True, omit_defaults=True, gc=False):
+    """What tells a variable's fields from those of other files, besides its attributes."""
+
+    keys: tuple[int, ...]
+    """Signatures of the codes of its products, which no version of ecCodes changes."""
+    alias: str
+    """A name under which its file gives it with any version of ecCodes."""
+    ages: Ints | None = None
+    """Along valid time: the microseconds from its run's start to each step, unless all are 0."""
+    bottoms: tuple[tuple[float, float], ...] = ()
+    """For layers: each level with its other side."""
+    places: tuple[float, ...] = ()
+    """Latitude and longitude of a few cells of its grid."""
+    edition: int = 2
+    is_repeat: bool = False
+    """It holds the second of two messages for one period, as GFS's first totals are."""
+
+
 class VariableRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     """One variable of one file. `dims` and `shape` leave time out; `attrs` is JSON."""
 
@@ -117,6 +136,9 @@ class VariableRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     """For a variable that the `static` option names: the steps that its file gives it."""
     axes: tuple[AxisRecord, ...] = ()
     values: KeptValues | None = None
+    periods: Periods | None = None
+    """By its file's steps and leads."""
+    grib: GribRecord | None = None
 
     @property
     def is_fixed(self) -> bool:

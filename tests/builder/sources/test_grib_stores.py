@@ -57,7 +57,7 @@ def test_the_commands(archive, tmp_path):
     cli("plot", archive, "--out", tmp_path / "map.png")
     assert (tmp_path / "map.png").read_bytes().startswith(b"\x89PNG")
     assert "vstore.grib" in cli("info", archive).stdout
-    assert cli_json("info", archive)["format_version"] == 2
+    assert cli_json("info", archive)["format_version"] == 3
 
 
 def test_xarray_cannot_write_with_the_codec_and_is_told_the_way_out(archive, tmp_path):

@@ -190,6 +190,7 @@ def lay_out(path: str, group: MergedGroup, fits: Fits, plan: Plan) -> None:
             is_side=origins is None,
             misfit=misfit,
             presence=variable.presence,
+            periods=variable.periods,
         )
     stored_axis = Axis(dim, axis.calendar, axis.tick_ns, Ints.pack(axis.ticks))
     leads = group.axes.dims[group.axes.leads].labels if group.axes.leads else ()

@@ -18,6 +18,7 @@ from vstore.builder.scan import rows
 from vstore.builder.sources import cf
 from vstore.errors import Problem
 from vstore.schema.catalog import ArrayEntry, Presence, Role
+from vstore.schema.periods import Periods
 from vstore.schema.records import VariableRecord
 from vstore.schema.values import Attrs, join_path, plain_attribute
 
@@ -50,6 +51,7 @@ class Merged:
     attrs: Attrs
     pieces: Sequence[Piece]
     presence: Presence | None = None
+    periods: Periods | None = None
 
     @property
     def is_expendable(self) -> bool:

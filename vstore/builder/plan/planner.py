@@ -21,6 +21,7 @@ from vstore.builder.plan.axes import gather_axes
 from vstore.builder.plan.fit import Fit, as_one_array, without_time
 from vstore.builder.plan.merge import Comparer, Merged, Merger
 from vstore.builder.plan.overlaps import Overlaps
+from vstore.builder.plan.periods import declared_periods, stated_periods
 from vstore.builder.plan.pieces import Holder
 from vstore.builder.plan.segments import as_segments
 from vstore.builder.plan.timeline import Timeline, commonest
@@ -48,6 +49,7 @@ def make_plan(records: Sequence[FileRecord], options: Options, comparer: Compare
         way_out = "Name the right time with --time, or other variables with --variables."
         cause = "Nothing varies in time"
         plan.report(Problem(cause=cause, file=files[0].path, found=found, way_out=way_out))
+    _add_periods(groups, options.accumulated, plan)
     sizes = {file.path: file.size for record in records for file in record.files}
     fits = _fit_variables(groups, options.misfits, sum(sizes.values()), comparer)
     for path, group in groups.items():
@@ -185,6 +187,38 @@ def _holders(
             for name, variable in group.variables.items():
                 holders[name].append((file, variable))
     return holders
+
+
+def _add_periods(groups: dict[str, MergedGroup], accumulated: dict[str, str], plan: Plan) -> None:
+    timed = {}
+    for path, group in groups.items():
+        axis = group.timeline.axis
+        for name, variable in group.variables.items():
+            if variable.role != "data" or variable.form.time_axis is None:
+                continue
+            key, pieces = join_path(path, name), variable.pieces
+            timed[name] = timed[key] = pieces[0].file.path
+            since = accumulated.get(key) or accumulated.get(name)
+            try:
+                if since:
+                    periods = declared_periods(since, pieces, path, axis, group.axes)
+                else:
+                    periods = stated_periods(pieces, axis, group.axes)
+                group.variables[name] = changed(variable, periods=periods)
+            except ValueError as error:
+                if since:
+                    way_out = "Build forecast runs with --forecasts, or correct --accumulated."
+                    plan.report(_undeclared(timed[key], key, str(error), way_out))
+                else:
+                    plan.notes.append(f"The periods of {key} are not known: {error}.")
+    for name in sorted(accumulated.keys() - timed.keys()) if timed and not plan.problems else ():
+        found = unknown_name("variable along time", name, timed)
+        plan.report(_undeclared(min(timed.values()), name, found, "Correct --accumulated."))
+
+
+def _undeclared(file: str, name: str, found: str, way_out: str) -> Problem:
+    cause = "Periods cannot be told from --accumulated"
+    return Problem(cause=cause, file=file, variable=name, found=found, way_out=way_out)
 
 
 def _note_losses(path: str, merger: Merger, plan: Plan) -> None:

@@ -45,10 +45,12 @@ def _unfit(found: str, variable: FileVariable) -> UnfitFileError:
     )
 
 
-def read_numbers(source: Source, variable: FileVariable) -> tuple[Array, Array]:
+def read_numbers(
+    source: Source, variable: FileVariable, most: int = _MOST_LABELS
+) -> tuple[Array, Array]:
     """Where a variable has values, and those values, unpacked."""
-    if math.prod(variable.shape) > _MOST_LABELS:
-        raise ValueError(f"it has over {_MOST_LABELS:,} values")
+    if math.prod(variable.shape) > most:
+        raise ValueError(f"it has over {most:,} values")
     coding = cf.declared_coding(variable)
     stored = read_whole(source, variable).view(cf.stored_dtype(variable))
     missing = coding.missing(stored) | ~np.isfinite(stored)

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from vstore.builder.options import Options
 from vstore.builder.scan.axes import FoundAxis, as_json
 from vstore.builder.scan.frames import Frame, find_frames
+from vstore.builder.scan.periods import PeriodFinder
 from vstore.builder.scan.rows import as_rows
 from vstore.builder.scan.study import study
 from vstore.builder.sources import cf
@@ -18,7 +19,6 @@ from vstore.schema.catalog import MISSING, NATIVE, RECORDS_GROUP, SEGMENTS_GROUP
 from vstore.schema.records import (
     DISPLACED,
     SMALL_STATIC_BYTES,
-    AxisRecord,
     FileRecord,
     GroupRecord,
     Placing,
@@ -157,6 +157,7 @@ class _Scanner:
         fixed: set[str],
     ) -> None:
         self._source, self._roles, self._frames, self._fixed = source, roles, frames, fixed
+        self._periods = PeriodFinder(source)
         replaced = {path for frame in frames.values() for path in frame.replaced}
         self._variables = [v for v in chosen if v.path not in replaced]
         self._time_bounds: set[str] = set()
@@ -287,14 +288,14 @@ class _Scanner:
             return not own.isdisjoint(self._coordinates(variable))
         return axis.dim not in self._data_dims
 
-    def _axes(self, variable: FileVariable, is_grid: bool) -> tuple[AxisRecord, ...]:
+    def _axes(self, variable: FileVariable, is_grid: bool) -> list[FoundAxis]:
         frame = self._frames[variable.group]
         axes = [axis for axis in frame.axes if self._lies_on(variable, axis, is_grid)]
         leads = [axis for axis in axes if axis.record.kind == "lead"]
         if len(leads) > 1:
             own = max(leads, key=lambda axis: self._claim(axis, variable))
             axes = [axis for axis in axes if axis is own or axis.record.kind != "lead"]
-        return tuple(axis.record for axis in axes)
+        return axes
 
     def _claim(self, leads: FoundAxis, variable: FileVariable) -> tuple[bool, bool]:
         """How surely these leads are the variable's, in a file that has several."""
@@ -331,6 +332,10 @@ class _Scanner:
         if variable.path in self._all_bounds or variable.name in self._ends:
             places = ""
         units = variable.text("units") or self._duration_units.get(variable.path, "")
+        axes, periods = self._axes(variable, is_grid), None
+        if role == "data" and not found.digest:
+            leads = next((axis for axis in axes if axis.record.kind == "lead"), None)
+            periods = self._periods.periods_of(variable, frame, leads)
         record = VariableRecord(
             source=variable.path,
             role=role,
@@ -350,8 +355,9 @@ class _Scanner:
             places=places,
             is_bounds=variable.path in self._all_bounds,
             fixed_steps=written if variable.path in self._fixed else 0,
-            axes=self._axes(variable, is_grid),
+            axes=tuple(axis.record for axis in axes),
             values=found.values,
+            periods=periods,
         )
         if chunks is None or chunks.table is None:
             return record

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from vstore.builder.options import Options
 from vstore.builder.scan.axes import FoundAxis, as_json, axes_in_attributes, find_axes
 from vstore.builder.scan.forecasts.runs import RUN_AXIS_ATTRIBUTES, find_runs
@@ -60,7 +62,7 @@ def has_no_time_at_all(source: Source, roles: dict[str, Role], options: Options)
     """Nothing in it looks like a time, so it may hold fixed fields."""
     if any(dim.lower() == "time" for v in source.variables.values() for dim in v.dims):
         return False
-    unnamed = options.model_copy(update={"time": ""})
+    unnamed = replace(options, time="")
     return not any(
         time_candidates(source, group, roles, choice)
         for group in source.groups

@@ -58,7 +58,7 @@ class RecordPool:
     def _new_variable(self, text: bytes) -> VariableRecord:
         variable = self._decode_variable(text)
         self._share(variable, "source", "dtype", "dims", "shape", "attrs", "units")
-        for name in ("coding", "layout", "axes"):
+        for name in ("coding", "layout", "axes", "periods"):
             if part := getattr(variable, name):
                 force_setattr(variable, name, self._parts.setdefault(json.encode(part), part))
         if len(text) <= _LONGEST_KEPT_VARIABLE:

@@ -14,6 +14,7 @@ from vstore.builder.sources.source import FileVariable
 from vstore.schema import dates, time_units
 from vstore.schema.catalog import Role
 from vstore.schema.layout import Coding
+from vstore.schema.periods import PERIOD_MARK
 from vstore.schema.records import Placing, UnfitFileError
 from vstore.schema.values import Attrs, join_path, lineage
 
@@ -216,7 +217,7 @@ def declared_coding(variable: FileVariable) -> Coding:
 
 def descriptive_attributes(variable: FileVariable, coding: Coding) -> Attrs:
     """The attributes that a `Coding` does not stand for."""
-    dropped = {*CODING_ATTRIBUTES, *coding.time_attributes(), "_ChunkSizes"}
+    dropped = {*CODING_ATTRIBUTES, *coding.time_attributes(), "_ChunkSizes", PERIOD_MARK}
     attrs = {name: value for name, value in variable.attrs.items() if name not in dropped}
     if has_time_units(variable) and not coding.time_units:
         # xarray would refuse the whole dataset for these.
