@@ -15,7 +15,7 @@ import vstore
 from vstore.commands import comparing
 from vstore.schema.values import Fingerprint
 from vstore.storage import files
-from vstore.storage.buckets import etags
+from vstore.storage.remote import etags
 
 
 @pytest.fixture(scope="module")

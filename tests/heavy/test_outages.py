@@ -66,7 +66,7 @@ def test_ctrl_c_ends_a_wait(wait, served, bucket):
 
 
 def test_a_store_in_a_bucket_outlasts_an_outage(served, bucket, caplog, monkeypatch):
-    monkeypatch.setattr("vstore.storage.buckets.retries._last_warning", {})
+    monkeypatch.setattr("vstore.storage.remote.retries._last_warning", {})
     bucket.go_down(4)
     same(vstore.Reader("s3://bucket/store").read()["RR"], truth(served[0] / "source"))
     assert caplog.text.count("not answering") == 1
@@ -107,7 +107,7 @@ def through_xarray(store):
 
 @pytest.mark.parametrize("read", [through_the_loader, through_xarray])
 def test_other_readers_outlast_an_outage_or_name_it(read, served, bucket, monkeypatch, caplog):
-    monkeypatch.setattr("vstore.storage.buckets.retries._last_warning", {})
+    monkeypatch.setattr("vstore.storage.remote.retries._last_warning", {})
     bucket.go_down(2.5, after=1)
     same(read(served[0] / "store"), truth(served[0] / "source"))
     assert caplog.text.count("not answering") == 1

@@ -8,9 +8,9 @@ import pytest
 
 from vstore.errors import OutageError, SourceError, UsageError
 from vstore.processes import waiting
-from vstore.storage.buckets import retries
 from vstore.storage.files import byte_source
 from vstore.storage.location import Location
+from vstore.storage.remote import retries
 
 DATA = random.Random(0).randbytes(1 << 20)
 

@@ -4,25 +4,27 @@ import glob
 import os
 import posixpath
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import partial
+from itertools import batched
+from operator import attrgetter
 from threading import Event
 
 from msgspec.structs import replace
 
-from vstore.builder.globs import Glob, PathFilter
+from vstore.builder.globs import PathFilter
 from vstore.builder.options import Options
 from vstore.builder.sources import formats
 from vstore.builder.sources.containers import packed, tar
 from vstore.builder.sources.opening import open_view
 from vstore.builder.sources.view import View
-from vstore.errors import Problem, SourceError, counted
+from vstore.errors import Problem, SourceError, counted, log
 from vstore.processes.waiting import giving_up_on
 from vstore.schema.records import FileRecord, UnfitFileError
 from vstore.schema.values import Fingerprint, Member
-from vstore.storage.files import byte_source
+from vstore.storage.files import ByteSource, byte_source
+from vstore.storage.files.globs import Glob, Selector, Start
 from vstore.storage.location import Location
 
 _TAR_SUFFIX = ".tar"
@@ -34,8 +36,9 @@ _DATA_SUFFIXES = (
 )
 # Copies that editors and downloads leave, and the indexes that lie beside GRIB files.
 _OTHER_SUFFIXES = ("~", "#", ".swp", ".bak", ".orig", ".tmp", ".part", ".crdownload", ".idx")
-_UNFIT_FOR_URLS = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
+_UNFIT_FOR_URLS = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]|//")
 _REQUESTS = 32
+_JUDGED_AT_ONCE = 4096
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,9 @@ class _Other:
     """A file that is passed over. `packing` says what it is, if unpacking it might give data."""
 
     packing: str = ""
+
+
+_OTHER = _Other()
 
 
 @dataclass
@@ -75,13 +81,13 @@ def _escaped(path: str) -> str:
 
 
 def is_fit_for_urls(path: str) -> bool:
-    return _UNFIT_FOR_URLS.search(path) is None
+    return _UNFIT_FOR_URLS.search(f"/{path}") is None
 
 
 def select(source: Location) -> Selection:
     """Tell a folder from one file and from a glob."""
     selection = _split(source)
-    if not is_fit_for_urls(selection.root.path):
+    if not is_fit_for_urls(selection.root.path.lstrip("/")):
         raise SourceError(
             f"The name of {_escaped(selection.root.path)} has control characters or bytes that "
             "are not UTF-8, which a URL cannot hold. Rename the folder, or give a link to it."
@@ -118,15 +124,13 @@ def rebased(selection: Selection, root: Location) -> Selection:
     return Selection(root, prefix + selection.pattern)
 
 
-def _judge(path: str, size: int, by_content: Callable[[], _Other | None]) -> _Other | None:
-    """None for a file to scan. It is opened only where its name leaves that open."""
+def _name_tells(path: str, size: int) -> bool | None:
+    """Whether the file is one to scan. None if only its content can tell."""
     if path.startswith(".") or "/." in path:
-        return _Other()
+        return False
     if path.lower().endswith(_DATA_SUFFIXES):
-        return None
-    if size <= 0 or path.endswith(_OTHER_SUFFIXES):
-        return _Other()
-    return by_content()
+        return True
+    return False if size <= 0 or path.endswith(_OTHER_SUFFIXES) else None
 
 
 def _judge_content(path: str, view: View) -> _Other | None:
@@ -138,66 +142,82 @@ def _judge_content(path: str, view: View) -> _Other | None:
             is_tar = path.lower().endswith(_PACKED_TAR_SUFFIXES)
             return _Other(f"a damaged {compression.adjective} tar") if is_tar else None
         view = content
-    return None if tar.is_tar(view) or formats.recognise(view) else _Other()
+    return None if tar.is_tar(view) or formats.recognise(view) else _OTHER
 
 
 def _is_selected(path: str, paths: PathFilter) -> bool:
     """A tar is looked into even if only its members can match `include`."""
-    return paths.admits(path) or (
-        path.lower().endswith(_TAR_SUFFIX) and paths.may_admit_within(path)
-    )
+    return paths.admits(path) or (path.lower().endswith(_TAR_SUFFIX) and paths.enters(path))
+
+
+class _Chosen(Selector):
+    """The files that SOURCE's glob, `include` and `exclude` all let through."""
+
+    def __init__(self, selection: Selection, options: Options) -> None:
+        self._in_source, self._paths = Glob(selection.pattern), PathFilter(options, selection.root)
+
+    def admits(self, path: str) -> bool:
+        return self._in_source.admits(path) and _is_selected(path, self._paths)
+
+    def enters(self, folder: str) -> bool:
+        is_hidden = posixpath.basename(folder).startswith(".")
+        return not is_hidden and self._in_source.enters(folder) and self._paths.enters(folder)
+
+    def starts(self, folder: str) -> list[Start] | None:
+        return self._in_source.starts(folder) or self._paths.starts(folder)
 
 
 def discover(
     selection: Selection, options: Options, store: Location, indexed: Collection[str]
 ) -> Listing[Fingerprint]:
     """The selected files in path order. Those that are `indexed` need no look."""
-    root = selection.root
-    in_source, paths = Glob(selection.pattern), PathFilter(options, root)
-    may_hold_store = not root.is_local and root.holds(store)
-    abandoned = Event()
+    source = byte_source(selection.root)
+    found = sorted(source.list(_Chosen(selection, options), without=store), key=attrgetter("path"))
+    unknown = [file for file in found if file.path not in indexed]
+    others = _others_among(unknown, source)
+    unfit = [f.path for f in unknown if f.path not in others and not is_fit_for_urls(f.path)]
+    left_out = {*others, *unfit}
+    listing = Listing([file for file in found if file.path not in left_out])
+    for path in sorted(others):
+        listing.pass_over(path, others[path])
+    listing.problems += map(_unusable_name, unfit)
+    return listing
 
-    def is_in_store(path: str) -> bool:
-        return store.holds(replace(root, path=root.child(path)))
 
-    def enter(folder: str) -> bool:
-        is_hidden = posixpath.basename(folder).startswith(".")
-        return not is_hidden and in_source.may_match_within(folder) and not is_in_store(folder)
+def _others_among(files: Iterable[Fingerprint], source: ByteSource) -> dict[str, _Other]:
+    """Those that hold no data. A file is opened only where its name leaves that open."""
+    others, unclear, unreachable, abandoned = {}, [], [], Event()
+    for file in files:
+        is_data = _name_tells(file.path, file.size)
+        if is_data is None and source.is_remote and not is_fit_for_urls(file.path):
+            is_data = False
+            unreachable.append(file.path)
+        if is_data is None:
+            unclear.append(file)
+        elif not is_data:
+            others[file.path] = _OTHER
+    if unreachable:
+        log.warning(
+            "Passed over %s that no URL can name, such as %s. Rename any that hold data.",
+            counted(len(unreachable), "file"),
+            source.root.show(unreachable[0]),
+        )
 
-    def by_content(file: Fingerprint) -> _Other | None:
+    def judge(file: Fingerprint) -> _Other | None:
         try:
-            with giving_up_on(abandoned), open_view(root, file) as view:
+            with giving_up_on(abandoned), open_view(source.root, file) as view:
                 return _judge_content(file.path, view)
         except (SourceError, OSError):
             return None  # It may be data; the scan reports why it cannot be read.
 
-    def judge(file: Fingerprint) -> _Other | None:
-        return _judge(file.path, file.size, partial(by_content, file))
-
-    found = [
-        file
-        for file in byte_source(root).list(enter)
-        if in_source.matches(file.path)
-        and _is_selected(file.path, paths)
-        and not (may_hold_store and is_in_store(file.path))
-    ]
-    found.sort(key=lambda file: file.path)
-    unknown = [file for file in found if file.path not in indexed]
     with ThreadPoolExecutor(_REQUESTS) as pool:
         try:
-            verdicts = map(judge, unknown) if root.is_local else pool.map(judge, unknown)
-            others = {file.path: v for file, v in zip(unknown, verdicts, strict=True) if v}
+            for batch in batched(unclear, _JUDGED_AT_ONCE):
+                verdicts = pool.map(judge, batch) if source.is_remote else map(judge, batch)
+                others |= {file.path: v for file, v in zip(batch, verdicts, strict=True) if v}
         finally:
             abandoned.set()
-    listing = Listing[Fingerprint]()
-    for file in found:
-        if file.path in others:
-            listing.pass_over(file.path, others[file.path])
-        elif is_fit_for_urls(file.path):
-            listing.files.append(file)
-        else:
-            listing.problems.append(_unusable_name(file.path))
-    return listing
+    return others
 
 
 def discover_members(view: View, path: str, paths: PathFilter) -> Listing[Member]:
@@ -211,7 +231,10 @@ def discover_members(view: View, path: str, paths: PathFilter) -> Listing[Member
             if not _is_selected(f"{path}/{name}", paths):
                 continue
             content = view.part(offset, entry.size)
-            other = _judge(name, entry.size, partial(_judge_content, name, content))
+            if (is_data := _name_tells(name, entry.size)) is None:
+                other = _judge_content(name, content)
+            else:
+                other = None if is_data else _OTHER
             if other is None and not entry.is_sparse and tar.is_tar(content):
                 walk(offset, entry.size, f"{name}/")
             else:
@@ -254,7 +277,9 @@ def _unusable_name(path: str) -> Problem:
     return Problem(
         cause="File names cannot be put in a URL",
         file=_escaped(path),
-        found="a name with control characters or bytes that are not UTF-8",
+        found="a name with a double slash"
+        if "//" in f"/{path}"
+        else "a name with control characters or bytes that are not UTF-8",
         way_out="Rename the files, or leave them out with --exclude.",
     )
 

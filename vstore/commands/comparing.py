@@ -14,9 +14,9 @@ from vstore.processes.parallel import core_count
 from vstore.processes.progress import tracked
 from vstore.processes.waiting import giving_up_on
 from vstore.schema.values import Fingerprint
-from vstore.storage.buckets import etags
 from vstore.storage.files import byte_source
 from vstore.storage.location import Location
+from vstore.storage.remote import etags
 
 BY_TIMES = "size and times"
 BY_ETAG = "size and ETag"

@@ -16,9 +16,9 @@ from vstore.builder.report import format_bytes
 from vstore.errors import StoreError, UsageError, counted
 from vstore.schema.dates import parse_duration
 from vstore.storage import edits, repository, sessions
-from vstore.storage.buckets import objects
 from vstore.storage.location import Location
 from vstore.storage.lock import exclusive
+from vstore.storage.remote import objects
 from vstore.storage.repository import MAIN, UNFINISHED, ask
 
 _BACKUPS = "overwritten"

@@ -66,8 +66,9 @@ class Fingerprint(Struct, frozen=True, array_like=True):
 
     def looks_like(self, other: "Fingerprint") -> bool:
         """Whether the storage reports no change. If it does, only the digest can tell."""
-        mine = (self.size, self.mtime_ns, self.ctime_ns, self.etag)
-        return mine == (other.size, other.mtime_ns, other.ctime_ns, other.etag)
+        # Azure's listings leave out the quotes that its other answers have.
+        mine = (self.size, self.mtime_ns, self.ctime_ns, self.etag.strip('"'))
+        return mine == (other.size, other.mtime_ns, other.ctime_ns, other.etag.strip('"'))
 
 
 class Member(Struct, frozen=True, array_like=True):

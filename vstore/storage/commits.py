@@ -43,6 +43,8 @@ class Draft:
     def __init__(self, repo: icechunk.Repository, base: str, task: str) -> None:
         self._repo, self._base, self._task = repo, base, task
         self._branch = repository.DRAFT_PREFIX + task
+        containers = repo.config.virtual_chunk_containers or {}
+        self._is_source_on_web = any(prefix.startswith("http") for prefix in containers)
         self._checkpoint: str | None = None
         self._checkpoint_chunks = 0
         if self._branch in ask(repo.list_branches_async):
@@ -78,6 +80,10 @@ class Draft:
         location = f"vcc://{CONTAINER}/{quote(file.path)}"
         # Icechunk keeps whole seconds and rejects a later file, so round up.
         modified = datetime.fromtimestamp(max(0, -(-file.mtime_ns // 10**9)), UTC)
+        checksum: str | datetime | None = file.etag or modified
+        if self._is_source_on_web:
+            # Icechunk strips an ETag's quotes, and a web server then refuses an unchanged file.
+            checksum = modified if file.mtime_ns else None
         rejected = self._session.store.set_virtual_refs_arr(
             path,
             chosen.shape,
@@ -85,7 +91,7 @@ class Draft:
             np.ascontiguousarray(ranges[..., 0].ravel(), np.uint64),
             np.ascontiguousarray(ranges[..., 1].ravel(), np.uint64),
             arr_offset=tuple(corner),
-            checksum=file.etag or modified,
+            checksum=checksum,
         )
         if rejected:
             raise StoreError(f"Icechunk rejected {len(rejected)} references to {file.path}.")

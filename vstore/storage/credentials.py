@@ -1,18 +1,22 @@
-"""S3 credentials and profiles, found as the AWS command line finds them.
+"""Credentials: those for S3 as the AWS command line finds them, and passwords of web servers.
 
 Icechunk and obstore are always handed keys. Left to themselves they would look in different places,
 and obstore would ask the instance metadata service even where that is switched off.
 """
 
+import netrc
 import os
 import threading
 import time
+from base64 import b64encode
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from vstore.errors import AccessError, UsageError
 
 _REUSE_SECONDS = 60
+_THIS_MACHINE = ("localhost", "127.0.0.1", "[::1]")
 
 
 @dataclass(frozen=True, repr=False)
@@ -95,8 +99,34 @@ def discard(refused: Keys) -> None:
 
 def profile_settings() -> dict[str, str]:
     """The region and endpoint of the profile in use, by their names in a URL."""
-    if not os.path.isfile(os.path.expanduser(os.environ.get("AWS_CONFIG_FILE", "~/.aws/config"))):
-        return {}
+    return {name: value for name, value in _profile().items() if value and name != "ca_bundle"}
+
+
+def ca_bundle() -> str | None:
+    """The file of certificates that `AWS_CA_BUNDLE` or the profile names."""
+    named = os.environ.get("AWS_CA_BUNDLE") or _profile().get("ca_bundle")
+    if named and not os.path.isfile(named := os.path.expanduser(named)):
+        raise UsageError(f"AWS_CA_BUNDLE or the profile names {named}, which is no file.")
+    return named or None
+
+
+def _version(path: str) -> tuple[str, int, int] | None:
+    """Changes with the file, and is None if there is none."""
+    try:
+        status = os.stat(path := os.path.expanduser(path))
+    except OSError:
+        return None
+    return path, status.st_ctime_ns, status.st_size
+
+
+def _profile() -> dict[str, str]:
+    version = _version(os.environ.get("AWS_CONFIG_FILE", "~/.aws/config"))
+    names = os.environ.get("AWS_PROFILE"), os.environ.get("AWS_DEFAULT_PROFILE")
+    return _read_profile(version, names) if version else {}
+
+
+@lru_cache(maxsize=1)
+def _read_profile(*_key: object) -> dict[str, str]:
     from botocore.exceptions import BotoCoreError
     from botocore.session import Session
 
@@ -106,8 +136,35 @@ def profile_settings() -> dict[str, str]:
     except BotoCoreError as error:
         raise UsageError(f"Cannot use the AWS profile: {error}") from None
     services = session.full_config.get("services", {}).get(profile.get("services"), {})
-    settings = {
+    return {
         "region": profile.get("region"),
         "endpoint": services.get("s3", {}).get("endpoint_url") or profile.get("endpoint_url"),
+        "ca_bundle": profile.get("ca_bundle"),
     }
-    return {name: value for name, value in settings.items() if value}
+
+
+def web_headers(scheme: str, host: str) -> dict[str, str]:
+    """The password that `~/.netrc` has for this very host; without a login it is a bearer token.
+
+    Any store can name any host, so the entry `default` is not used, and nothing crosses a network
+    without TLS.
+    """
+    version = _version(os.environ.get("NETRC", "~/.netrc"))
+    if version is None or not (scheme == "https" or host in _THIS_MACHINE):
+        return {}
+    login, _, password = _read_netrc(version).get(host, ("", "", ""))
+    if not password or host == "default":
+        return {}
+    basic = b64encode(f"{login}:{password}".encode()).decode()
+    return {"Authorization": f"Basic {basic}" if login else f"Bearer {password}"}
+
+
+@lru_cache(maxsize=1)
+def _read_netrc(version: tuple[str, int, int]) -> dict[str, Any]:
+    try:
+        return netrc.netrc(version[0]).hosts
+    except netrc.NetrcParseError as error:
+        # Its message may quote a password.
+        raise UsageError(f"Cannot read line {error.lineno} of {version[0]}.") from None
+    except OSError as error:
+        raise UsageError(f"Cannot read {version[0]}: {error.strerror}") from None

@@ -1,9 +1,12 @@
 """Where a store or a source is. A location never holds a secret, so it may be shown and pickled."""
 
 import os
+import posixpath
 import re
+from collections.abc import Iterator
+from itertools import chain
 from typing import Self
-from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
+from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -15,18 +18,38 @@ type PathLike = str | os.PathLike[str]
 
 _SCHEMES = {"s3": "s3", "gs": "gs", "gcs": "gs", "az": "az", "azure": "az"}
 _SETTINGS = ("endpoint", "region", "anonymous", "account")
+_WEB = ("http", "https")
+_VARIABLES: dict[str, dict[str, tuple[str, ...]]] = {
+    "s3": {
+        "endpoint": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
+        "region": ("AWS_REGION", "AWS_DEFAULT_REGION"),
+    },
+    "az": {
+        "endpoint": ("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT"),
+        "account": ("AZURE_STORAGE_ACCOUNT_NAME",),
+    },
+}
+# Anyone can rent other names below these domains, such as that of a load balancer.
+_PROVIDERS = {
+    "s3": r"s3(-fips)?(\.dualstack)?([.-][a-z]{2}(-[a-z]+)+-\d)?\.amazonaws\.com(\.cn)?",
+    "gs": r"storage\.googleapis\.com",
+    "az": r"[a-z0-9]+\.(blob|dfs)\.core\.windows\.net",
+}
 
 
 class Location(Struct, frozen=True):
-    """A local folder, or a prefix in a bucket together with the settings to reach it."""
+    """A folder on disk or on a web server, or a prefix in a bucket and the settings to reach it."""
 
     scheme: str
     path: str
     bucket: str = ""
+    """For a web server, its host and port."""
     endpoint: str | None = None
     region: str | None = None
     account: str | None = None
     anonymous: bool = False
+    is_untrusted: bool = False
+    """Only a store, which anyone may have made, names the endpoint. It gets no credentials."""
 
     @classmethod
     def parse(cls, given: PathLike, saved: "Location | None" = None) -> Self:
@@ -43,8 +66,10 @@ class Location(Struct, frozen=True):
             return cls("file", os.path.abspath(os.path.expanduser(text)))
         if scheme == "file":
             return cls("file", os.path.abspath(unquote(rest)))
+        if scheme.lower() in _WEB:
+            return cls._parse_web(scheme.lower(), rest)
         if scheme not in _SCHEMES:
-            raise UsageError(unknown_name("URL scheme", scheme, ["file", "s3", "gs", "az"]))
+            raise UsageError(unknown_name("URL scheme", scheme, ["file", "s3", "gs", "az", *_WEB]))
         query = ""
         if with_query := re.fullmatch(r"(.*)\?(\w+=[^?]*)", rest, re.DOTALL):
             rest, query = with_query.groups()
@@ -53,7 +78,9 @@ class Location(Struct, frozen=True):
         if unknown := settings.keys() - _SETTINGS:
             raise UsageError(unknown_name("URL setting", min(unknown), _SETTINGS))
         scheme = _SCHEMES[scheme]
+        is_untrusted = False
         if saved is not None and (saved.scheme, saved.bucket) == (scheme, bucket):
+            is_untrusted = saved.is_untrusted and "endpoint" not in settings
             settings = saved.settings | settings
         settings = _in_environment(scheme) | settings
         if scheme == "s3" and not {"endpoint", "region"} <= settings.keys():
@@ -63,11 +90,45 @@ class Location(Struct, frozen=True):
         if not bucket:
             raise UsageError(f"{text} names no bucket.")
         anonymous = settings.pop("anonymous", "").lower() in ("1", "true", "yes")
-        return cls(scheme, path.strip("/"), bucket, anonymous=anonymous, **settings)
+        place = cls(scheme, path.strip("/"), bucket, anonymous=anonymous, **settings)
+        return replace(place, is_untrusted=is_untrusted)
+
+    @classmethod
+    def _parse_web(cls, scheme: str, rest: str) -> Self:
+        host, _, path = rest.partition("#")[0].partition("/")
+        if "@" in host or re.search(r"\?[\w-]+=", rest):
+            raise UsageError(
+                "A store keeps the URL of its source, so that may hold no password, token or "
+                "other query. Put a password or a token in ~/.netrc."
+            )
+        found = re.fullmatch(r"([\w.-]+|\[[0-9a-f:]+\])(?::(\d{1,5}))?", host.lower())
+        if not found or int(found[2] or 0) > 65535:
+            raise UsageError(f"{scheme}://{rest} names no server.")
+        # Icechunk would drop the usual port from a reference, and then not find its container.
+        host = found[0].removesuffix(":443" if scheme == "https" else ":80")
+        path = re.sub(r"(^|/)index\.html?$", "", unquote(path, errors="surrogateescape"))
+        return cls(scheme, posixpath.normpath(f"/{path}").strip("/"), host)
+
+    def as_named_by(self, store: "Location") -> Self:
+        """This source as read from a store: trusted if it is the provider's, or the user's own."""
+        if self.scheme not in _PROVIDERS:
+            return self
+        endpoint = (self.endpoint or "").rstrip("/")
+        # These become part of a host's name.
+        is_plain = re.fullmatch(r"[\w.-]*", f"{self.bucket}{self.region or ''}{self.account or ''}")
+        if not endpoint or re.fullmatch(f"https://{_PROVIDERS[self.scheme]}", endpoint):
+            return replace(self, is_untrusted=not is_plain)
+        given = [store.endpoint or ""] if store.scheme == self.scheme else []
+        own = (one.rstrip("/") for one in chain(given, _own_endpoints(self.scheme)))
+        return replace(self, is_untrusted=endpoint not in own)
 
     @property
     def is_local(self) -> bool:
         return self.scheme == "file"
+
+    @property
+    def is_web(self) -> bool:
+        return self.scheme in _WEB
 
     @property
     def settings(self) -> dict[str, str]:
@@ -76,8 +137,22 @@ class Location(Struct, frozen=True):
         return {name: "true" if value is True else value for name, value in values.items() if value}
 
     @property
+    def signs(self) -> bool:
+        """Whether requests carry the user's credentials for a cloud."""
+        return self.scheme in _PROVIDERS and not (self.anonymous or self.is_untrusted)
+
+    @property
     def needs_keys(self) -> bool:
-        return self.scheme == "s3" and not self.anonymous
+        return self.scheme == "s3" and self.signs
+
+    @property
+    def endpoint_variable(self) -> str | None:
+        return {"s3": "AWS_ENDPOINT_URL", "az": "AZURE_STORAGE_ENDPOINT"}.get(self.scheme)
+
+    @property
+    def top(self) -> Self:
+        """The whole bucket."""
+        return replace(self, path="")
 
     @property
     def allows_http(self) -> bool:
@@ -109,8 +184,11 @@ class Location(Struct, frozen=True):
             )
 
     def show(self, relative: str) -> str:
-        prefix = "" if self.is_local else f"{self.scheme}://{self.bucket}/"
-        return prefix + self.child(relative)
+        """The path or URL of a file below this location."""
+        path = self.child(relative)
+        if self.is_web:
+            path = quote(path, safe="/*[]:,=@", errors="surrogateescape")
+        return path if self.is_local else f"{self.bucket_url}/{path}"
 
     def holds(self, other: "Location") -> bool:
         """Whether `other` is this location or lies below it."""
@@ -123,20 +201,20 @@ class Location(Struct, frozen=True):
         if self.is_local:
             return self.path
         query = urlencode(self.settings, safe=":/")
-        return f"{self.scheme}://{self.bucket}/{self.path}" + (f"?{query}" if query else "")
+        return self.top.show(self.path) + (f"?{query}" if query else "")
 
 
 def _in_environment(scheme: str) -> dict[str, str]:
-    variables: dict[str, dict[str, tuple[str, ...]]] = {
-        "s3": {
-            "endpoint": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
-            "region": ("AWS_REGION", "AWS_DEFAULT_REGION"),
-        },
-        "az": {"account": ("AZURE_STORAGE_ACCOUNT_NAME",)},
-    }
     return {
         setting: os.environ[name]
-        for setting, names in variables.get(scheme, {}).items()
+        for setting, names in _VARIABLES.get(scheme, {}).items()
         for name in reversed(names)
         if os.environ.get(name)
     }
+
+
+def _own_endpoints(scheme: str) -> Iterator[str]:
+    for name in _VARIABLES.get(scheme, {}).get("endpoint", ()):
+        yield os.environ.get(name, "")
+    if scheme == "s3":
+        yield profile_settings().get("endpoint", "")

@@ -11,17 +11,18 @@ from dataclasses import asdict
 from datetime import UTC, datetime
 from functools import cache
 from typing import Any
-from urllib.parse import quote, unquote
+from urllib.parse import quote, unquote, urlsplit
 
 import icechunk
 from msgspec.structs import replace
 from zarr.buffer import default_buffer_prototype
 
-from vstore.errors import StoreError, unknown_name
+from vstore.errors import StoreError, UsageError, unknown_name
 from vstore.processes.waiting import all_of, wait_for
-from vstore.storage.buckets.retries import retrying, timeout_seconds, wait_for_bucket
-from vstore.storage.credentials import current_keys, keys_in_environment
+from vstore.storage.credentials import current_keys, keys_in_environment, web_headers
 from vstore.storage.location import Location
+from vstore.storage.remote.limits import timeout_seconds
+from vstore.storage.remote.retries import retrying, wait_for_server
 
 CONTAINER = "vstore-source"
 MAIN = "main"
@@ -30,6 +31,8 @@ UNFINISHED = "vstore_unfinished"
 DRAFT_PREFIX = "vstore-unfinished-"
 _CACHED_REFERENCES = 200_000
 _QUICK_TRIES = 3
+_ENDPOINT_KEYS = {"gs": "google_base_url", "az": "endpoint"}
+_REQUEST_BYTES = 12 << 20
 
 _store_in_use: ContextVar[Location | None] = ContextVar("store_in_use", default=None)
 
@@ -77,7 +80,7 @@ def ask[**P, T](method: Callable[P, Awaitable[T]], *args: P.args, **keywords: P.
     store = _store_in_use.get()
     if store is None or store.is_local:
         return wait_for(attempt())
-    return wait_for_bucket(retrying(attempt, store, f"use the store {store}"))
+    return wait_for_server(retrying(attempt, store, f"use the store {store}"))
 
 
 @contextmanager
@@ -96,7 +99,7 @@ def _keys_for_one_request() -> icechunk.S3StaticCredentials:
 
 def _s3_keywords(store: Location) -> dict[str, Any]:
     keywords: dict[str, Any] = {"network_stream_timeout_seconds": math.ceil(timeout_seconds())}
-    if store.anonymous:
+    if not store.signs:
         return keywords | {"anonymous": True}
     keys = keys_in_environment()
     return keywords | (asdict(keys) if keys else {"get_credentials": _keys_for_one_request})
@@ -108,10 +111,17 @@ def storage_call(store: Location) -> tuple[str, dict[str, Any]]:
         return "local_filesystem_storage", {"path": store.path}
     if store.scheme == "s3":
         return "s3_storage", {"bucket": store.bucket, "prefix": store.path, **_s3_options(store)}
+    config = {"config": options} if (options := _endpoint_options(store)) else {}
     if store.scheme == "gs":
-        return "gcs_storage", {"bucket": store.bucket, "prefix": store.path}
+        return "gcs_storage", {"bucket": store.bucket, "prefix": store.path, **config}
     place = {"account": store.account or "", "container": store.bucket, "prefix": store.path}
-    return "azure_storage", place
+    return "azure_storage", {**place, **config}
+
+
+def _endpoint_options(location: Location) -> dict[str, str]:
+    """For Google's and Azure's buckets, by the names of Rust's object_store."""
+    options = {_ENDPOINT_KEYS[location.scheme]: location.endpoint} if location.endpoint else {}
+    return options | ({"allow_http": "true"} if location.allows_http else {})
 
 
 def _s3_options(location: Location) -> dict[str, Any]:
@@ -126,7 +136,21 @@ def _s3_options(location: Location) -> dict[str, Any]:
 
 def credential_keywords(location: Location) -> dict[str, Any]:
     """How credentials are found, without naming any."""
-    return {} if location.is_local else {"anonymous" if location.anonymous else "from_env": True}
+    return {} if location.is_local else {"from_env" if location.signs else "anonymous": True}
+
+
+def access_code(source: Location) -> str:
+    """Python code for what lets plain Icechunk read the source."""
+    if source.is_local or source.is_web:
+        grant = f"icechunk.credentials.{'HttpAccess' if source.is_web else 'LocalFileSystemAccess'}"
+    else:
+        grant = f"icechunk.{_credentials_function(source)}({min(credential_keywords(source))}=True)"
+    grants = f"{{{', '.join(f'{prefix!r}: {grant}' for prefix in container_prefixes(source))}}}"
+    return grants if source.is_local else f"icechunk.containers_credentials({grants})"
+
+
+def _credentials_function(source: Location) -> str:
+    return {"s3": "s3", "gs": "gcs", "az": "azure"}[source.scheme] + "_credentials"
 
 
 def _storage(store: Location) -> icechunk.Storage:
@@ -164,16 +188,32 @@ def container_prefixes(source: Location) -> list[str]:
     return list(dict.fromkeys([escaped, source.url_prefix]))
 
 
-def _set_containers(config: icechunk.RepositoryConfig, source: Location) -> None:
+def _set_containers(
+    config: icechunk.RepositoryConfig, source: Location, headers: dict[str, str] | None = None
+) -> None:
+    """A config that has `headers` must never be saved."""
     store: Any
     if source.is_local:
         store = icechunk.local_filesystem_store(source.path)
     elif source.scheme == "s3":
         store = icechunk.s3_store(anonymous=source.anonymous, **_s3_options(source))
-    elif source.scheme == "gs":
-        store = icechunk.gcs_store({"skip_signature": "true"} if source.anonymous else None)
+    elif source.is_web:
+        plain = {"allow_http": "true"} if source.scheme == "http" else None
+        store = icechunk.http_store(plain, headers)
     else:
-        store = icechunk.ObjectStoreConfig.Azure({"account": source.account or ""})
+        options = _endpoint_options(source)
+        options |= {"skip_signature": "true"} if source.anonymous else {}
+        if source.scheme == "gs":
+            store = icechunk.gcs_store(options)
+        else:
+            store = icechunk.ObjectStoreConfig.Azure({"account": source.account or "", **options})
+    if not source.is_local:
+        # A local store's default would have plain Icechunk split each chunk into many requests.
+        settings = _storage_settings()
+        settings.concurrency = icechunk.StorageConcurrencySettings(
+            ideal_concurrent_request_size=_REQUEST_BYTES
+        )
+        config.storage = settings
     config.clear_virtual_chunk_containers()
     for prefix, name in zip(container_prefixes(source), (CONTAINER, None), strict=False):
         config.set_virtual_chunk_container(icechunk.VirtualChunkContainer(prefix, store, name=name))
@@ -181,6 +221,11 @@ def _set_containers(config: icechunk.RepositoryConfig, source: Location) -> None
 
 def exists(store: Location) -> bool:
     store.require_fit_for_urls()
+    if store.is_web:
+        raise UsageError(
+            f"A store must be a folder or in a bucket, and {store} is on a web server. For a "
+            "bucket, write s3://BUCKET/PATH?endpoint=URL."
+        )
     if store.is_local and not os.path.isfile(store.child("repo")):
         return False
     return ask(icechunk.Repository.exists_async, _storage(store), _storage_settings())
@@ -216,10 +261,11 @@ def open_repository(store: Location) -> icechunk.Repository:
 def _source_credentials(source: Location) -> Any:
     if source.is_local:
         return icechunk.credentials.LocalFileSystemAccess
-    if source.scheme == "s3" and not source.anonymous:
+    if source.is_web:
+        return icechunk.credentials.HttpAccess
+    if source.needs_keys:
         return icechunk.s3_refreshable_credentials(_keys_for_one_request)
-    kind = {"s3": "s3", "gs": "gcs", "az": "azure"}[source.scheme]
-    return getattr(icechunk, f"{kind}_credentials")(**credential_keywords(source))
+    return getattr(icechunk, _credentials_function(source))(**credential_keywords(source))
 
 
 def session_through_manifests(
@@ -227,7 +273,8 @@ def session_through_manifests(
 ) -> icechunk.Session:
     """A session in which Icechunk itself fetches from `source`, as it does without vstore."""
     config = open_repository(store).config
-    _set_containers(config, source)
+    host = urlsplit(source.bucket_url).hostname or ""
+    _set_containers(config, source, web_headers(source.scheme, host) if source.is_web else None)
     access = dict.fromkeys(container_prefixes(source), _source_credentials(source))
     repo = ask(
         icechunk.Repository.open_async,
@@ -239,6 +286,7 @@ def session_through_manifests(
 
 
 def source_of(repo: icechunk.Repository, store: Location) -> Location:
+    """The source that the store names. It gets credentials only if this user trusts it."""
     containers = (repo.config.virtual_chunk_containers or {}).values()
     container = next((c for c in containers if c.name == CONTAINER), None)
     if container is None:
@@ -250,16 +298,25 @@ def source_of(repo: icechunk.Repository, store: Location) -> Location:
     if scheme == "file":
         return Location(scheme, os.path.normpath(f"/{path}"))
     source = Location(scheme, path.strip("/"), bucket)
+    if source.is_web:
+        return source
     options = container.store[0]  # type: ignore[index]
     if scheme == "s3":
-        return replace(
+        source = replace(
             source,
             endpoint=options.endpoint_url,
             region=options.region,
             anonymous=options.anonymous,
         )
-    options = options or {}
-    return replace(source, account=options.get("account"), anonymous="skip_signature" in options)
+    else:
+        options = options or {}
+        source = replace(
+            source,
+            endpoint=options.get(_ENDPOINT_KEYS[scheme]),
+            account=options.get("account"),
+            anonymous="skip_signature" in options,
+        )
+    return source.as_named_by(store)
 
 
 def point_at(repo: icechunk.Repository, store: Location, source: Location) -> icechunk.Repository:

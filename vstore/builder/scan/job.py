@@ -13,13 +13,12 @@ from vstore.builder.options import Options
 from vstore.builder.scan.describe import describe
 from vstore.builder.scan.versions import SCAN_VERSION
 from vstore.builder.sources.containers.tar import is_tar
-from vstore.builder.sources.mapped import mapped_view
 from vstore.builder.sources.opening import open_content, open_view
 from vstore.builder.sources.view import View
 from vstore.errors import MissingExtraError, OutageError, Problem, SourceError
 from vstore.schema.records import FileRecord, UnfitFileError, unreadable
 from vstore.schema.values import Fingerprint, Member, join_path
-from vstore.storage import files
+from vstore.storage.files import byte_source
 from vstore.storage.location import Location
 
 _KEPT_IN_MEMORY = 1 << 22
@@ -64,7 +63,7 @@ class Tar:
 
 def needs_digest(root: Location, fingerprint: Fingerprint, options: Options) -> bool:
     """In a bucket the ETag identifies a file, and hashing would mean downloading it."""
-    return root.is_local or options.checksum or not fingerprint.etag
+    return options.checksum or not fingerprint.etag
 
 
 def scan(job: ScanJob) -> FileRecord | Unchanged | Tar | Problem:
@@ -106,26 +105,24 @@ def _list_tar(job: ScanJob, view: View) -> Tar:
     fingerprint = job.fingerprint
     listing = discover_members(view, fingerprint.path, PathFilter(job.options, job.root))
     if listing.files and _lacks_digest(job):
-        fingerprint = replace(fingerprint, digest=files.digest_of(job.root, fingerprint))
+        fingerprint = replace(fingerprint, digest=byte_source(job.root).digest(fingerprint))
     return Tar(fingerprint, listing)
 
 
 def _scan_file(job: ScanJob, view: View) -> FileRecord | Unchanged:
     if not _lacks_digest(job):
         return _record(view, job.fingerprint, None, job)
-    with mapped_view(job.root, job.fingerprint) as mapped:
-        if mapped:
-            view, digest = mapped, xxhash.xxh3_128_hexdigest(mapped.buffer(0, mapped.size))
-        elif view.size <= _KEPT_IN_MEMORY:
-            content = bytearray()
-            digest = files.digest_of(job.root, job.fingerprint, content.extend)
-            view = View.of_bytes(content)
-        else:
-            digest = files.digest_of(job.root, job.fingerprint)
-        fingerprint = replace(job.fingerprint, digest=digest)
-        if digest == job.known_digest:
-            return Unchanged(fingerprint)
-        return _record(view, fingerprint, None, job)
+    files = byte_source(job.root)
+    if view.size <= _KEPT_IN_MEMORY:
+        content = bytearray()
+        digest = files.digest(job.fingerprint, content.extend)
+        view = View.of_bytes(content)
+    else:
+        digest = files.digest(job.fingerprint)
+    fingerprint = replace(job.fingerprint, digest=digest)
+    if digest == job.known_digest:
+        return Unchanged(fingerprint)
+    return _record(view, fingerprint, None, job)
 
 
 def _scan_member(job: ScanJob, member: Member, view: View) -> FileRecord | Unchanged:

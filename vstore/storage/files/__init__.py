@@ -13,6 +13,10 @@ __all__ = ["ByteSource", "Range", "byte_source"]
 
 def byte_source(root: Location) -> ByteSource:
     """The files below `root`. Making the object costs nothing and opens no connection."""
+    if root.is_web:
+        from vstore.storage.files.web import WebSource
+
+        return WebSource(root)
     return LocalSource(root) if root.is_local else BucketSource(root)
 
 

@@ -1,63 +1,96 @@
 """Objects in a bucket."""
 
-import builtins
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from itertools import batched
+from collections.abc import Buffer, Callable, Iterator, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
 
-from vstore.errors import AccessError, SourceError
 from vstore.processes.forks import read_safely
 from vstore.schema.values import Fingerprint
-from vstore.storage.buckets import objects
-from vstore.storage.files.source import MERGED_BYTES, ByteSource, Range, Wanted, merge_ranges
+from vstore.storage.files.globs import EVERYTHING, Selector
+from vstore.storage.files.remote import RemoteSource
+from vstore.storage.location import Location
+from vstore.storage.remote import objects, s3
+from vstore.storage.remote.limits import REQUESTS_AT_ONCE, concurrently
+from vstore.storage.remote.retries import retrying, wait_for_server
 
-_DOWNLOADS = 4
+_LAST_CHARACTER = "\U0010ffff"
 
 
-class BucketSource(ByteSource):
-    is_remote = True
+class _Query(NamedTuple):
+    """One page of the paths that begin with `prefix`, at any depth or up to the next slash."""
 
-    def read_ranges(self, wanted: Wanted) -> builtins.list[memoryview]:
-        parts: list[memoryview] = []
-        by_file: dict[Fingerprint, dict[int, Range]] = defaultdict(dict)
-        for file, ranges in wanted:
-            by_file[file] |= {at: span for at, span in enumerate(ranges, len(parts)) if span[1]}
-            parts += [memoryview(b"")] * len(ranges)
-        requests = []
-        for file, spans in by_file.items():
-            places = [*spans]
-            for start, end, members in merge_ranges([*spans.values()]):
-                requests.append((file, start, end, [places[member] for member in members]))
-        asked = [(file.path, start, end) for file, start, end, _ in requests]
-        answers = read_safely(objects.get_spans, self.root, asked) if asked else []
-        for (file, start, end, places), (now, answer) in zip(requests, answers, strict=True):
-            self.require_unchanged(file, now)
-            data, spans = memoryview(answer), by_file[file]
-            if len(data) != end - start:
-                raise self._ends_early(file)
-            for place in places:
-                offset, length = spans[place]
-                parts[place] = data[offset - start : offset - start + length]
-        return parts
+    prefix: str
+    deep: bool
+    token: str = ""
+    after: str = ""
 
-    def stat(self, path: str) -> Fingerprint:
-        return read_safely(objects.head, self.root, path)
 
-    def is_file(self, path: str) -> bool:
-        try:
-            return bool(self.stat(path))
-        except (SourceError, AccessError):
-            # A bucket may answer so for a key that is only a prefix. The listing decides.
-            return False
+def _queries(folder: str, selector: Selector) -> list[_Query]:
+    starts = selector.starts(folder)
+    if starts is None:
+        return [_Query(folder, deep=True)]
+    return [_Query(folder + start.text, deep=False) for start in starts]
 
-    def list(self, enter: Callable[[str], bool] = lambda _: True) -> Iterator[Fingerprint]:
-        return objects.list_objects(self.root)
 
-    def blocks(self, file: Fingerprint) -> Iterator[memoryview]:
-        # In parts, so that a broken connection costs one part and not the file.
-        starts = range(0, file.size, MERGED_BYTES)
-        spans = [(file.path, at, min(at + MERGED_BYTES, file.size)) for at in starts]
-        for batch in batched(spans, _DOWNLOADS):
-            for now, data in read_safely(objects.get_spans, self.root, batch):
-                self.require_untouched(file, now)
-                yield memoryview(data)
+def _folders_above(path: str) -> Iterator[str]:
+    return accumulate(path.split("/")[:-1], lambda above, name: f"{above}/{name}")
+
+
+class BucketSource(RemoteSource):
+    async def _head(self, path: str) -> Fingerprint:
+        return await objects.head(self.root, path)
+
+    async def _get(self, path: str, start: int, end: int) -> tuple[Fingerprint, Buffer]:
+        return await objects.get(self.root, path, start, end)
+
+    def _call[T](self, method: Callable[..., T], *args: Any) -> T:
+        return read_safely(method, *args)
+
+    def list(
+        self, selector: Selector = EVERYTHING, without: Location | None = None
+    ) -> Iterator[Fingerprint]:
+        """Folder by folder as far as the selector narrows the names, and all at once below."""
+        skipped = None
+        if without and self.root.holds(without):
+            skipped = without.child("").removeprefix(self.root.child(""))[:-1]
+
+        def enters(folder: str) -> bool:
+            return folder != skipped and selector.enters(folder)
+
+        queries = _queries("", selector)
+        while queries:
+            asked, queries = queries[-REQUESTS_AT_ONCE:], queries[:-REQUESTS_AT_ONCE]
+            for query, page in zip(asked, self._call(self._pages, asked), strict=True):
+                folder, closed = "", None
+                for file in page.files:
+                    parent, _, name = file.path.rpartition("/")
+                    if parent != folder:
+                        above = _folders_above(file.path)
+                        folder, closed = parent, next((f for f in above if not enters(f)), None)
+                    # A key without a name stands for an empty folder.
+                    if name and closed is None and selector.admits(file.path):
+                        yield file
+                for folder in page.folders:
+                    if all(map(enters, _folders_above(f"{folder}/"))):
+                        queries += _queries(f"{folder}/", selector)
+                if page.token and closed is None:
+                    queries.append(query._replace(token=page.token, after=""))
+                elif page.token and len(closed or "") >= len(query.prefix):
+                    queries.append(query._replace(token="", after=f"{closed}/{_LAST_CHARACTER}"))
+
+    def _pages(self, queries: Sequence[_Query]) -> Sequence[s3.Page]:
+        return wait_for_server(concurrently(self._page, queries))
+
+    async def _page(self, query: _Query) -> s3.Page:
+        root, (prefix, deep, token, after) = self.root, query
+        if s3.can_list(root):
+            return await retrying(
+                lambda: s3.list_page(root, prefix, deep=deep, token=token, after=after),
+                root,
+                f"list {root.show(prefix)}",
+            )
+        page = await objects.list_folder(root, prefix.rpartition("/")[0], deep=deep)
+        return s3.Page(
+            [file for file in page.files if file.path.startswith(prefix)],
+            [folder for folder in page.folders if folder.startswith(prefix)],
+        )

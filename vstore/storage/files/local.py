@@ -2,13 +2,16 @@
 
 import builtins
 import os
-import stat
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from stat import S_ISREG
 
 from vstore.errors import MissingFileError, SourceError
 from vstore.schema.values import Fingerprint
+from vstore.storage.files.globs import EVERYTHING, Selector
 from vstore.storage.files.source import ByteSource, Range, Wanted, merge_ranges
+from vstore.storage.location import Location
 
 _BLOCK = 1 << 18
 
@@ -66,30 +69,37 @@ class LocalSource(ByteSource):
     def is_file(self, path: str) -> bool:
         return os.path.isfile(self.root.child(path))
 
-    def list(self, enter: Callable[[str], bool] = lambda _: True) -> Iterator[Fingerprint]:
-        return self._walk("", enter, frozenset())
+    def stat_each(self, paths: Sequence[str]) -> builtins.list[Fingerprint | None]:
+        def stat(path: str) -> Fingerprint | None:
+            with suppress(MissingFileError):
+                return self.stat(path)
+            return None
 
-    def _walk(
-        self, folder: str, enter: Callable[[str], bool], above: frozenset[str]
+        return [*map(stat, paths)]
+
+    def list(
+        self, selector: Selector = EVERYTHING, without: Location | None = None
     ) -> Iterator[Fingerprint]:
-        real = os.path.realpath(self.root.child(folder))
-        if real in above:
-            return
-        try:
-            names = sorted(os.listdir(real))
-        except OSError as error:
-            raise self._unreadable(folder, error) from None
-        for name in names:
-            path = folder + name
+        skipped = set()
+        if without and without.is_local and os.path.isdir(without.path):
+            skipped.add(_identity(without.path))
+        folders = [("", frozenset(skipped))]
+        while folders:
+            folder, closed = folders.pop()
             try:
-                status = os.stat(self.root.child(path))
-            except OSError:
-                yield Fingerprint(path, -1)
-                continue
-            if stat.S_ISREG(status.st_mode):
-                yield _fingerprint(path, status)
-            elif stat.S_ISDIR(status.st_mode) and enter(path):
-                yield from self._walk(f"{path}/", enter, above | {real})
+                descriptor = os.open(self.root.child(folder), os.O_RDONLY | os.O_DIRECTORY)
+                try:
+                    # A link may lead back to a folder above.
+                    if (own := _identity(descriptor)) in closed:
+                        continue
+                    files, below = _entries(descriptor, folder, selector)
+                finally:
+                    os.close(descriptor)
+            except OSError as error:
+                raise self._unreadable(folder, error) from None
+            yield from files
+            closed |= {own}
+            folders += ((f"{path}/", closed) for path in below)
 
     def blocks(self, file: Fingerprint) -> Iterator[memoryview]:
         _outwait_clock(file)
@@ -111,3 +121,28 @@ def _outwait_clock(file: Fingerprint) -> None:
     age = time.time() - file.ctime_ns / 1e9
     if 0 <= age < tick:
         time.sleep(tick - age)
+
+
+def _identity(folder: str | int) -> tuple[int, int]:
+    status = os.stat(folder)
+    return status.st_dev, status.st_ino
+
+
+def _entries(
+    descriptor: int, folder: str, selector: Selector
+) -> tuple[list[Fingerprint], list[str]]:
+    """The chosen files and folders. Asking for a file's status is most of a listing's cost."""
+    files, folders = [], []
+    with os.scandir(descriptor) as entries:
+        for entry in entries:
+            path = folder + entry.name
+            try:
+                if entry.is_dir():
+                    if selector.enters(path):
+                        folders.append(path)
+                elif selector.admits(path) and S_ISREG((status := entry.stat()).st_mode):
+                    files.append(_fingerprint(path, status))
+            except OSError:
+                if selector.admits(path):
+                    files.append(Fingerprint(path, -1))
+    return files, folders

@@ -13,8 +13,9 @@ from msgspec.structs import replace
 from vstore.errors import SourceError, log
 from vstore.processes.forks import SharedSet
 from vstore.schema.values import Fingerprint
-from vstore.storage.buckets import etags
+from vstore.storage.files.globs import EVERYTHING, Selector
 from vstore.storage.location import Location
+from vstore.storage.remote import etags
 
 type Range = tuple[int, int]
 """Offset and length."""
@@ -45,8 +46,17 @@ class ByteSource(ABC):
         """The file as the storage describes it now, without a digest."""
 
     @abstractmethod
-    def list(self, enter: Callable[[str], bool] = lambda _: True) -> Iterator[Fingerprint]:
-        """Every file below the root, in any order. A broken link has the size -1."""
+    def stat_each(self, paths: Sequence[str]) -> builtins.list[Fingerprint | None]:
+        """As `stat`, with None for each file that does not exist."""
+
+    @abstractmethod
+    def list(
+        self, selector: Selector = EVERYTHING, without: Location | None = None
+    ) -> Iterator[Fingerprint]:
+        """The chosen files, but none in the folder `without`, in any order.
+
+        A broken link has the size -1.
+        """
 
     @abstractmethod
     def is_file(self, path: str) -> bool: ...

@@ -1,1 +1,0 @@
-"""Talking to a bucket: requests for its objects, outlasting outages, and what ETags prove."""
