@@ -105,10 +105,10 @@ class MissingFileError(SourceError):
 
 
 class OutageError(VstoreError):
-    """A bucket cannot be used now, through no fault of a file or a store: try again later.
+    """A bucket or web server cannot be used now, through no fault of a file: try again later.
 
-    It is raised when the bucket has failed for `VSTORE_RETRY_SECONDS`, by default 120, and at once
-    when there are no credentials or the bucket turns them down.
+    It is raised when the server has failed for `VSTORE_RETRY_SECONDS`, by default 120, and at once
+    when there are no credentials or the server turns them down.
 
     Examples
     --------
@@ -120,7 +120,7 @@ class OutageError(VstoreError):
 
 
 class AccessError(OutageError):
-    """A bucket turns requests down, so that waiting would not help."""
+    """A bucket or web server turns requests down, so that waiting would not help."""
 
 
 class StoreError(VstoreError):
