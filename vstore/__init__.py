@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from vstore.sample.streams.stream import Stream
     from vstore.sample.windows.sliding import Windows
     from vstore.sample.windows.window import Window
-    from vstore.stats.stored import Stats
+    from vstore.stats.moments import Stats
 
 __all__ = [
     "BuildError",
@@ -62,7 +62,7 @@ _HOMES = {
     "Points": "vstore.sample.points",
     "Reader": "vstore.sample.reader",
     "Samples": "vstore.sample.samples",
-    "Stats": "vstore.stats.stored",
+    "Stats": "vstore.stats.moments",
     "Stream": "vstore.sample.streams.stream",
     "Window": "vstore.sample.windows.window",
     "Windows": "vstore.sample.windows.sliding",

@@ -1,10 +1,10 @@
 """Windows as clouds of points: one row for each cell and step."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import prod
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -13,12 +13,12 @@ from vstore.read import geography
 from vstore.read.archive import Archive, require_memory, whole_number
 from vstore.read.channels import Channel, channels_of
 from vstore.read.geography import Box, Grid, cut, spread
-from vstore.sample.epochs import Workspace
-from vstore.sample.regions import RegionRead, Spans, fill_scaled
+from vstore.sample.regions import Spans, working_dtype
+from vstore.sample.sources.pointwise import normalize
+from vstore.sample.windows.window import LevelStatistics
 from vstore.schema.values import Array
-from vstore.stats.scaling import Scaling
 
-type DropMissing = Literal["any", "all", "none"] | bool
+type DropMissing = Literal["any", "all", "none"]
 
 _CELLS_A_TASK = 1 << 16
 _STEP = ""
@@ -56,18 +56,18 @@ class Points:
     channels: tuple[str, ...] = ()
 
 
-def _model_of(group: Archive, names: Sequence[str], static: Sequence[str]) -> str:
+def _model_of(archive: Archive, names: Sequence[str], static: Sequence[str]) -> str:
     """The variable whose grid the rows lie on. Those that span less of it are repeated."""
-    model = max(names, key=lambda name: len(group.dimensions(name).grid))
-    dims = group.dimensions(model).grid
+    model = max(names, key=lambda name: len(archive.dimensions(name).grid))
+    dims = archive.dimensions(model).grid
     for name in [*names, *static]:
-        own = group.variables[name].dims if name in static else group.dimensions(name).grid
+        own = archive.variables[name].dims if name in static else archive.dimensions(name).grid
         if not set(own) <= set(dims):
             raise UsageError(
                 f"{name}({', '.join(own)}) is not on the grid ({', '.join(dims)}) of {model}. "
                 "Points share one grid: name the variables of one."
             )
-        if group.dtype(name).kind not in "iufb":
+        if archive.dtype(name).kind not in "iufb":
             raise UsageError(f"{name} holds text, and points hold numbers. Leave it out.")
     return model
 
@@ -94,8 +94,6 @@ def _places(lat: Array, lon: Array, box: Box | None) -> tuple[Array, Array]:
 
 
 def _checked(drop_missing: DropMissing) -> str:
-    if isinstance(drop_missing, bool | np.bool_):
-        return "any" if drop_missing else "none"
     if drop_missing not in (choices := ("any", "all", "none")):
         raise UsageError(unknown_name("choice for drop_missing", drop_missing, choices))
     return drop_missing
@@ -110,28 +108,30 @@ class PointCloud:
 
     def __init__(
         self,
-        group: Archive,
+        archive: Archive,
         names: Sequence[str],
         static: Sequence[str],
         spans: Spans,
         *,
         box: Box | None = None,
         thin: int = 1,
-        scalings: Mapping[str, Scaling] | None = None,
+        normalize: Any = None,
     ) -> None:
-        model = _model_of(group, names, static)
-        self._group, self._box, self._dims = group, box, group.dimensions(model).grid
-        whole = group.spans([model], None)
+        model = _model_of(archive, names, static)
+        self._archive, self._box, self._dims = archive, box, archive.dimensions(model).grid
+        whole = archive.spans([model], None)
         self._shape = [whole[dim][1] for dim in self._dims]
-        coordinates = geography.coordinates_of(group, model) or ()
-        moves = any(group.variables[name].time_axis is not None for name in coordinates)
+        coordinates = geography.coordinates_of(archive, model) or ()
+        moves = any(archive.variables[name].time_axis is not None for name in coordinates)
         self._moving = coordinates if moves else ()
         """The coordinates of a track or of a moving nest, which are read step by step."""
-        grid = None if moves else geography.grid_of(group, model)
+        grid = None if moves else geography.grid_of(archive, model)
         self._spans = spans = _around(grid, box, spans) if grid and box else spans
-        self._scalings = {name: s.within(spans) for name, s in (scalings or {}).items()}
+        self._statistics = {
+            name: LevelStatistics.of(archive, name, normalize, spans) for name in names if normalize
+        }
         self._thinned = (slice(None, None, whole_number(thin, "thin", 1)),) * len(self._dims)
-        self.channels = [c for name in names for c in channels_of(group, name, self._dims, spans)]
+        self.channels = [c for name in names for c in channels_of(archive, name, self._dims, spans)]
         count = prod(len(range(*spans[dim], thin)) for dim in self._dims)
         self.wanted = np.ones(count, bool)
         """Which rows of `static` are served: those with a place, within the box."""
@@ -144,7 +144,9 @@ class PointCloud:
                 )
         self.static = np.empty((count, len(static)), "f4")
         for column, name in enumerate(static):
-            self.static[:, column] = self._cells(group.read(name, [0]), group.variables[name].dims)
+            self.static[:, column] = self._cells(
+                archive.read(name, [0]), archive.variables[name].dims
+            )
 
     def _cells(self, values: Array, own: Sequence[str]) -> Array:
         """From (step, *own), on the whole grid, to (step, cell)."""
@@ -155,11 +157,11 @@ class PointCloud:
 
     def _places_at(self, steps: Array) -> tuple[Array, Array]:
         """Coordinates as (step, cell, 2), and which are served."""
-        shape, group = (len(steps), len(self.wanted)), self._group
+        shape, group = (len(steps), len(self.wanted)), self._archive
         if not self._moving:
             return np.broadcast_to(self._coords, (*shape, 2)), np.broadcast_to(self.wanted, shape)
         lat, lon = (
-            self._cells(geography.read_degrees(group, name, steps), group.variables[name].dims)
+            self._cells(geography.read_degrees(archive, name, steps), archive.variables[name].dims)
             for name in self._moving
         )
         coords, wanted = _places(
@@ -169,16 +171,23 @@ class PointCloud:
 
     def _planes(self, steps: Array, channels: Sequence[Channel]) -> list[Array]:
         """Each channel as (step, *grid)."""
-        group, spans, space = self._group, self._spans, Workspace()
-        reads = {c.variable: RegionRead(group, c.variable, steps, spans) for c in channels}
-        read_bytes = 4 * sum(prod(read.shape) for read in reads.values())
+        archive, spans, values = self._archive, self._spans, {}
+        names = dict.fromkeys(channel.variable for channel in channels)
+        requests = [archive.request(name, steps, spans) for name in names]
+        read_bytes = 4 * sum(prod(request.out_shape) for request in requests)
         require_memory(read_bytes, f"The points of {counted(len(steps), 'step')}")
-        values = {name: space.scratch(read.shape, "f4") for name, read in reads.items()}
-        fill_scaled(space, [(reads[n], values[n], self._scalings.get(n)) for n in reads], group)
+        empty, served = archive.executor.buffers.empty, np.dtype("f4")
+        for name, request in zip(names, requests, strict=True):
+            dtype = working_dtype(archive, name, served) if self._statistics else served
+            values[name] = empty(request.out_shape, dtype)
+        archive.fill(requests, list(values.values()))
+        for name, read in values.items() if self._statistics else ():
+            values[name] = read if read.dtype == served else empty(read.shape, served)
+            normalize(read, *self._statistics[name], values[name])
         shape = (len(steps), *(spans[dim][1] - spans[dim][0] for dim in self._dims))
         planes = []
         for channel in channels:
-            dims, place = group.variables[channel.variable].dims, dict(channel.place)
+            dims, place = archive.variables[channel.variable].dims, dict(channel.place)
             index = (place[dim] - spans[dim][0] if dim in place else slice(None) for dim in dims)
             own = [_STEP, *(dim for dim in dims if dim not in place)]
             plane = spread(values[channel.variable][:, *index], own, (_STEP, *self._dims), shape)
@@ -189,11 +198,13 @@ class PointCloud:
         self, steps: Sequence[int] | Array, channels: Sequence[Channel], drop_missing: DropMissing
     ) -> Points:
         """Drop the rows in which "any" or "all" channels have no value, or "none"."""
-        dropped, steps, space = _checked(drop_missing), np.asarray(steps, np.int64), Workspace()
+        dropped, steps = _checked(drop_missing), np.asarray(steps, np.int64)
+        executor, axis = self._archive.executor, self._archive.axis
+        empty = executor.buffers.empty
         planes, (places, wanted) = self._planes(steps, channels), self._places_at(steps)
         length = max(1, _CELLS_A_TASK // len(self.wanted))
         blocks = [slice(at, at + length) for at in range(0, len(steps), length)]
-        kept, counts = space.scratch(wanted.shape, bool), np.zeros(len(blocks) + 1, np.int64)
+        kept, counts = empty(wanted.shape, np.dtype(bool)), np.zeros(len(blocks) + 1, np.int64)
         join = np.logical_or if dropped == "all" else np.logical_and
 
         def choose(number: int) -> None:
@@ -205,12 +216,11 @@ class PointCloud:
             mask &= wanted[block]
             counts[number + 1] = np.count_nonzero(mask)
 
-        engine, axis = self._group.arrays.get(), self._group.axis
-        engine.run([partial(choose, number) for number in range(len(blocks))], kept.nbytes)
+        executor.pool.run([partial(choose, number) for number in range(len(blocks))], kept.nbytes)
         edges, times = np.cumsum(counts).tolist(), axis.to_dates(axis.ticks[steps])
         widths = 2, len(planes), self.static.shape[1]
-        coords, data, static = (space.scratch((edges[-1], width), "f4") for width in widths)
-        datetimes = space.scratch((edges[-1],), times.dtype)
+        coords, data, static = (empty((edges[-1], width), np.dtype("f4")) for width in widths)
+        datetimes = empty((edges[-1],), times.dtype)
 
         def gather(number: int) -> None:
             block, rows = blocks[number], slice(edges[number], edges[number + 1])
@@ -228,5 +238,5 @@ class PointCloud:
             for column in range(static.shape[1]):
                 static[rows, column] = chosen(self.static[:, column])
 
-        engine.run([partial(gather, number) for number in range(len(blocks))], coords.nbytes)
+        executor.pool.run([partial(gather, number) for number in range(len(blocks))], coords.nbytes)
         return Points(coords, data, datetimes, static, tuple(c.name for c in channels))

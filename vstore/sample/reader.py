@@ -1,5 +1,6 @@
 """`Reader`: windows, streams and points of one snapshot, for training jobs."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,22 +9,36 @@ from numpy.typing import DTypeLike
 from vstore.errors import UsageError, counted, printable, unknown_name
 from vstore.read.archive import Archive, Region, whole_number
 from vstore.read.geography import region_of
-from vstore.sample.epochs import Workspace
 from vstore.sample.points import DropMissing, PointCloud, Points
 from vstore.sample.regions import spans_of
+from vstore.sample.samples import Samples
 from vstore.sample.schedule import Gaps
+from vstore.sample.short_form import short_form
+from vstore.sample.sources.pointwise import denormalize
 from vstore.sample.stamps import stamps_of_any
 from vstore.sample.stream_source import Names, Period, StreamSource
 from vstore.sample.windows.labelled import time_dim
 from vstore.sample.windows.sliding import Windows, make_windows
-from vstore.sample.windows.window import Contents, Window
+from vstore.sample.windows.window import Contents, LevelStatistics, Window
 from vstore.schema.dates import Duration, Instant
 from vstore.schema.timeaxis import TimeAxis
 from vstore.schema.values import Array
-from vstore.stats.stored import Stats, StoredStats, stored_scaling
+from vstore.stats.moments import Stats
+from vstore.stats.stored import stats_between
 from vstore.storage.location import PathLike
 
-DEFAULT_CACHE_BYTES = 800_000_000
+
+class _Default(int):
+    """A size that the user has not chosen, and that may therefore grow."""
+
+
+DEFAULT_CACHE_BYTES = _Default(800_000_000)
+
+
+def _bytes(given: Any, name: str) -> int | None:
+    """People write 2e9."""
+    given = int(given) if isinstance(given, float) and given.is_integer() else given
+    return None if isinstance(given, _Default | None) else whole_number(given, name, 0)
 
 
 def _describe(axis: TimeAxis) -> str:
@@ -49,13 +64,17 @@ class Reader(StreamSource):
     threads
         Decoding threads per process; by default the cores, shared out among DataLoader workers.
     cache_bytes
-        The most memory per process for cached chunks; 0 turns the cache off.
+        The most memory per process for cached chunks; 0 turns the cache off. The default of 800 MB
+        grows to hold a row of chunks that span many steps, if memory allows.
     normalize
         The `(start, end)` of the training period. Values then come as `(value - mean) / std` by
         level, with that period's stored statistics. `True` takes the whole store.
     dtype
         The floats to unpack numbers to, such as `"float32"`; by default, the types that xarray
         gives. Samples and points are always float32.
+    cache_dir, cache_dir_bytes
+        A folder in which decoded tiles are kept for later epochs, other ranks and later jobs, and
+        the most that it may hold; by default, half of the free space.
 
     Examples
     --------
@@ -73,21 +92,21 @@ class Reader(StreamSource):
         group: str | None = None,
         source_root: PathLike | None = None,
         threads: int | None = None,
-        cache_bytes: int = DEFAULT_CACHE_BYTES,
+        cache_bytes: int | None = DEFAULT_CACHE_BYTES,
         normalize: Period | bool | None = None,
         dtype: DTypeLike | None = None,
+        cache_dir: PathLike | None = None,
+        cache_dir_bytes: int | None = None,
     ) -> None:
         threads = None if threads is None else whole_number(threads, "threads", 1)
-        if isinstance(cache_bytes, float) and cache_bytes.is_integer():
-            cache_bytes = int(cache_bytes)
-        cache_bytes = whole_number(cache_bytes, "cache_bytes", 0)
-        self._group = Archive.open(store, ref, group, source_root, threads, cache_bytes, dtype)
-        self._names, self._normalize = self._group.choose(variables), normalize or None
+        sizes = _bytes(cache_bytes, "cache_bytes"), _bytes(cache_dir_bytes, "cache_dir_bytes")
+        self._archive = Archive.open(
+            store, ref, group, source_root, threads, sizes[0], dtype, cache_dir, sizes[1]
+        )
+        self._names, self._normalize = self._archive.choose(variables), normalize or None
         self._clouds: dict[object, PointCloud] = {}
-        self._group.snapshot.warm(self._group.variables[name] for name in self._names)
-        self._scalings = {
-            name: stored_scaling(self._group, name, normalize) for name in self._names if normalize
-        }
+        self._archive.warm(self._names)
+        self._contents(None)  # Statistics that are lacking are reported now, and not in a worker.
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_clouds": {}}
@@ -107,7 +126,7 @@ class Reader(StreamSource):
         >>> vstore.Reader("radklim.icechunk", ref=pinned).snapshot_id == pinned
         True
         """
-        return self._group.snapshot.address.snapshot_id
+        return self._archive.snapshot.address.snapshot_id
 
     @property
     def variables(self) -> list[str]:
@@ -139,11 +158,92 @@ class Reader(StreamSource):
         >>> len(times), str(times[-1])[:16]
         (240, '2010-01-10T23:00')
         """
-        return self._group.axis.to_dates(self._group.axis.ticks)
+        return self._archive.axis.to_dates(self._archive.axis.ticks)
 
     def _contents(self, region: Region | None, *, fills_gaps: bool = False) -> Contents:
-        spans = spans_of(self._group, self._names, region)
-        return Contents(self._group, self._names, spans, self._scalings, fills_gaps)
+        spans = spans_of(self._archive, self._names, region)
+        names = self._names if self._normalize else ()
+        statistics = {
+            n: LevelStatistics.of(self._archive, n, self._normalize, spans) for n in names
+        }
+        return Contents(self._archive, self._names, spans, statistics, fills_gaps)
+
+    def samples(
+        self,
+        inputs: int,
+        targets: int = 0,
+        *,
+        lead: int | Duration | None = None,
+        stride: int | Duration = 1,
+        step: int | Duration = 1,
+        start: Instant | None = None,
+        end: Instant | None = None,
+        target_variables: Names | None = None,
+        static: Names = (),
+        region: Region | None = None,
+        crop: Mapping[str, int] | None = None,
+        crops_per_window: int = 1,
+        min_valid: float = 0.0,
+        weight_by: str | None = None,
+        seed: int = 0,
+    ) -> Samples:
+        """The short form of `vstore.samples`, with the streams `input`, `target` and `static`.
+
+        The anchor is the last input. An `int` counts steps of the reader's variables.
+
+        Parameters
+        ----------
+        inputs, targets
+            The number of frames of each.
+        lead
+            From the last input to the first target; by default one `stride`.
+        stride
+            Between frames.
+        step
+            Between the first inputs of samples, counted from `start`.
+        start, end
+            All frames lie in [start, end).
+        target_variables
+            Those of the reader's variables that make the target; by default all.
+        static
+            Variables without time, which come as (channel, *grid).
+        region
+            Slices of indices by dimension.
+        crop, crops_per_window, min_valid, weight_by, seed
+            As for `vstore.samples`.
+
+        Returns
+        -------
+        Samples
+
+        Examples
+        --------
+        >>> reader = vstore.Reader("radklim.icechunk")
+        >>> sample = reader.samples(4, 2, lead="3h", static="lat", crop={"y": 64, "x": 64})[0]
+        >>> [sample[key].shape for key in ("input", "target", "static")]
+        [(4, 1, 64, 64), (2, 1, 64, 64), (1, 64, 64)]
+        """
+        for name in [*self._archive.choose(target_variables or self._names), weight_by]:
+            if name is not None and name not in self._names:
+                raise UsageError(unknown_name("variable of this reader", name, self._names))
+        self._archive.period(start, end)
+        variables = {
+            "input": self._names,
+            "target": self._names
+            if target_variables is None
+            else self._archive.choose(target_variables),
+            "static": self._archive.choose(static, static=True),
+        }
+        keywords = {"every": step, "start": start, "end": end, "crop": crop, "seed": seed}
+        keywords |= {
+            "crops_per_window": crops_per_window,
+            "min_valid": min_valid,
+            "weight_by": weight_by,
+        }
+        frames = inputs, targets, lead, stride
+        return Samples(
+            short_form(self._archive, self._normalize, variables, region, frames, keywords)
+        )
 
     def read(
         self,
@@ -171,10 +271,10 @@ class Reader(StreamSource):
         >>> reader.read("2010-01-02", "2010-01-03", region={"y": slice(0, 50)})["RR"].shape
         (24, 50, 180)
         """
-        found = self._group.step_range(start, end)
+        found = self._archive.step_range(start, end)
         steps = np.arange(found.start, found.stop)
-        plan = self._contents(region).plan(steps, self._group.axis.ticks[steps])
-        return plan.assemble(Workspace())
+        contents, axis = self._contents(region), self._archive.axis
+        return Window(axis.to_dates(axis.ticks[steps]), contents.read(steps), contents, steps)
 
     def windows(
         self,
@@ -197,7 +297,8 @@ class Reader(StreamSource):
         gaps
             A window in which a variable lacks a step, or a lead, member or level of it, is left out
             (`"skip"`), gets NaN there (`"fill"`), or gives the steps that any variable has
-            (`"keep"`). With `"skip"`, variables of different cadences give the stamps they share.
+            (`"keep"`). With `"skip"`, variables of different cadences give the stamps they share,
+            and the repr says how many windows were left out, and for lack of what.
         region
             Slices of indices by dimension.
 
@@ -232,11 +333,9 @@ class Reader(StreamSource):
         >>> vstore.Reader("radklim.icechunk").static("lat", region={"x": slice(0, 10)}).shape
         (220, 10)
         """
-        self._group.choose(name, static=True)
-        spans = spans_of(self._group, [*self._names, name], region)
-        plan = Contents(self._group, [name], spans, {}).plan(np.zeros(1, np.int64), None)
-        values: Array = plan.assemble(Workspace())[name][0, ...]
-        return values
+        self._archive.choose(name, static=True)
+        spans = spans_of(self._archive, [*self._names, name], region)
+        return Contents(self._archive, [name], spans, {}).read(np.zeros(1, np.int64))[name][0, ...]
 
     def region(self, *, lat: tuple[float, float], lon: tuple[float, float]) -> dict[str, slice]:
         """The smallest region that holds every cell of a box.
@@ -259,7 +358,7 @@ class Reader(StreamSource):
         >>> vstore.Reader("radklim.icechunk").region(lat=(50, 52), lon=(8, 11))
         {'y': slice(...), 'x': slice(...)}
         """
-        return region_of(self._group, self._names, (lat, lon))
+        return region_of(self._archive, self._names, (lat, lon))
 
     def points(
         self,
@@ -268,7 +367,7 @@ class Reader(StreamSource):
         *,
         static: Names = (),
         region: Region | None = None,
-        drop_missing: DropMissing = True,
+        drop_missing: DropMissing = "any",
         thin: int = 1,
     ) -> Points:
         """A period as one row for each cell and step, with each level as a channel.
@@ -284,7 +383,7 @@ class Reader(StreamSource):
         region
             Slices of indices by dimension.
         drop_missing
-            Drop the rows in which `"any"` (or `True`) or `"all"` channels are missing, or `"none"`.
+            Drop the rows in which `"any"` or `"all"` channels are missing, or `"none"`.
         thin
             Keep every so many cells along each dimension of the grid.
 
@@ -301,14 +400,14 @@ class Reader(StreamSource):
         >>> points.coords.shape, points.data.shape
         ((792, 2), (792, 1))
         """
-        group, static = self._group, self._group.choose(static, static=True)
-        spans = spans_of(group, [*self._names, *static], region)
+        archive, static = self._archive, self._archive.choose(static, static=True)
+        spans = spans_of(archive, [*self._names, *static], region)
         key = tuple(static), tuple(spans.items()), whole_number(thin, "thin", 1)
         cloud = self._clouds.get(key) or PointCloud(
-            group, self._names, static, spans, thin=thin, scalings=self._scalings
+            archive, self._names, static, spans, thin=thin, normalize=self._normalize
         )
         self._clouds = {key: cloud}
-        return cloud.rows(group.step_range(start, end), cloud.channels, drop_missing)
+        return cloud.rows(archive.step_range(start, end), cloud.channels, drop_missing)
 
     def stats(self, start: Instant | None = None, end: Instant | None = None) -> dict[str, Stats]:
         """Exact statistics of the physical values, without reading them. Needs `vstore stats`.
@@ -330,11 +429,8 @@ class Reader(StreamSource):
         >>> rain.min, 0 < rain.mean < rain.max
         (0.0, True)
         """
-        steps = self._group.step_range(start, end)
-        return {
-            name: StoredStats(self._group, name).between(steps.start, steps.stop)
-            for name in self._names
-        }
+        steps = self._archive.step_range(start, end)
+        return {name: stats_between(self._archive, name, steps) for name in self._names}
 
     def denormalize(self, name: str, values: Any, *, region: Region | None = None) -> Any:
         """Undo `normalize` for one variable. For samples, use `Samples.denormalize`.
@@ -359,23 +455,28 @@ class Reader(StreamSource):
         >>> bool(abs(np.nanmin(physical)) < 1e-6)
         True
         """
-        if name not in self._scalings:
-            raise UsageError(unknown_name("normalised variable", name, self._scalings))
-        return self._scalings[name].within(spans_of(self._group, self._names, region)).undo(values)
+        names = self._names if self._normalize else []
+        if name not in names:
+            raise UsageError(unknown_name("normalised variable", name, names))
+        spans = spans_of(self._archive, self._names, region)
+        mean, std = LevelStatistics.of(self._archive, name, self._normalize, spans)
+        if mean.size == 1:
+            mean, std = mean.reshape(()), std.reshape(())
+        return denormalize(values, mean, std)
 
     def __repr__(self) -> str:
-        group = self._group
+        archive = self._archive
         lines = [
-            f"<vstore Reader {group.snapshot.address.store} at {self.snapshot_id}>",
-            f"  {_describe(group.axis)}",
+            f"<vstore Reader {archive.snapshot.address.store} at {self.snapshot_id}>",
+            f"  {_describe(archive.axis)}",
         ]
-        contents, time = self._contents(None), time_dim(group)
+        contents, time = self._contents(None), time_dim(archive)
         for name in self._names:
             sizes = "".join(f", {dim}={size}" for dim, size in contents.sizes(name).items())
             dtype = contents.dtype(name)
-            units = group.variables[name].attrs.get("units", "") if dtype.kind in "iuf" else ""
-            units = "normalised" if name in self._scalings else units
+            units = archive.variables[name].attrs.get("units", "") if dtype.kind in "iuf" else ""
+            units = "normalised" if self._normalize else units
             lines.append(f"  {name}({time}{sizes}) {dtype} {units}".rstrip())
-            if (own := stamps_of_any(group, [name])).steps is not None:
+            if (own := stamps_of_any(archive, [name])).steps is not None:
                 lines.append(f"      only {_describe(own.axis)}")
         return printable(*lines)

@@ -1,15 +1,20 @@
 """`Samples`: streams from any number of stores, joined at common instants."""
 
+import copy
+import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
-from typing import Any, overload
+from typing import Any, Self
 
-import numpy as np
-
-from vstore.errors import UsageError, counted, printable, unknown_name
-from vstore.sample.design import Design, Options
-from vstore.sample.epochs import Footprint, Items, Plan, Workspace
-from vstore.sample.streams.recipe import Frames, describe, naming
+from vstore.errors import UsageError, printable, unknown_name
+from vstore.read.archive import Archive
+from vstore.sample.assembly import Function, apply_part_functions, plan_batch
+from vstore.sample.concat import Concat, SampleSet, joins_of
+from vstore.sample.items import BatchPlan
+from vstore.sample.join import Join, require_joinable
+from vstore.sample.locality import Locality
+from vstore.sample.selection import Selectable, Step
+from vstore.sample.spec import Spec
+from vstore.sample.streams.errors import naming
 from vstore.sample.streams.stream import Stream
 from vstore.schema import dates
 from vstore.schema.values import Array
@@ -80,32 +85,21 @@ def samples(
     >>> [samples[7][key].shape for key in ("past", "total", "ground", "past_times")]
     [(3, 1, 64, 64), (1, 1, 64, 64), (2, 64, 64), (3,)]
     """
-    is_named = isinstance(streams, Mapping) and all(isinstance(name, str) for name in streams)
-    if not is_named or not streams:
-        raise UsageError("Give the streams by name, as in {'past': reader.stream('RR')}.")
-    for name, stream in streams.items():
-        if not isinstance(stream, Stream):
-            raise UsageError(
-                f"The stream {name!r} must be a reader.stream(...), not {type(stream).__name__}."
-            )
-    options = Options(
-        every=every,
-        start=start,
-        end=end,
-        crop=crop,
-        crops_per_window=crops_per_window,
-        min_valid=min_valid,
-        weight_by=weight_by,
-        seed=seed,
-    )
-    recipes = {name: stream.recipe for name, stream in streams.items()}
-    return Samples(Design(recipes, options).require_samples())
+    require_joinable(streams)
+    keywords = {"every": every, "start": start, "end": end, "crop": crop, "seed": seed}
+    keywords |= {
+        "crops_per_window": crops_per_window,
+        "min_valid": min_valid,
+        "weight_by": weight_by,
+    }
+    return Samples(Join(dict(streams), Spec().with_keywords(streams, keywords)).require_samples())
 
 
-class Samples(Items[Sample]):
+class Samples(Selectable[Sample]):
     """A map-style dataset of dictionaries of arrays, as `vstore.samples` describes them.
 
-    An index gives one sample, and a slice gives `Samples`. They pickle to a few kB.
+    An index gives one sample. A slice, a list of indices or a mask gives `Samples`, as in NumPy;
+    with `weight_by`, those draw only from their own anchors. They pickle to a few kB.
 
     Examples
     --------
@@ -114,36 +108,47 @@ class Samples(Items[Sample]):
     (235, 100, (2, 1, 220, 180))
     """
 
-    def __init__(
-        self,
-        design: Design,
-        functions: Sequence[Callable[[Any], Any]] = (),
-        chosen: range | None = None,
-    ) -> None:
-        self._design, self._functions, self._chosen = design, tuple(functions), chosen
+    _is_unversioned = False
 
-    @cached_property
-    def _indices(self) -> range:
-        return range(len(self._design)) if self._chosen is None else self._chosen
+    def __init__(self, chosen: SampleSet, mapped: Sequence[Function] = ()) -> None:
+        self._set, self._mapped = chosen, tuple(mapped)
+        self._has_part_functions = isinstance(chosen, Concat) and chosen.has_functions
+        self._functions = (apply_part_functions,) * self._has_part_functions + self._mapped
 
     def __len__(self) -> int:
-        return len(self._indices)
+        return len(self._set)
 
-    @overload
-    def __getitem__(self, index: int) -> Sample: ...
+    def _with(self, chosen: SampleSet) -> Self:
+        return type(self)(chosen, self._mapped)
 
-    @overload
-    def __getitem__(self, index: slice) -> "Samples": ...
+    def _selected(self, step: Step) -> Self:
+        return self._with(self._set.selected(step))
 
-    def __getitem__(self, index: int | slice) -> "Sample | Samples":
-        if isinstance(index, slice):
-            return Samples(self._design, self._functions, self._indices[index])
-        return self.get(index)
+    def _extent(self) -> tuple[int, int, str]:
+        starts, ends = zip(*(join.extent() for join in joins_of(self._set)), strict=True)
+        return min(starts), max(ends), joins_of(self._set)[0].axis.calendar
 
-    def _anchors(self) -> Array:
-        indices = self._indices
-        numbers = np.arange(indices.start, indices.stop, indices.step)
-        return self._design.anchors_of(numbers)
+    def _plan(self, indices: Array, epoch: int) -> BatchPlan:
+        pieces = self._set.pieces(indices, epoch, unversioned=self._is_unversioned)
+        return plan_batch(pieces, with_functions=self._has_part_functions)
+
+    def _with_unversioned_draws(self) -> Self:
+        samples = copy.copy(self)
+        samples._is_unversioned = True
+        return samples
+
+    def _archives(self) -> Sequence[Archive]:
+        return self._set.archives()
+
+    def _item_bytes(self) -> int:
+        join = joins_of(self._set)[0]
+        return 4 * sum(math.prod(join.shape(name)) for name in join.read)
+
+    def _locality(self) -> Locality:
+        return self._set.locality()
+
+    def _identity(self) -> object:
+        return self._set.identity()
 
     @property
     def times(self) -> Array:
@@ -161,13 +166,7 @@ class Samples(Items[Sample]):
         >>> samples.times[:2].astype("M8[h]").astype(str).tolist()
         ['2010-01-01T06', '2010-01-01T12']
         """
-        axis, anchors = self._design.axis, self._anchors()
-        # Anchors are microseconds; one that is a stamp gets the stamp's nanoseconds back.
-        steps = np.minimum(axis.in_microseconds.steps_before(anchors), len(axis) - 1)
-        is_stamp = axis.in_microseconds.ticks[steps] == anchors
-        return axis.to_dates(
-            np.where(is_stamp, axis.ticks[steps], anchors * (1000 // axis.tick_ns))
-        )
+        return self._set.times()
 
     @property
     def channels(self) -> dict[str, list[str]]:
@@ -182,46 +181,7 @@ class Samples(Items[Sample]):
         >>> vstore.Reader("radklim.icechunk").samples(2, 1, static=["lat", "lon"]).channels
         {'input': ['RR'], 'target': ['RR'], 'static': ['lat', 'lon']}
         """
-        return {name: recipe.channels for name, recipe in self._design.recipes.items()}
-
-    def _plan(self, index: int, epoch: int) -> Plan[Sample]:
-        design, functions = self._design, self._functions
-        anchor, cells, members = design.draw(self._indices[index], epoch)
-        shares = {
-            name: Frames(recipe, anchor, cells[name], members.get(name))
-            for name, recipe in design.recipes.items()
-        }
-        first, recipe = next(iter(design.recipes.items()))
-        starts = [cells[first][dim][0] % size for dim, size in recipe.selection.sizes.items()]
-
-        def assemble(space: Workspace) -> Sample:
-            space = space.detached() if functions else space
-            item: Sample = {"corner": np.array(starts, np.int64)}
-            targets, finishers = [], []
-            for name, frames in shares.items():
-                item[name], fills, finishes = frames.start(space, name)
-                targets += fills
-                finishers += finishes
-                if design.recipes[name].has_steps:
-                    item[f"{name}_times"] = frames.times.copy()
-            space.fill(targets)
-            for finish in finishers:
-                finish()
-            for function in functions:
-                item = function(item)
-            return item
-
-        return Plan([read for frames in shares.values() for read in frames.reads], assemble)
-
-    def _footprints(self) -> Sequence[Footprint]:
-        return self._design.footprints(abs(self._indices.step))
-
-    def _identity(self) -> object:
-        return self._design.identity(), self._chosen
-
-    def _basis(self) -> Design:
-        """A slice goes on with the anchors that it has."""
-        return self._design if self._chosen is None else self._design.among(self._anchors())
+        return {name: list(s.channels) for name, s in joins_of(self._set)[0].streams.items()}
 
     def map(self, function: Callable[[Any], Any]) -> "Samples":
         """Serve each sample through a function, still shuffled, split, batched and resumed.
@@ -245,7 +205,7 @@ class Samples(Items[Sample]):
         """
         if not callable(function):
             raise UsageError(f"map takes a function of a sample, not {function!r}.")
-        return Samples(self._design, [*self._functions, function], self._chosen)
+        return Samples(self._set, [*self._mapped, function])
 
     def replace(self, **options: Any) -> "Samples":
         """The same streams, period and functions, with other options.
@@ -267,28 +227,7 @@ class Samples(Items[Sample]):
         >>> validation.replace(weight_by=None, crop=None)[0]["input"].shape
         (2, 1, 220, 180)
         """
-        return Samples(self._basis().replace(options).require_samples(), self._functions)
-
-    def split(self, *boundaries: dates.Instant) -> list["Samples"]:
-        """Periods that share no frame. Each has those samples that lie wholly within it.
-
-        Parameters
-        ----------
-        *boundaries
-            Rising times, such as the starts of validation and of test.
-
-        Returns
-        -------
-        list of Samples
-            One more than there are boundaries.
-
-        Examples
-        --------
-        >>> samples = vstore.Reader("radklim.icechunk").samples(2, 1, stride="6h", step="6h")
-        >>> [len(part) for part in samples.split("2010-01-07", "2010-01-09")]
-        [22, 6, 6]
-        """
-        return [Samples(part, self._functions) for part in self._basis().split(boundaries)]
+        return self._with(self._set.replace(options).require_samples())
 
     def denormalize(self, name: str, values: Any) -> Any:
         """Undo a stream's `normalize` and `transform`, channel by channel.
@@ -314,22 +253,12 @@ class Samples(Items[Sample]):
         >>> np.allclose(physical, reader.windows(1)[0]["RR"], atol=1e-5, equal_nan=True)
         True
         """
-        if name not in self._design.recipes:
-            raise UsageError(unknown_name("stream", name, self._design.recipes))
+        streams = joins_of(self._set)[0].streams
+        if name not in streams:
+            raise UsageError(unknown_name("stream", name, streams))
         with naming(repr(name)):
-            return self._design.recipes[name].denormalized(values)
+            return streams[name].denormalize(values)
 
     def __repr__(self) -> str:
-        design, anchors = self._design, self._design.complete
-        covered = ""
-        if len(self):
-            ends = design.anchors_of(np.array([self._indices[0], self._indices[-1]]))
-            covered = ", {} to {}".format(*map(design.axis.in_microseconds.format, ends))
-        candidates = counted(anchors.candidate_count, "candidate")
-        lines = [f"<vstore Samples: {len(self):,}{covered}; {candidates}>"]
-        for name, recipe in design.recipes.items():
-            text = describe(recipe, design.placement.sizes(name))
-            lines.append(f"  {name}: {text}; ruled out {anchors.ruled_out[name]:,}")
-        if dropped := len(anchors.times) - len(design.served):
-            lines.append(f"  min_valid and weight_by: ruled out {dropped:,}")
-        return printable(*lines)
+        head, *lines = self._set.describe()
+        return printable(f"<vstore Samples: {head}>", *(f"  {line}" for line in lines))

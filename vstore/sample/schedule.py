@@ -1,8 +1,6 @@
 """Which sliding windows a time axis has: arithmetic on its stamps, with no reading."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import pairwise
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -48,31 +46,14 @@ class Extent:
         return dates.format_duration(self.amount * axis.tick_ns)
 
 
-def cut_points(
-    axis: TimeAxis, boundaries: Sequence[dates.Instant], start: int, end: int
-) -> list[tuple[int, int]]:
-    """The periods, in ticks, into which boundaries split [start, end)."""
-    edges = [start, *map(axis.tick_of, boundaries), end]
-    if not boundaries or any(a >= b for a, b in pairwise(edges)):
-        low, high = max(start, axis.span[0]), min(end, axis.span[1])
-        raise UsageError(
-            f"Give rising boundaries between {axis.format(low)} and {axis.format(high)}, "
-            f"not {list(boundaries)}."
-        )
-    return list(pairwise(edges))
-
-
 @dataclass(frozen=True)
 class Schedule:
-    """Which windows there are. `start`, `end` and `earliest` are ticks."""
+    """Which windows there are, before any is left out for a gap. `start` and `end` are ticks."""
 
     length: Extent
     step: Extent
     start: int
     end: int
-    gaps: Gaps
-    earliest: int | None = None
-    """Windows before it are left out, while `start` still sets the phase."""
 
     def _slack(self, axis: TimeAxis) -> int:
         """Where stamps wobble, one that is a little early for a duration still counts as due."""
@@ -80,35 +61,35 @@ class Schedule:
 
     def _candidates(self, axis: TimeAxis) -> range:
         first, step = max(self.start, axis.span[0] + self._slack(axis)), self.step.amount
-        low = first if self.earliest is None else max(first, self.earliest)
         end = min(self.end, axis.span[1])
         if not self.step.in_steps:
-            return range(low + (self.start - low) % step, end, step)
-        first, low, end = axis.positions_before(np.array([first, low, end])).tolist()
-        return range(low + (first - low) % step, end, step)
+            return range(first + (self.start - first) % step, end, step)
+        first, end = axis.positions_before(np.array([first, end])).tolist()
+        return range(first, end, step)
 
     def begins(self, axis: TimeAxis) -> Array:
         """Where each complete window begins: a position if `step` counts steps, else a tick."""
-        candidates, end = self._candidates(axis), min(self.end, axis.span[1])
+        candidates = self._candidates(axis)
         if candidates[MOST_ITEMS:]:
             count = (candidates[-1] - candidates[0]) // candidates.step + 1
             raise UsageError(f"That would be {count:,} windows. Choose a longer step or less time.")
-        low = axis.span[0] if self.earliest is None else self.earliest
-        first_allowed, stop_allowed = axis.positions_before(np.array([low, end])).tolist()
         kept = [np.zeros(0, np.int64)]
         for at in range(0, len(candidates), BLOCK):
             block = candidates[at : at + BLOCK]
             begins = block.start + np.arange(len(block)) * (block.step if len(block) > 1 else 0)
-            if not self.length.in_steps:
-                latest = end - self.length.amount + axis.wobble
-                begins = begins[self._start_ticks(axis, begins) <= latest]
-            first, stop = self.positions(axis, begins)
-            wanted = (first >= first_allowed) & (stop <= stop_allowed)
-            if self.gaps == "skip":
-                stored = axis.stamps_before(stop) - axis.stamps_before(first)
-                wanted &= (stored == stop - first) & (stored > 0)
-            kept.append(begins[wanted])
+            kept.append(begins[self.lie_within(axis, begins, axis.span[0], self.end)])
         return np.concatenate(kept)
+
+    def lie_within(self, axis: TimeAxis, begins: Array, start: int, end: int) -> Array:
+        """Which windows lie wholly between two ticks."""
+        end = min(end, axis.span[1])
+        first_allowed, stop_allowed = axis.positions_before(np.array([start, end])).tolist()
+        within = begins >= (first_allowed if self.step.in_steps else start)
+        if not self.length.in_steps:
+            within &= self._start_ticks(axis, begins) <= end - self.length.amount + axis.wobble
+        first, stop = self.positions(axis, begins[within])
+        within[within] = (first >= first_allowed) & (stop <= stop_allowed)
+        return within
 
     def _start_ticks(self, axis: TimeAxis, begins: Array) -> Array:
         return axis.ticks_at(begins) if self.step.in_steps else begins
@@ -134,9 +115,3 @@ class Schedule:
             return np.array([start, start + self.length.amount])
         end = axis.ticks_at(stop)[0] if stop[0] < axis.position_count else axis.span[1]
         return np.array([start, end])
-
-    def split(self, axis: TimeAxis, boundaries: Sequence[dates.Instant]) -> list["Schedule"]:
-        low = self.start if self.earliest is None else self.earliest
-        first, *others = cut_points(axis, boundaries, low, self.end)
-        later = (replace(self, earliest=start, end=end) for start, end in others)
-        return [replace(self, end=first[1]), *later]

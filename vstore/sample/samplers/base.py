@@ -40,6 +40,21 @@ class Anchors:
     def __getitem__(self, rows: Rows) -> "Anchors":
         return Anchors(self.times[rows], {name: own[rows] for name, own in self.members.items()})
 
+    def find(self, others: "Anchors") -> Array:
+        """The row of each of the others, or -1. These must be in order, as a sampler's are."""
+        if not len(self):
+            return np.full(len(others), -1)
+        rows = np.searchsorted(self.times, others.times)
+        is_there = self.times.take(rows, mode="clip") == others.times
+        if self.members:
+            own = np.searchsorted(self.times, self.times)
+            for name, members in self.members.items():
+                count = max(members.max(), others.members[name].max(initial=0)) + 1
+                own, rows = own * count + members, rows * count + others.members[name]
+            wanted, rows = rows, np.searchsorted(own, rows)
+            is_there &= own.take(rows, mode="clip") == wanted
+        return np.where(is_there, rows, -1)
+
 
 class Keys(NamedTuple):
     """All that a sampler decides about some items."""

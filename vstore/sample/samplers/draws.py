@@ -1,5 +1,7 @@
 """Random numbers for a batch, which depend on nothing but the seed, the epoch and each item."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from vstore.schema.values import Array
@@ -43,3 +45,11 @@ class Draws:
     def integers(self, counts: int | Array, rows: Rows = slice(None)) -> Array:
         """One integer in [0, count) for each item."""
         return np.asarray(self.random(rows) * counts).astype(np.int64)
+
+    def ordered(self, names: Iterable[str]) -> list[str]:
+        """The order in which to draw for some names. YAML writers reorder a config's mappings."""
+        return sorted(names)
+
+    def vary(self, repeats: Array) -> None:
+        """Give other numbers to the items that have come before in their epoch, so many times."""
+        self._states ^= _mixed(repeats.astype("u8"))

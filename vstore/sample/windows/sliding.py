@@ -2,39 +2,49 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, overload
+from typing import Any
 
 import numpy as np
 
 from vstore.errors import UsageError, printable, unknown_name
-from vstore.sample.epochs import Footprint, Items, Plan
+from vstore.read.archive import Archive
+from vstore.sample.items import BatchPlan, Columns
+from vstore.sample.locality import Footprint, Locality
 from vstore.sample.regions import unwrapped
+from vstore.sample.samplers.base import Indices, as_array
 from vstore.sample.schedule import BLOCK, Extent, Gaps, Schedule
+from vstore.sample.selection import (
+    Filter,
+    Period,
+    Selectable,
+    Step,
+    closed,
+    narrowed,
+    within_splits,
+)
 from vstore.sample.stamps import Stamps, stamps_at, stamps_of_all, stamps_of_any
 from vstore.sample.windows.window import Contents, Window
 from vstore.schema import dates
 from vstore.schema.coverage import held_steps, whole_steps
 from vstore.schema.values import Array
 
+_MOST_LACKS = 4
+
 
 def _stamps_of(contents: Contents, gaps: Gaps) -> Stamps:
     """Those of any variable. To skip gaps at several cadences, those that all variables share."""
-    group, count = contents.group, len(contents.group.axis)
-    names = [name for name in contents.names if group.variables[name].origins] or contents.names
-    anywhere = stamps_of_any(group, names)
+    archive, count = contents.archive, len(contents.archive.axis)
+    names = [name for name in contents.names if archive.variables[name].origins] or contents.names
+    anywhere = stamps_of_any(archive, names)
     if gaps != "skip":
         return anywhere
-    stamps_of_all(group, [(name, contents.spans) for name in names])  # Refuses if there is none.
-    held = [held_steps(group.variables[name], count) for name in names]
-    axes = [stamps_at(group, steps).axis for steps in held]
+    stamps_of_all(archive, [(name, contents.spans) for name in names])  # Refuses if there is none.
+    held = [held_steps(archive.variables[name], count) for name in names]
+    axes = [stamps_at(archive, steps).axis for steps in held]
     cadences = {axis.describe_cadence() for axis in axes if axis.is_regular}
     if cadences <= {anywhere.axis.describe_cadence()} and anywhere.axis.is_regular:
         return anywhere
-    return stamps_at(group, np.all(held, axis=0))
-
-
-def _indices(chosen: range) -> Array:
-    return np.arange(chosen.start, chosen.stop, chosen.step, dtype=np.int64)
+    return stamps_at(archive, np.all(held, axis=0))
 
 
 def make_windows(
@@ -46,21 +56,21 @@ def make_windows(
 ) -> "Windows":
     if gaps not in ("skip", "fill", "keep"):
         raise UsageError(unknown_name("choice for gaps", gaps, ["skip", "fill", "keep"]))
-    axis, (start, end) = _stamps_of(contents, gaps).axis, contents.group.period(*period)
+    axis, (start, end) = _stamps_of(contents, gaps).axis, contents.archive.period(*period)
     schedule = Schedule(
         Extent.parse(length, "length", axis),
         Extent.parse(step, "step", axis),
         int(axis.ticks[0]) if period[0] is None else start,
         axis.span[1] if period[1] is None else end,
-        gaps,
     )
-    return Windows(contents, schedule)
+    return Windows(contents, schedule, gaps)
 
 
-class Windows(Items[Window]):
+class Windows(Selectable[Window]):
     """The windows of a `Reader`: a map-style dataset that pickles to a few kB.
 
-    An index gives a `Window`, and a slice gives `Windows`. `Reader.windows` makes them.
+    An index gives a `Window`, and a slice, a list of indices or a mask gives `Windows`.
+    `Reader.windows` makes them.
 
     Examples
     --------
@@ -69,55 +79,82 @@ class Windows(Items[Window]):
     (229, 23, (12, 220, 180))
     """
 
-    def __init__(self, contents: Contents, schedule: Schedule, chosen: range | None = None) -> None:
-        # A slice is kept as the range of the schedule's windows that it takes, which pickles small.
-        self._contents, self._schedule, self._chosen = contents, schedule, chosen
+    def __init__(
+        self, contents: Contents, schedule: Schedule, gaps: Gaps, selection: tuple[Step, ...] = ()
+    ) -> None:
+        self._contents, self._schedule, self._gaps = contents, schedule, gaps
+        self._selection = selection
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Windows, (self._contents, self._schedule, self._chosen)
+        return Windows, (self._contents, self._schedule, self._gaps, self._selection)
 
     @cached_property
     def _stamps(self) -> Stamps:
-        return _stamps_of(self._contents, self._schedule.gaps)
+        return _stamps_of(self._contents, self._gaps)
+
+    @cached_property
+    def _whole(self) -> tuple[Array, dict[str, int]]:
+        """Where the windows begin, and how many were left out for each thing that they lack."""
+        archive, stamps, axis = self._contents.archive, self._stamps, self._stamps.axis
+        begins = self._schedule.begins(axis)
+        if self._gaps != "skip":
+            return begins, {}
+        positions = self._schedule.positions(axis, begins)
+        first, stop = map(axis.stamps_before, positions)
+        is_kept = (stop - first == positions[1] - positions[0]) & (stop > first)
+        left_out = {"a step": len(begins) - np.count_nonzero(is_kept)}
+        for name in self._contents.names:
+            variable, count = archive.variables[name], len(archive.axis)
+            for lack, is_held in (
+                (f"a step of {name}", held_steps(variable, count)),
+                (
+                    f"a lead, member or level of {name}",
+                    whole_steps(variable, count, self._contents.spans),
+                ),
+            ):
+                lacks = ~(is_held if stamps.steps is None else is_held[stamps.steps])
+                if lacks.any():
+                    lacking_before = np.concatenate([[0], np.cumsum(lacks)])
+                    is_whole = lacking_before[first] == lacking_before[stop]
+                    left_out[lack] = np.count_nonzero(is_kept & ~is_whole)
+                    is_kept &= is_whole
+        return begins[is_kept], {lack: int(count) for lack, count in left_out.items() if count}
+
+    @cached_property
+    def _indices(self) -> Indices:
+        indices: Indices = range(len(self._whole[0]))
+        for step in self._selection:
+            indices = narrowed(indices, step, self._accepts)
+        return indices
 
     @cached_property
     def _begins(self) -> Array:
-        begins, chosen = self._scheduled(self._schedule), self._chosen
-        return begins if chosen is None else begins[_indices(chosen)]
+        begins = self._whole[0]
+        return np.asarray(begins[as_array(self._indices)]) if self._selection else begins
 
-    def _scheduled(self, schedule: Schedule) -> Array:
-        """Where its windows begin, but for those that are skipped for a lacking field."""
-        group, stamps = self._contents.group, self._stamps
-        begins = schedule.begins(stamps.axis)
-        if schedule.gaps != "skip":
-            return begins
-        is_whole = np.ones(len(group.axis), bool)
-        for name in self._contents.names:
-            is_whole &= whole_steps(group.variables[name], len(is_whole), self._contents.spans)
-        lacks = ~(is_whole if stamps.steps is None else is_whole[stamps.steps])
-        if not lacks.any():
-            return begins
-        lacking_before = np.concatenate([[0], np.cumsum(lacks)])
-        first, stop = map(stamps.axis.stamps_before, schedule.positions(stamps.axis, begins))
-        whole: Array = begins[lacking_before[first] == lacking_before[stop]]
-        return whole
+    def _accepts(self, step: Filter, indices: Array) -> Array:
+        assert isinstance(step, Period)
+        axis = self._stamps.axis
+        start, end = (time * 1000 // axis.tick_ns for time in closed((step.start, step.end)))
+        ends = max(start, axis.span[0]), min(end, axis.span[1])
+        return self._schedule.lie_within(axis, self._whole[0][indices], *ends)
+
+    def _selected(self, step: Step) -> "Windows":
+        part = Windows(self._contents, self._schedule, self._gaps, (*self._selection, step))
+        indices = narrowed(self._indices, step, self._accepts)
+        vars(part).update(_stamps=self._stamps, _whole=self._whole, _indices=indices)
+        return part
+
+    def _extent(self) -> tuple[int, int, str]:
+        axis, schedule = self._stamps.axis, self._schedule
+        ticks = max(schedule.start, axis.span[0]), min(schedule.end, axis.span[1])
+        start, end = (tick * axis.tick_ns // 1000 for tick in ticks)
+        return *within_splits((start, end), self._selection), axis.calendar
 
     def __len__(self) -> int:
-        return len(self._begins)
+        return len(self._indices)
 
-    @overload
-    def __getitem__(self, index: int) -> Window: ...
-
-    @overload
-    def __getitem__(self, index: slice) -> "Windows": ...
-
-    def __getitem__(self, index: int | slice) -> "Window | Windows":
-        if isinstance(index, slice):
-            chosen = range(len(self)) if self._chosen is None else self._chosen
-            return Windows(self._contents, self._schedule, chosen[index])
-        return self.get(index)
-
-    def _positions(self, which: slice | list[int]) -> tuple[Array, Array]:
+    def _positions(self, which: slice | list[int] | Array) -> tuple[Array, Array]:
         return self._schedule.positions(self._stamps.axis, self._begins[which])
 
     def _bounds(self, index: int) -> Array:
@@ -142,7 +179,7 @@ class Windows(Items[Window]):
         >>> str(start)[:16], str(end)[:16]
         ('2010-01-01T03:00', '2010-01-01T15:00')
         """
-        start, end = self._contents.group.axis.to_dates(self._bounds(index))
+        start, end = self._contents.archive.axis.to_dates(self._bounds(index))
         return start, end
 
     @property
@@ -174,18 +211,27 @@ class Windows(Items[Window]):
         True
         """
         first, stop = self._positions(slice(None))
-        if self._schedule.gaps == "keep":
+        if self._gaps == "keep":
             first, stop = map(self._stamps.axis.stamps_before, (first, stop))
         return int((stop - first).sum()) * self._contents.step_bytes
 
-    def _steps(self, index: int) -> tuple[Array, Array]:
-        """A window's steps in the store, with -1 for a filled one, and their ticks."""
-        axis, ends = self._stamps.axis, np.concatenate(self._positions([index]))
-        if self._schedule.gaps == "fill":
-            positions = np.arange(*ends)
-            return self._stamps.store_steps(axis.steps_at(positions)), axis.ticks_at(positions)
-        steps = np.arange(*axis.stamps_before(ends))
-        return self._stamps.store_steps(steps), axis.ticks[steps]
+    def _steps(self, indices: Array) -> list[tuple[Array, Array]]:
+        """The steps in the store, with -1 for a filled one, and their ticks, as (window, step).
+
+        One pair serves all windows if they are equally long; otherwise each has its own.
+        """
+        axis, (first, stop) = self._stamps.axis, self._positions(indices)
+        if self._gaps != "fill":
+            first, stop = axis.stamps_before(first), axis.stamps_before(stop)
+        lengths = stop - first
+        if (lengths != lengths[0]).any():
+            return [pair for index in indices for pair in self._steps(index[None])]
+        self._contents.require_room(int(lengths[0]))
+        places = np.add.outer(first, np.arange(lengths[0]))
+        if self._gaps != "fill":
+            return [(self._stamps.store_steps(places), axis.ticks[places])]
+        ticks = axis.ticks_at(places.ravel()).reshape(places.shape)
+        return [(self._stamps.store_steps(axis.steps_at(places)), ticks)]
 
     def microseconds(self, index: int) -> Array:
         """A window's times as numbers, without reading it.
@@ -205,59 +251,56 @@ class Windows(Items[Window]):
         >>> vstore.Reader("radklim.icechunk").windows(2).microseconds(0).tolist()
         [1262304000000000, 1262307600000000]
         """
-        return self._stamps.axis.microseconds(self._steps(index)[1])
+        ((_, ticks),) = self._steps(np.array([index]))
+        return self._stamps.axis.microseconds(ticks[0])
 
-    def _plan(self, index: int, epoch: int) -> Plan[Window]:
-        return self._contents.plan(*self._steps(index))
+    def _plan(self, indices: Array, epoch: int) -> BatchPlan:
+        return self._contents.plan([steps for steps, _ in self._steps(indices)])
 
-    def _footprints(self) -> Sequence[Footprint]:
-        contents, (first, stop) = self._contents, self._positions(slice(BLOCK))
-        advance = abs(float(np.median(np.diff(first)))) if len(first) > 1 else 1
-        length = float(np.median(stop - first))
-        stamps, spans = self._stamps, unwrapped(contents.group, contents.names, contents.spans)
+    def _item(self, index: int, row: dict[str, Any]) -> Window:
+        ((steps, ticks),) = self._steps(np.array([index]))
+        return Window(self._contents.archive.axis.to_dates(ticks[0]), row, self._contents, steps[0])
+
+    def _labels(self, indices: Array) -> Columns:
+        times = [self._stamps.axis.microseconds(ticks) for _, ticks in self._steps(indices)]
+        return {"times": times[0] if len(times) == 1 else [t[0] for t in times], "index": indices}
+
+    def _archives(self) -> Sequence[Archive]:
+        return [self._contents.archive]
+
+    def _item_bytes(self) -> int:
+        first, stop = self._positions(slice(BLOCK))
+        return int(np.median(stop - first)) * self._contents.step_bytes if len(self) else 0
+
+    def _locality(self) -> Locality:
+        contents, stamps, windows = self._contents, self._stamps, None
+        begins = self._begins
+        if (np.diff(begins) <= 0).any():
+            begins, windows = np.unique(begins, return_inverse=True)
+        first, stop = self._schedule.positions(stamps.axis, begins[:BLOCK])
+        advance = float(np.median(np.diff(first))) if len(first) > 1 else 1
         apart = 1.0
         if stamps.steps is not None and len(stamps.steps) > 1:
             apart = float(np.median(np.diff(stamps.steps[:BLOCK])))
-        length = (length - 1) * apart + 1
-        return [Footprint(contents.group, contents.names, spans, advance * apart, length)]
+        length = (float(np.median(stop - first)) - 1) * apart + 1
+        spans = unwrapped(contents.archive, contents.names, contents.spans)
+        footprint = Footprint(contents.archive, contents.names, spans, advance * apart, length)
+        return Locality([footprint], windows)
 
     def _identity(self) -> object:
-        contents, group = self._contents, self._contents.group
-        store = group.snapshot.address.snapshot_id, group.group
-        spans = sorted(contents.spans.items())
-        return store, tuple(contents.names), spans, self._schedule, self._chosen
+        contents, archive = self._contents, self._contents.archive
+        store = archive.snapshot.address.snapshot_id, archive.group
+        values = [(name, str(contents.dtype(name))) for name in contents.names]
+        statistics = [(s.mean.tolist(), s.std.tolist()) for s in contents.statistics.values()]
+        times = self._schedule, self._gaps, self._selection
+        return store, values, statistics, sorted(contents.spans.items()), times
 
-    def split(self, *boundaries: dates.Instant) -> list["Windows"]:
-        """Periods that share no step. Each has those of these windows that lie wholly within it.
-
-        Parameters
-        ----------
-        *boundaries
-            Rising times, such as the starts of validation and of test.
-
-        Returns
-        -------
-        list of Windows
-            One more than there are boundaries.
-
-        Examples
-        --------
-        >>> windows = vstore.Reader("radklim.icechunk").windows("12h", "6h")
-        >>> [len(part) for part in windows.split("2010-01-07", "2010-01-09")]
-        [23, 7, 7]
-        """
-        schedules = self._schedule.split(self._stamps.axis, boundaries)
-        return [Windows(self._contents, part, self._chosen_within(part)) for part in schedules]
-
-    def _chosen_within(self, part: Schedule) -> range | None:
-        if self._chosen is None:
-            return None
-        begins = self._scheduled(part)
-        shared = self._begins[np.isin(self._begins, begins)]
-        if not len(shared):
-            return range(0)
-        first, step = int(np.searchsorted(begins, shared[0])), self._chosen.step
-        return range(first, first + len(shared) * step, step)
+    def _describe_left_out(self) -> str:
+        lacks = [f"{count:,} for lack of {lack}" for lack, count in self._whole[1].items()]
+        if len(lacks) > _MOST_LACKS:
+            others = sum([*self._whole[1].values()][_MOST_LACKS:])
+            lacks[_MOST_LACKS:] = [f"{others:,} for other variables"]
+        return f"; left out {', '.join(lacks)}" if lacks else ""
 
     def __repr__(self) -> str:
         axis, schedule = self._stamps.axis, self._schedule
@@ -269,6 +312,6 @@ class Windows(Items[Window]):
                 covered += f" to {axis.format(self._bounds(last)[1])}"
         return printable(
             f"<vstore Windows: {len(self):,} of {schedule.length.describe(axis)} every "
-            f"{schedule.step.describe(axis)}{covered}, gaps={schedule.gaps}; "
-            f"{', '.join(self._contents.names)}>"
+            f"{schedule.step.describe(axis)}{covered}, gaps={self._gaps}; "
+            f"{', '.join(self._contents.names)}{self._describe_left_out()}>"
         )

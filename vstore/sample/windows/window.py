@@ -4,18 +4,19 @@ from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from vstore.errors import UsageError, counted, printable, unknown_name
 from vstore.read.archive import Archive, require_memory
-from vstore.sample.epochs import Plan, Workspace
-from vstore.sample.regions import RegionRead, Spans, fill_scaled
+from vstore.sample.items import BatchPlan, Columns, Workspace
+from vstore.sample.regions import Spans, working_dtype
+from vstore.sample.sources.pointwise import normalize
 from vstore.sample.windows import labelled
 from vstore.schema.layout import nullable
 from vstore.schema.values import Array
-from vstore.stats.scaling import Scaling
+from vstore.stats.stored import training_stats
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -25,26 +26,45 @@ class UnknownVariableError(UsageError, KeyError):
     __str__ = UsageError.__str__
 
 
+class LevelStatistics(NamedTuple):
+    """What normalises a variable. Both have its dimensions, of length 1 except for the levels."""
+
+    mean: Array
+    std: Array
+
+    @classmethod
+    def of(cls, archive: Archive, name: str, period: Any, spans: Spans) -> "LevelStatistics":
+        """A constant level is not divided by zero, and one without values is left as it is."""
+        stats, levels = training_stats(archive, name, period), archive.dimensions(name).levels
+        stats, variable = stats.levels or stats, archive.variables[name]
+        shape = [
+            n if d in levels else 1 for d, n in zip(variable.dims, variable.shape, strict=True)
+        ]
+        cut = (*(slice(*spans[d]) if d in levels else slice(None) for d in variable.dims), ...)
+        both = np.nan_to_num(stats.mean), np.where(stats.std > 0, stats.std, 1.0)
+        return cls(*(np.reshape(numbers, shape)[cut] for numbers in both))
+
+
 @dataclass(frozen=True, eq=False)
 class Contents:
-    """What windows hold, whatever their steps."""
+    """The variables and the region that each step of a window holds, and how to read them."""
 
-    group: Archive
+    archive: Archive
     names: Sequence[str]
     spans: Spans
-    scalings: Mapping[str, Scaling]
+    statistics: Mapping[str, LevelStatistics]
     fills_gaps: bool = False
 
     def _number_dtype(self, name: str) -> np.dtype[Any]:
-        dtype = self.group.served_dtype(name)
-        return nullable(dtype) if self.fills_gaps or name in self.scalings else dtype
+        dtype = self.archive.served_dtype(name)
+        return nullable(dtype) if self.fills_gaps or name in self.statistics else dtype
 
     @cached_property
     def _decoded(self) -> dict[str, np.dtype[Any]]:
         """The variables that xarray decodes. Booleans are numbers where floats are called for."""
         found = {}
         for name in self.names:
-            dtype = None if name in self.scalings else labelled.decoded_dtype(self.group, name)
+            dtype = None if name in self.statistics else labelled.decoded_dtype(self.archive, name)
             if dtype is not None and (dtype.kind != "b" or self._number_dtype(name).kind != "f"):
                 found[name] = dtype
         return found
@@ -54,9 +74,9 @@ class Contents:
 
     def sizes(self, name: str) -> dict[str, int]:
         """Of one step. Text has lost the dimension of its characters."""
-        dims = self.group.variables[name].dims
+        dims = self.archive.variables[name].dims
         if name in self._decoded:
-            kept = labelled.dataset_of(self.group, name).variables[name].dims
+            kept = labelled.dataset_of(self.archive, name).variables[name].dims
             dims = tuple(dim for dim in dims if dim in kept)
         return {dim: self.spans[dim][1] - self.spans[dim][0] for dim in dims}
 
@@ -64,32 +84,54 @@ class Contents:
     def step_bytes(self) -> int:
         return sum(prod(self.sizes(n).values()) * self.dtype(n).itemsize for n in self.names)
 
-    def plan(self, steps: Array, ticks: Array | None) -> "Plan[Window]":
-        """For steps of the store, with -1 for one that is lacking."""
-        require_memory(len(steps) * self.step_bytes, f"A window of {counted(len(steps), 'step')}")
-        numbers = [name for name in self.names if name not in self._decoded]
-        regions = {name: RegionRead(self.group, name, steps, self.spans) for name in numbers}
+    def require_room(self, steps: int) -> None:
+        require_memory(steps * self.step_bytes, f"A window of {counted(steps, 'step')}")
 
-        def assemble(space: Workspace) -> Window:
-            arrays, outs = dict.fromkeys(self.names), []
-            for name, region in regions.items():
-                out = arrays[name] = space.output(name, region.shape, self._number_dtype(name))
-                scaling = self.scalings[name].within(self.spans) if name in self.scalings else None
-                outs.append((region, out, scaling))
-            fill_scaled(space, outs, self.group)
+    def plan(self, groups: Sequence[Array]) -> BatchPlan:
+        """Each group has steps of the store as (window, step), with -1 for one that is lacking."""
+        archive, numbers = self.archive, [name for name in self.names if name not in self._decoded]
+        requests = [archive.request(n, steps, self.spans) for steps in groups for n in numbers]
+        chunks = {archive: archive.plan(requests)} if requests else {}
+
+        def assemble(space: Workspace) -> Columns:
+            found: dict[str, list[Array]] = {name: [] for name in self.names}
+            reads, normalized = [], []
+            for request in requests:
+                name, shape, dtype = request.name, request.out_shape, self.dtype(request.name)
+                out = (
+                    space.scratch(shape, dtype) if groups[1:] else space.output(name, shape, dtype)
+                )
+                found[name].append(values := out)
+                if name in self.statistics:
+                    # Narrowing must wait until the mean is taken off.
+                    if (wide := working_dtype(archive, name, dtype)) != dtype:
+                        values = space.scratch(shape, wide)
+                    normalized.append((values, self.statistics[name], out))
+                reads.append(values)
+            if chunks:
+                space.read(archive, chunks[archive], reads)
+            for values, (mean, std), out in normalized:
+                normalize(values, mean, std, out)
             for name in self._decoded:
-                arrays[name] = labelled.read_decoded(self.group, name, steps, self.spans)
-            times = None if ticks is None else self.group.axis.to_dates(ticks)
-            return Window(times, arrays, (self, steps))
+                found[name] = [labelled.read_decoded(archive, name, s, self.spans) for s in groups]
+            if len(groups) == 1:
+                return {name: arrays[0] for name, arrays in found.items()}
+            return {name: [row for own in arrays for row in own] for name, arrays in found.items()}
 
-        return Plan([read for region in regions.values() for read in region.reads], assemble)
+        return BatchPlan(chunks, assemble)
+
+    def read(self, steps: Array) -> dict[str, Array]:
+        """The arrays of one window. A static variable has the one step 0."""
+        self.require_room(len(steps))
+        columns = self.plan([steps[None]]).assemble(Workspace())
+        return {name: column[0] for name, column in columns.items()}
 
 
-class Window(MutableMapping[str, Any]):
+class Window(Mapping[str, Any]):
     """Arrays by variable name: time first, physical values, NaN where missing. They are yours.
 
-    `Reader.read` and `Reader.windows` give windows. They are mutable mappings because PyTorch then
-    converts and batches them as they are.
+    `Reader.read` and `Reader.windows` give windows. You can set and delete arrays. PyTorch batches
+    windows into plain dictionaries, without times; the datasets of `vstore.torch` give those too.
 
     Examples
     --------
@@ -102,12 +144,9 @@ class Window(MutableMapping[str, Any]):
     __hash__ = object.__hash__
 
     def __init__(
-        self,
-        times: Array | None,
-        arrays: dict[str, Any],
-        source: tuple[Contents, Array] | None = None,
+        self, times: Array, arrays: dict[str, Any], contents: Contents, steps: Array
     ) -> None:
-        self._times, self._arrays, self._source = times, arrays, source
+        self._times, self._arrays, self._contents, self._steps = times, arrays, contents, steps
 
     @property
     def times(self) -> Array:
@@ -124,10 +163,6 @@ class Window(MutableMapping[str, Any]):
         >>> window.times.astype("M8[h]").astype(str).tolist()
         ['2010-01-01T00', '2010-01-01T01']
         """
-        if self._times is None:
-            raise AttributeError(
-                "A batch of windows has no times; the datasets of vstore.torch give them."
-            )
         return self._times
 
     def to_xarray(self) -> "xr.Dataset":
@@ -148,10 +183,8 @@ class Window(MutableMapping[str, Any]):
         """
         import xarray as xr
 
-        if self._times is None or self._source is None:
-            raise UsageError("Only a single window, as a Reader gave it, has coordinates.")
-        contents, steps = self._source
-        stored, time = labelled.dataset_of(contents.group), labelled.time_dim(contents.group)
+        contents, steps = self._contents, self._steps
+        stored, time = labelled.dataset_of(contents.archive), labelled.time_dim(contents.archive)
         lengths: dict[Any, int] = {d: stop - start for d, (start, stop) in contents.spans.items()}
         lengths[time] = len(steps)
         dims = {
@@ -166,7 +199,7 @@ class Window(MutableMapping[str, Any]):
                 raise UsageError(
                     f"{name} has the shape {np.shape(values)}, whose dimensions are not known."
                 )
-            is_as_stored = name in dims and name not in contents.scalings
+            is_as_stored = name in dims and name not in contents.statistics
             attrs = dict(stored.variables[name].attrs) if is_as_stored else {}
             variables[name] = xr.Variable(own, np.asarray(values), attrs)
         used = {dim for variable in variables.values() for dim in variable.dims}
@@ -183,13 +216,17 @@ class Window(MutableMapping[str, Any]):
         return self._arrays[name]
 
     def __setitem__(self, name: str, values: Any) -> None:
-        # Batching stacks windows into a copy of the first, whose times would pass for all.
-        if name in self._arrays and np.ndim(values) > np.ndim(self._arrays[name]):
-            self._times = None
         self._arrays[name] = values
 
     def __delitem__(self, name: str) -> None:
         del self._arrays[name]
+
+    # PyTorch would batch a MutableMapping into a copy of the first window, with that one's times.
+    update: Any = MutableMapping.update
+    setdefault: Any = MutableMapping.setdefault
+
+    def pop(self, name: str, *default: Any) -> Any:
+        return self._arrays.pop(name, *default)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._arrays)
@@ -198,11 +235,11 @@ class Window(MutableMapping[str, Any]):
         return len(self._arrays)
 
     def __copy__(self) -> "Window":
-        return Window(self._times, dict(self._arrays), self._source)
+        return Window(self._times, dict(self._arrays), self._contents, self._steps)
 
     def __repr__(self) -> str:
         arrays = ", ".join(f"{n} {a.dtype}{list(a.shape)}" for n, a in self._arrays.items())
-        if self._times is None or not len(self._times):
+        if not len(self._times):
             return printable(f"<vstore Window: {arrays}>")
         first, last = (str(time)[:19] for time in self._times[[0, -1]])
         return printable(f"<vstore Window {first} to {last}: {arrays}>")
@@ -210,9 +247,9 @@ class Window(MutableMapping[str, Any]):
 
 def _coordinates(contents: Contents, steps: Array) -> Iterator[tuple[str, Any]]:
     """Lazy, and inherited ones too. Those along time are left out where a step is lacking."""
-    group, time = contents.group, labelled.time_dim(contents.group)
-    for name, variable in group.variables.items():
-        dataset = labelled.dataset_of(group, name)
+    archive, time = contents.archive, labelled.time_dim(contents.archive)
+    for name, variable in archive.variables.items():
+        dataset = labelled.dataset_of(archive, name)
         is_coordinate = name in dataset.coords or variable.role == "mapping"
         if is_coordinate and (variable.time_axis is None or (steps >= 0).all()):
             coordinate = dataset.variables[name]

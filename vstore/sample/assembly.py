@@ -1,0 +1,126 @@
+"""From chosen anchors, crops and members to the chunks of a batch, and on to its arrays."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from vstore.read.archive import Archive
+from vstore.read.plan import Request
+from vstore.sample.items import BatchPlan, Columns, Workspace
+from vstore.sample.placement import Boxes, Placement
+from vstore.sample.samplers.base import Keys
+from vstore.sample.streams.stream import Stream, StreamPlan
+from vstore.schema.values import Array
+
+type Function = Callable[[Any], Any]
+
+_OWN_FUNCTIONS = "functions of the part"
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """The items of a batch that come from the same streams. Only a concatenation has several."""
+
+    streams: Mapping[str, Stream]
+    placement: Placement
+    keys: Keys
+    members: Mapping[str, Array]
+    """For the streams that have one, its place in `Stream.members`."""
+    rows: Array
+    """Where the items lie in the batch, in rising order."""
+    part: int | None = None
+    functions: tuple[Function, ...] = ()
+    """What `map` gave the part before it was concatenated."""
+
+    @cached_property
+    def boxes(self) -> dict[str, Boxes]:
+        return {name: self.placement.boxes(name, self.keys.corners) for name in self.streams}
+
+    def plan(self, name: str) -> StreamPlan:
+        corners, sizes = self.boxes[name].corners, self.placement.sizes(name)
+        stream = self.streams[name]
+        return stream.plan(self.keys.anchors.times, corners, sizes, self.members.get(name))
+
+    def labels(self, plans: Mapping[str, StreamPlan]) -> dict[str, Array]:
+        """The small columns, which say where and when the values are."""
+        first, grid = self.placement.first, self.placement.first_grid
+        corners = self.placement.boxes(first, self.keys.corners).corners
+        labels = {"corner": corners % np.array([grid.sizes[dim] for dim in grid.dims], np.int64)}
+        for name, stream in self.streams.items():
+            if stream.has_steps:
+                labels[f"{name}_times"] = np.array(plans[name].times)
+            if stream.has_steps and plans[name].leads is not None:
+                labels[f"{name}_leads"] = np.array(plans[name].leads)
+            if name in self.members:
+                labels[f"{name}_member"] = stream.member_numbers[self.members[name]]
+        if self.part is not None:
+            labels["part"] = np.full(len(self.rows), self.part)
+        return labels
+
+
+def apply_part_functions(item: dict[str, Any]) -> Any:
+    """The first function of a concatenation whose parts have functions of their own."""
+    for function in item.pop(_OWN_FUNCTIONS, ()):
+        item = function(item)
+    return item
+
+
+def _reverse(values: Array, is_reversed: Array) -> None:
+    """In place, for values that end in the dimensions of (item, dimension)."""
+    for axis, rows in enumerate(is_reversed.T, -is_reversed.shape[1]):
+        if rows.any():
+            values[rows] = np.flip(values[rows], axis)
+
+
+def plan_batch(pieces: Sequence[Piece], *, with_functions: bool = False) -> BatchPlan:
+    """The chunks of all streams of one archive are planned together, so each is decoded once."""
+    plans = [{name: piece.plan(name) for name in piece.streams} for piece in pieces]
+    requests: dict[Archive, list[Request]] = defaultdict(list)
+    for piece, own in zip(pieces, plans, strict=True):
+        for name, plan in own.items():
+            requests[piece.streams[name].archive] += plan.requests
+    chunks = {archive: archive.plan(own) for archive, own in requests.items() if own}
+    count = sum(len(piece.rows) for piece in pieces)
+
+    def assemble(space: Workspace) -> Columns:
+        columns: dict[str, Array] = {}
+        for name, stream in pieces[0].streams.items():
+            shape = stream.shape(pieces[0].placement.sizes(name))
+            columns[name] = space.output(name, (count, *shape), "f4")
+        outs: dict[Archive, list[Array]] = defaultdict(list)
+        started = []
+        for piece, own in zip(pieces, plans, strict=True):
+            first, last = piece.rows[[0, -1]].tolist()
+            is_run = last - first + 1 == len(piece.rows)
+            for name, plan in own.items():
+                out = columns[name][first : last + 1]
+                if not is_run:
+                    out = space.scratch((len(piece.rows), *out.shape[1:]), "f4")
+                targets, finish = plan.start(out, space.scratch)
+                outs[piece.streams[name].archive] += targets
+                started.append((piece, name, out, finish, is_run))
+        for archive, chunk_plan in chunks.items():
+            space.read(archive, chunk_plan, outs[archive])
+        for piece, name, out, finish, is_run in started:
+            finish()
+            if (is_reversed := piece.boxes[name].is_reversed) is not None:
+                _reverse(out, is_reversed)
+            if not is_run:
+                columns[name][piece.rows] = out
+        for piece, own in zip(pieces, plans, strict=True):
+            for key, values in piece.labels(own).items():
+                if key not in columns:
+                    columns[key] = np.empty((count, *values.shape[1:]), values.dtype)
+                columns[key][piece.rows] = values
+        if with_functions:
+            functions = columns[_OWN_FUNCTIONS] = np.empty(count, object)
+            for piece in pieces:
+                for row in piece.rows.tolist():
+                    functions[row] = piece.functions
+        return dict(columns)
+
+    return BatchPlan(chunks, assemble)

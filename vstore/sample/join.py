@@ -1,0 +1,384 @@
+"""`Join`: streams that meet at common anchors, and the sampler that chooses among those."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import takewhile
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from vstore.errors import UsageError, counted, unknown_name
+from vstore.read.archive import Archive, require_memory
+from vstore.sample.anchors import Complete, accepted, draw_members
+from vstore.sample.assembly import Piece
+from vstore.sample.choices import distinct
+from vstore.sample.locality import Footprint, Locality
+from vstore.sample.placement import Placement
+from vstore.sample.samplers.base import Anchors, Indices, Sampler, as_array, pick
+from vstore.sample.samplers.crops import RandomCrops, Tiles
+from vstore.sample.samplers.draws import Draws
+from vstore.sample.samplers.unversioned import UnversionedDraws
+from vstore.sample.samplers.weighted import CropWeights, Weighted
+from vstore.sample.schedule import MOST_ITEMS
+from vstore.sample.selection import (
+    Choice,
+    Filter,
+    Period,
+    Slice,
+    Step,
+    Take,
+    closed,
+    narrowed,
+    within_splits,
+)
+from vstore.sample.spec import Spec
+from vstore.sample.streams.stream import Stream
+from vstore.schema import dates
+from vstore.schema.timeaxis import TimeAxis
+from vstore.schema.values import Array, Floats, Ints
+
+_RESERVED = "corner", "index"
+
+
+def _is_filter(step: Step) -> bool:
+    return isinstance(step, Period | Choice)
+
+
+def require_joinable(streams: Any) -> None:
+    """The first stream gives the anchors, so its calendar counts even if it has no time."""
+    is_named = isinstance(streams, Mapping) and all(isinstance(name, str) for name in streams)
+    if not is_named or not streams:
+        raise UsageError("Give the streams by name, as in {'past': reader.stream('RR')}.")
+    for name, stream in streams.items():
+        if not isinstance(stream, Stream):
+            raise UsageError(
+                f"The stream {name!r} must be a reader.stream(...), not {type(stream).__name__}."
+            )
+    taken = {*_RESERVED, *(f"{name}_times" for name in streams)}
+    taken |= {f"{name}_member" for name, stream in streams.items() if stream.member_labels}
+    taken |= {f"{name}_leads" for name, s in streams.items() if s.timing.leads is not None}
+    first = next(iter(streams))
+    calendar = streams[first].archive.axis.calendar
+    for name, stream in streams.items():
+        if name in taken:
+            raise UsageError(f"The stream {name!r} has a key that samples use. Rename it.")
+        try:
+            stream.require_statistics()
+        except UsageError as error:
+            raise UsageError(f"In the stream {name!r}: {error}") from None
+        other = stream.archive.axis.calendar
+        if stream.has_steps and not dates_agree(other, calendar):
+            raise UsageError(
+                f"The stream {name!r} has the {other} calendar, and {first!r} has the {calendar} "
+                "calendar, so their dates do not mean the same instants. Use stores of one "
+                "calendar; only static fields (at=None) may come from another."
+            )
+
+
+def dates_agree(calendar: str, other: str) -> bool:
+    return calendar == other or {calendar, other} <= set(dates.GREGORIAN)
+
+
+@dataclass(frozen=True, eq=False)
+class Join:
+    """Everything is worked out from the streams and the spec when it is first needed.
+
+    A pickle also holds the weights, which took a pass over the summaries. The filters with which
+    a selection begins narrow the anchors, and its other steps map the sampler's indices.
+    """
+
+    streams: Mapping[str, Stream]
+    spec: Spec
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if k in ("streams", "spec", "_weights")}
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    @property
+    def axis(self) -> TimeAxis:
+        """That of the first stream's store."""
+        return next(iter(self.streams.values())).archive.axis
+
+    @cached_property
+    def read(self) -> dict[str, Stream]:
+        return {name: s for name, s in self.streams.items() if name not in self.spec.without}
+
+    @cached_property
+    def placement(self) -> Placement:
+        placement = Placement(self.streams, self.spec.crop or {})
+        placement.require_overlap()
+        for name, stream in self.read.items():
+            sizes = placement.sizes(name)
+            what = f"One sample of the stream {name!r}, of the shape {stream.shape(sizes)},"
+            require_memory(stream.nbytes(sizes), what)
+        return placement
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self.streams[name].shape(self.placement.sizes(name))
+
+    @cached_property
+    def _complete(self) -> Complete:
+        complete = Complete.find(self.streams, self.spec)
+        if not len(complete.anchors):
+            raise complete.nothing_left(self.streams)
+        return complete
+
+    @property
+    def _leading_filters(self) -> tuple[Any, ...]:
+        return tuple(takewhile(_is_filter, self.spec.selection))
+
+    @cached_property
+    def _anchors(self) -> Anchors:
+        anchors = self._complete.anchors
+        for step in self._leading_filters:
+            anchors = anchors[accepted(self.read, anchors, step, self.axis.calendar)]
+        return anchors
+
+    @cached_property
+    def _crop_weights(self) -> CropWeights | None:
+        if not self.spec.min_valid and self.spec.weight_by is None:
+            return None
+        return CropWeights(self.read, self.placement, self.spec.min_valid, self.spec.weight_by)
+
+    @cached_property
+    def _weights(self) -> Floats | None:
+        """One for each of `_anchors`."""
+        return self._crop_weights and Floats.pack(self._crop_weights.of_anchors(self._anchors))
+
+    @cached_property
+    def _whole(self) -> Sampler:
+        """The sampler before any index is mapped."""
+        spec, placement = self.spec, self.placement
+        if spec.tile_overlap is not None:
+            sampler = Tiles(self._anchors, placement.tiles(spec.tile_overlap))
+            if len(sampler) > MOST_ITEMS:
+                raise UsageError(
+                    f"{counted(sampler.per_anchor, 'tile')} an anchor make over {MOST_ITEMS:,} "
+                    "samples. Select fewer anchors first, or choose a larger crop."
+                )
+            return sampler
+        if len(self._anchors) * spec.crops_per_window > MOST_ITEMS:
+            raise UsageError(
+                f"crops_per_window={spec.crops_per_window:,} makes over {MOST_ITEMS:,} samples. "
+                "Choose fewer: each epoch draws other crops."
+            )
+        if self._crop_weights is None or self._weights is None:
+            return RandomCrops(self._anchors, spec.crops_per_window, placement)
+        weights = self._weights.unpack()
+        served = self._anchors[weights > 0]
+        return Weighted(served, spec.crops_per_window, self._crop_weights, weights[weights > 0])
+
+    @cached_property
+    def _indices(self) -> Indices:
+        indices: Indices = range(len(self._whole))
+        for step in self.spec.selection[len(self._leading_filters) :]:
+            indices = narrowed(indices, step, self._accepts)
+        return indices
+
+    @cached_property
+    def _sampler(self) -> Sampler:
+        is_whole = isinstance(self._indices, range) and self._indices == range(len(self._whole))
+        return self._whole if is_whole else self._whole.take(self._indices)
+
+    def _accepts(self, step: Filter, indices: Array) -> Array:
+        rows, inverse = np.unique(indices // self._whole.per_anchor, return_inverse=True)
+        anchors = self._whole.anchors[rows]
+        return np.asarray(accepted(self.read, anchors, step, self.axis.calendar)[inverse])
+
+    def accepts(self, step: Filter) -> Array:
+        """Which items `selected` keeps."""
+        return self._accepts(step, as_array(self._indices))
+
+    def require_samples(self) -> "Join":
+        self.placement  # noqa: B018 (It refuses crops that cannot be, before the search.)
+        if len(self):
+            return self
+        if self._crop_weights is not None and len(self._anchors) and not len(self._whole):
+            raise self._crop_weights.nothing_left()
+        raise UsageError(
+            f"No sample is left: the store has {len(self._complete.anchors):,} from "
+            f"{self._range(self._complete.anchors.times)}, but a split, a slice or a selection "
+            "keeps none. Begin with the samples from before that, or drop `select` from the config."
+        )
+
+    def selected(self, step: Step) -> "Join":
+        """It takes over what this one has worked out."""
+        part = Join(self.streams, self.spec.changed(selection=(*self.spec.selection, step)))
+        known = {name: getattr(self, name) for name in ("placement", "_complete", "_crop_weights")}
+        if isinstance(step, Period | Choice) and self._leading_filters == self.spec.selection:
+            chosen = accepted(self.read, self._anchors, step, self.axis.calendar)
+            known["_anchors"] = self._anchors[chosen]
+            if weights := vars(self).get("_weights"):
+                known["_weights"] = Floats.pack(weights.unpack()[chosen])
+        else:
+            known |= {name: getattr(self, name) for name in ("_anchors", "_weights", "_whole")}
+            known["_indices"] = narrowed(self._indices, step, self._accepts)
+        vars(part).update(known)
+        return part
+
+    def _respecified(self, spec: Spec, *, keeps_crops: bool = False) -> "Join":
+        """With another spec, indices mean other items. So a slice is kept as its anchors."""
+        if self._leading_filters == self.spec.selection:
+            return Join(self.streams, spec)
+        indices = as_array(self._indices)
+        rows = indices // self._whole.per_anchor
+        if not keeps_crops:
+            rows = rows[np.sort(np.unique(rows, return_index=True)[1])]
+        anchors = self._whole.anchors[rows]
+        among = Choice(times=Ints.pack(distinct(anchors.times)))
+        filters = (step for step in spec.selection if isinstance(step, Period))
+        join = Join(self.streams, spec.changed(selection=(among, *filters)))
+        found, per_anchor = join._whole.anchors.find(anchors), join._whole.per_anchor
+        if keeps_crops:
+            indices = (found * per_anchor + indices % per_anchor)[found >= 0]
+        else:
+            indices = np.add.outer(found[found >= 0] * per_anchor, np.arange(per_anchor)).ravel()
+        is_whole = np.array_equal(indices, np.arange(len(join)))
+        return join if is_whole else join.selected(Take(Ints.pack(indices)))
+
+    def replace(self, keywords: Mapping[str, Any]) -> "Join":
+        spec = self.spec.with_keywords(self.streams, keywords)
+        start, end = spec.frames_within
+        within = None if "start" in keywords else start, None if "end" in keywords else end
+        spec = spec.changed(frames_within=within)
+        if spec.lead_in is not None and keywords.keys() & {"every", "start"}:
+            first = next(iter(self.streams.values()))
+            if first.timing.leads is None:
+                spec = spec.changed(lead_in=None)
+            elif "start" in keywords and spec.start is not None:
+                # The inputs of a forecast stay the first leads of a run.
+                spec = spec.changed(start=spec.start - first.spec.delay)
+        if spec.crop != self.spec.crop:
+            Join(self.streams, spec).placement.require_cover(self.placement)
+        return self._respecified(spec)
+
+    def tiles(self, overlap: int) -> "Join":
+        undrawn = {"weight_by": None, "min_valid": 0.0, "crops_per_window": 1}
+        return self._respecified(self.spec.changed(tile_overlap=overlap, **undrawn))
+
+    def without(self, names: Sequence[str]) -> "Join":
+        for name in names:
+            if not isinstance(name, str) or name not in self.streams:
+                raise UsageError(unknown_name("stream", name, self.streams))
+        left_out = tuple(sorted({*names, *self.spec.without}))
+        if len(left_out) == len(self.streams):
+            raise UsageError("That leaves out every stream. Keep at least one.")
+        return self._respecified(self.spec.changed(without=left_out), keeps_crops=True)
+
+    def anchors(self) -> Array:
+        """The anchor that each index stands for."""
+        return self._whole.anchors_of(as_array(self._indices)).times
+
+    def times(self) -> Array:
+        """The anchors as dates. One that is a stamp gets the stamp's nanoseconds back."""
+        axis, anchors = self.axis, self.anchors()
+        steps = np.minimum(axis.in_microseconds.steps_before(anchors), len(axis) - 1)
+        is_stamp = axis.in_microseconds.ticks[steps] == anchors
+        ticks = np.where(is_stamp, axis.ticks[steps], anchors * (1000 // axis.tick_ns))
+        return axis.to_dates(ticks)
+
+    def extent(self) -> tuple[int, int]:
+        axis, times = self.axis.in_microseconds, self._complete.anchors.times
+        low, high = closed((self.spec.start, self.spec.end))
+        first, end = min(int(times[0]), int(axis.ticks[0])), max(int(times[-1]) + 1, axis.span[1])
+        return within_splits((max(low, first), min(high, end)), self.spec.selection)
+
+    @cached_property
+    def _indices_before_slices(self) -> Indices:
+        slices = list(takewhile(lambda step: isinstance(step, Slice), self.spec.selection[::-1]))
+        before = self.spec.selection[: len(self.spec.selection) - len(slices)]
+        is_plain = before == self._leading_filters
+        count = len(
+            self._whole if is_plain else Join(self.streams, self.spec.changed(selection=before))
+        )
+        indices: Indices = range(count)
+        for step in reversed(slices):
+            indices = narrowed(indices, step, self._accepts)
+        return indices
+
+    def pieces(
+        self, indices: Array, epoch: int, repeats: Array | None = None, *, unversioned: bool = False
+    ) -> list[Piece]:
+        """Choose the anchors, crops and members of some items."""
+        draws = Draws(self.spec.seed, epoch, len(indices))
+        if unversioned:
+            draws = UnversionedDraws(
+                self.spec.seed, epoch, pick(self._indices_before_slices, indices)
+            )
+        if repeats is not None and self.spec.tile_overlap is None:
+            draws.vary(repeats)
+        keys = self._sampler.keys(indices, draws)
+        members = draw_members(self.read, keys.anchors, draws)
+        return [Piece(self.read, self.placement, keys, members, np.arange(len(indices)))]
+
+    def archives(self) -> list[Archive]:
+        return list(dict.fromkeys(stream.archive for stream in self.read.values()))
+
+    def locality(self) -> Locality:
+        whole, indices = self._whole, self._indices
+        is_plain = whole.per_anchor == 1 and not whole.anchors.members
+        is_plain = is_plain and isinstance(indices, range) and indices.step > 0
+        anchors = self.anchors()
+        times = anchors if is_plain else distinct(anchors)
+        windows = None if is_plain else np.searchsorted(times, anchors)
+        return Locality(self._footprints(times), windows, self.spec.tile_overlap is not None)
+
+    def _footprints(self, times: Array) -> list[Footprint]:
+        """One for each box of a variable, however many streams read it."""
+        reaches: dict[Any, list[int]] = {}
+        for name, stream in self.read.items():
+            middle, cells = int(times[len(times) // 2]), self.placement.reach(name)
+            for variable, spans, first, last in stream.footprints(middle, cells):
+                key = stream.archive, variable, tuple(spans.items())
+                reaches.setdefault(key, []).extend([first, last])
+        # The long way from one summer to the next says nothing about neighbours.
+        distances, share = np.diff(times), 1.0
+        if len(distances):
+            share = np.minimum(distances, 8 * np.median(distances)).mean() / distances.sum()
+        footprints = []
+        for (archive, variable, box), reach in reaches.items():
+            first, last = archive.axis.in_microseconds.steps_before(times[[0, -1]]).tolist()
+            advance, length = float((last - first) * share), max(reach) - min(reach) + 1
+            footprints.append(Footprint(archive, [variable], dict(box), advance, length))
+        return footprints
+
+    def identity(self) -> object:
+        """The order of streams after the first, and of a crop's dimensions, changes nothing."""
+        streams = {
+            name: (s.archive.snapshot.address.snapshot_id, s.archive.group, s.spec.to_config())
+            for name, s in self.streams.items()
+        }
+        plain = next(iter(streams)), streams, self.spec
+        return msgspec.json.encode(plain, order="sorted")
+
+    def _range(self, times: Array) -> str:
+        return "{} to {}".format(*map(self.axis.in_microseconds.format, (times.min(), times.max())))
+
+    def describe(self) -> list[str]:
+        """A line for the whole, one for each stream, and some for what else was ruled out."""
+        complete, indices, covered = self._complete, self._indices, ""
+        if len(self):
+            ends = (
+                pick(indices, np.array([0, len(self) - 1]))
+                if isinstance(indices, range)
+                else indices
+            )
+            covered = f", {self._range(self._whole.anchors_of(ends).times)}"
+        lines = [f"{len(self):,}{covered}; {counted(complete.candidate_count, 'candidate')}"]
+        for name, stream in self.streams.items():
+            count = complete.ruled_out.get(name)
+            text = "not read" if count is None else f"ruled out {count:,}"
+            if count and (why := stream.why_lacking()):
+                text += f". {why}"
+            lines.append(f"{name}: {stream.describe(self.placement.sizes(name))}; {text}")
+        if dropped := len(complete.anchors) - len(self._anchors):
+            lines.append(f"split and select: left out {dropped:,}")
+        if dropped := len(self._anchors) - len(self._whole.anchors):
+            lines.append(f"min_valid and weight_by: ruled out {dropped:,}")
+        if self.spec.tile_overlap is not None:
+            lines.append(f"tiles: {self._whole.per_anchor:,} an anchor")
+        return lines

@@ -1,0 +1,159 @@
+"""Slicing, splitting and selecting: each is a step that maps indices. Times are microseconds."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any, Self, overload
+
+import numpy as np
+from msgspec import Struct
+
+from vstore.errors import UsageError
+from vstore.sample.items import Items
+from vstore.sample.samplers.base import Indices, as_array, pick
+from vstore.schema import dates
+from vstore.schema.values import Array, Ints
+
+type Interval = tuple[int | None, int | None]
+"""[start, end), where None is no limit."""
+
+FOREVER = 2**62
+
+
+class Slice(Struct, frozen=True, tag=True):
+    start: int | None
+    stop: int | None
+    step: int | None
+
+
+class Take(Struct, frozen=True, tag=True):
+    """Items by their positions, in any order and with repeats."""
+
+    positions: Ints
+
+
+class Period(Struct, frozen=True, tag=True):
+    """A part of a split: the items whose anchor and frames all lie in [start, end)."""
+
+    start: int | None
+    end: int | None
+
+
+class Choice(Struct, frozen=True, tag=True, kw_only=True):
+    """The keywords of `Samples.select`. An item must meet all that are given."""
+
+    years: tuple[int, ...] | None = None
+    months: tuple[int, ...] | None = None
+    periods: tuple[Interval, ...] | None = None
+    hours: tuple[int, ...] | None = None
+    times: Ints | None = None
+
+
+type Filter = Period | Choice
+type Step = Slice | Take | Filter
+
+
+def closed(interval: Interval) -> tuple[int, int]:
+    start, end = interval
+    return -FOREVER if start is None else start, FOREVER if end is None else end
+
+
+def microseconds_of(when: dates.Instant, calendar: str) -> int:
+    """The first microsecond at or after a user's time."""
+    return max(-FOREVER, min(FOREVER, -(-dates.parse_instant(when, calendar) // 1000)))
+
+
+def narrowed(indices: Indices, step: Step, accepts: Callable[[Filter, Array], Array]) -> Indices:
+    """The indices that a step leaves. `accepts` says which of some indices pass a filter."""
+    if isinstance(step, Slice):
+        return indices[step.start : step.stop : step.step]
+    if isinstance(step, Take):
+        return pick(indices, _in_range(step.positions.unpack(), len(indices)))
+    indices = as_array(indices)
+    return np.asarray(indices[accepts(step, indices)])
+
+
+def _in_range(positions: Array, count: int) -> Array:
+    if (is_outside := (positions < -count) | (positions >= count)).any():
+        raise IndexError(f"Index {positions[is_outside][0]} is outside the {count} items.")
+    return np.where(positions < 0, positions + count, positions).astype(np.int64)
+
+
+def step_of(index: Any, count: int) -> Slice | Take:
+    """For a slice, a sequence of indices or a mask, with NumPy's rules."""
+    if isinstance(index, slice):
+        index.indices(count)  # This refuses what is no slice of integers.
+        ends = index.start, index.stop, index.step
+        return Slice(
+            *(None if end is None else max(-FOREVER, min(FOREVER, int(end))) for end in ends)
+        )
+    given = np.asarray(index)
+    if given.ndim != 1 or (given.dtype.kind not in "iub" and len(given)):
+        raise IndexError(
+            "An index is an integer, a slice, a sequence of integers or a mask, not "
+            f"{given.dtype} of the shape {given.shape}. To choose samples by time, use select."
+        )
+    if given.dtype != bool:
+        return Take(Ints.pack(_in_range(given, count)))
+    if len(given) != count:
+        raise IndexError(f"The mask has {len(given)} values, but there are {count} items.")
+    return Take(Ints.pack(np.flatnonzero(given)))
+
+
+def within_splits(extent: tuple[int, int], steps: Sequence[Step]) -> tuple[int, int]:
+    """The part of a time span that earlier splits have left."""
+    periods = (closed((step.start, step.end)) for step in steps if isinstance(step, Period))
+    starts, ends = zip(extent, *periods, strict=True)
+    return max(starts), min(ends)
+
+
+class Selectable[T](Items[T]):
+    """Items of which a slice, a list of indices, a mask or a period is such items again."""
+
+    @abstractmethod
+    def _selected(self, step: Step) -> Self: ...
+
+    @abstractmethod
+    def _extent(self) -> tuple[int, int, str]:
+        """The start and the end within which a boundary splits anything, and their calendar."""
+
+    @overload  # type: ignore[override]
+    def __getitem__(self, index: int | np.integer[Any]) -> T: ...
+
+    @overload
+    def __getitem__(self, index: slice | Sequence[int] | Array) -> Self: ...
+
+    def __getitem__(self, index: Any) -> T | Self:
+        if hasattr(index, "__index__") and not np.ndim(index):
+            return self.get(int(index))
+        return self._selected(step_of(index, len(self)))
+
+    def split(self, *boundaries: dates.Instant) -> list[Self]:
+        """Periods that share no frame. Each has those of these items that lie wholly within it.
+
+        Parameters
+        ----------
+        *boundaries
+            Rising times, such as the starts of validation and of test.
+
+        Returns
+        -------
+        list of Samples or Windows
+            One more than there are boundaries.
+
+        Examples
+        --------
+        >>> reader = vstore.Reader("radklim.icechunk")
+        >>> [len(part) for part in reader.windows("12h", "6h").split("2010-01-07", "2010-01-09")]
+        [23, 7, 7]
+        >>> [len(part) for part in reader.samples(2, 1, stride="6h", step="6h").split("2010-01-09")]
+        [30, 6]
+        """
+        start, end, calendar = self._extent()
+        cuts = [microseconds_of(boundary, calendar) for boundary in boundaries]
+        if not cuts or any(a >= b for a, b in pairwise([start, *cuts, end])):
+            low, high = (dates.format_instant(time * 1000, calendar) for time in (start, end))
+            raise UsageError(
+                f"Give rising boundaries between {low} and {high}, not {list(boundaries)}."
+            )
+        return [self._selected(Period(*ends)) for ends in pairwise([None, *cuts, None])]

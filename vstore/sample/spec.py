@@ -1,0 +1,82 @@
+"""`Spec`: the plain description of which samples some streams make. Times are microseconds."""
+
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any, Self
+
+from msgspec import Struct, structs
+
+from vstore.errors import UsageError, unknown_name
+from vstore.read.archive import whole_number
+from vstore.sample.choices import parse_interval
+from vstore.sample.schedule import Extent
+from vstore.sample.selection import Interval, Step
+from vstore.sample.streams import offsets
+from vstore.sample.streams.errors import naming
+from vstore.sample.streams.stream import Stream
+from vstore.schema import dates
+
+KEYWORDS = (
+    *("every", "start", "end", "crop"),
+    *("crops_per_window", "min_valid", "weight_by", "seed"),
+)
+"""Those of `vstore.samples`."""
+
+
+class Spec(Struct, frozen=True, kw_only=True):
+    """With the streams' own specs, it is the config, and its hash identifies a resume."""
+
+    every: Extent | None = None
+    start: int | None = None
+    end: int | None = None
+    crop: dict[str, int] | None = None
+    crops_per_window: int = 1
+    min_valid: float = 0.0
+    weight_by: str | None = None
+    seed: int = 0
+    lead_in: Extent | None = None
+    """If set, `start` and `every` count stamps that lie this long before the anchors."""
+    frames_within: Interval = (None, None)
+    without: tuple[str, ...] = ()
+    tile_overlap: int | None = None
+    """If set, tiles take the place of random crops."""
+    selection: tuple[Step, ...] = ()
+
+    def changed(self, **fields: Any) -> Self:
+        return structs.replace(self, **fields)
+
+    def with_keywords(self, streams: Mapping[str, Stream], keywords: Mapping[str, Any]) -> Self:
+        """Check keywords of `vstore.samples` as users give them."""
+        if unknown := keywords.keys() - KEYWORDS:
+            raise UsageError(unknown_name("option", min(unknown, key=str), KEYWORDS))
+        (name, first), given = next(iter(streams.items())), dict(keywords)
+        calendar = first.archive.axis.calendar
+        if given.get("every") is not None:
+            given["every"] = offsets.extent(given["every"], "every")
+        if given.keys() & {"start", "end"}:
+            kept = (None if t is None else format_time(t, calendar) for t in (self.start, self.end))
+            period = [given.get(key, own) for key, own in zip(("start", "end"), kept, strict=True)]
+            given["start"], given["end"] = parse_interval(period, calendar)
+        if "crop" in given:
+            with naming(repr(name)):
+                given["crop"] = first.grid.checked_crop(given["crop"]) or None
+        for key, least in (("crops_per_window", 1), ("seed", 0)):
+            if key in given:
+                given[key] = whole_number(given[key], key, least)
+        if "min_valid" in given:
+            if not isinstance(share := given["min_valid"], Real) or not 0 <= float(share) <= 1:
+                raise UsageError(f"min_valid is a share from 0 to 1, not {share!r}.")
+            given["min_valid"] = float(share)
+        if not isinstance(given.get("weight_by"), str | None):
+            raise UsageError(f"weight_by is the name of a variable, not {given['weight_by']!r}.")
+        spec = self.changed(**given)
+        is_drawn = spec.weight_by or spec.min_valid or spec.crops_per_window > 1
+        if spec.tile_overlap is not None and is_drawn:
+            raise UsageError(
+                "Tiles are not drawn, so they take no weight_by, min_valid or crops_per_window."
+            )
+        return spec
+
+
+def format_time(microseconds: int, calendar: str) -> str:
+    return dates.format_instant(microseconds * 1000, calendar)
