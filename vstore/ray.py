@@ -1,6 +1,6 @@
 """Windows and samples as a Ray Data source."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import batched, pairwise
 from typing import TYPE_CHECKING, Any
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from vstore.errors import UsageError, require_extra
+from vstore.sample.loading.batches import without_mask
 from vstore.sample.loading.progress import checked_items
 from vstore.sample.samples import Samples
 from vstore.sample.windows.sliding import Windows
@@ -20,21 +21,28 @@ else:
 __all__ = ["read_windows"]
 
 _BLOCK_BYTES = 1 << 25
+_MOST_ROWS = 4096
 
 
-def _column(values: list[Any]) -> Any:
+def _column(name: str, values: list[Any]) -> Any:
     """Arrays may differ in length, as windows do."""
     from ray.data.extensions import ArrowTensorArray
 
-    arrays = [np.asarray(value) for value in values]
+    arrays = [without_mask(name, np.asanyarray(value)) for value in values]
     alike = len({array.shape for array in arrays}) == 1
     if alike and not arrays[0].ndim:
         return np.stack(arrays)
     return ArrowTensorArray.from_numpy(np.stack(arrays) if alike else arrays)
 
 
-def _row(items: Windows | Samples, index: int) -> dict[str, Any]:
-    item: Any = items[index]
+def _rows(items: Windows | Samples, indices: Sequence[int]) -> list[dict[str, Any]]:
+    """Read some items at once."""
+    chosen = items._checked(indices)
+    read: Iterator[Any] = items._rows(chosen, items._read(chosen, 0))
+    return [_row(items, index, item) for index, item in zip(indices, read, strict=True)]
+
+
+def _row(items: Windows | Samples, index: int, item: Any) -> dict[str, Any]:
     if isinstance(items, Windows):
         # Arrow has no dates in other calendars.
         start, end = (
@@ -52,8 +60,8 @@ def _blocks(items: Windows | Samples, indices: range, rows_at_once: int) -> Iter
     import pyarrow
 
     for some in batched(indices, rows_at_once):
-        rows = [_row(items, index) for index in some]
-        yield pyarrow.table({name: _column([row[name] for row in rows]) for name in rows[0]})
+        rows = _rows(items, some)
+        yield pyarrow.table({name: _column(name, [row[name] for row in rows]) for name in rows[0]})
 
 
 class _Source(ray_data.Datasource):
@@ -67,7 +75,7 @@ class _Source(ray_data.Datasource):
         items = self._items
         if isinstance(items, Windows):
             return items.nbytes
-        first = _row(items, 0) if len(items) else {}
+        first = _rows(items, [0])[0] if len(items) else {}
         return len(items) * sum(np.asarray(value).nbytes for value in first.values())
 
     def get_name(self) -> str:
@@ -83,7 +91,9 @@ class _Source(ray_data.Datasource):
         from ray.data.block import BlockMetadata
 
         count, tasks = len(self._items), []
-        rows_at_once = max(1, _BLOCK_BYTES * count // max(1, self._nbytes))
+        # A mapped function may make little of a large item.
+        row_bytes = max(1, self._nbytes // count, self._items._item_bytes()) if count else 1
+        rows_at_once = max(1, min(_BLOCK_BYTES // row_bytes, _MOST_ROWS))
         for first, stop in pairwise(
             np.unique(np.linspace(0, count, parallelism + 1).round().astype(int))
         ):

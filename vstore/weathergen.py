@@ -12,7 +12,6 @@ import numpy as np
 from vstore.errors import MissingExtraError, UsageError, unknown_name
 from vstore.read.archive import Archive
 from vstore.sample.points import PointCloud
-from vstore.sample.reader import DEFAULT_CACHE_BYTES
 from vstore.sample.regions import spans_of
 from vstore.sample.stamps import Stamps, stamps_of_any
 from vstore.schema import dates
@@ -126,7 +125,7 @@ class DataReaderVstore(DataReaderTimestep):  # type: ignore[misc]
             setting("ref") or "main",
             setting("group"),
             setting("netcdf_base_path"),
-            cache_bytes=DEFAULT_CACHE_BYTES if cache_bytes is None else int(cache_bytes),
+            cache_bytes=None if cache_bytes is None else int(cache_bytes),
         )
         self._require_valid_times()
         names = group.choose(_as_list(setting("variables")) or None)
@@ -144,10 +143,10 @@ class DataReaderVstore(DataReaderTimestep):  # type: ignore[misc]
         self.geoinfo_idx = list(range(len(self.geoinfo_channels)))
         self._cloud = self._point_cloud(names)
         self._drop_missing = setting("drop_missing", "any")
-        if self._drop_missing not in ("any", "all", "none", True, False):
+        if self._drop_missing not in ("any", "all", "none"):
             choices = ["any", "all", "none"]
             raise UsageError(unknown_name("choice for drop_missing", self._drop_missing, choices))
-        group.snapshot.warm(group.variables[name] for name in names)
+        group.warm(names)
         self.source_idx, self.source_channels = self._select("source")
         self.target_idx, self.target_channels = self._select("target")
         self.target_channel_weights = self.parse_target_channel_weights()

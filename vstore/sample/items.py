@@ -1,16 +1,21 @@
 """`Items`: what windows and samples share, and all that a Loader asks of them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, cast
 
+import msgspec
 import numpy as np
+import xxhash
 from numpy.typing import DTypeLike
 
+from vstore.errors import UsageError
 from vstore.read.archive import Archive, whole_number
+from vstore.read.memory import Buffers
 from vstore.read.plan import ChunkPlan
-from vstore.sample.locality import Locality, Mixing
+from vstore.sample.epochs import PassCount, equal_share, shuffled_share
+from vstore.sample.locality import UNIFORM, CacheUse, Locality, Mixing, cache_use, checked_mixing
 from vstore.schema.values import Array
 
 type Columns = dict[str, Array | list[Array]]
@@ -23,17 +28,21 @@ class Workspace:
     The Loader has a subclass, whose outputs are rows of a batch.
     """
 
+    def __init__(self, buffers: Buffers | None = None, uncached: Collection[Archive] = ()) -> None:
+        """The caches of the `uncached` archives are not filled, because they cannot hit."""
+        self._buffers, self._uncached = buffers or Buffers(), uncached
+
     def output(self, key: str, shape: Sequence[int], dtype: DTypeLike) -> Array:
         """The C-contiguous array of the column `key`. `shape` begins with the number of items."""
         return self.scratch(shape, dtype)
 
     def scratch(self, shape: Sequence[int], dtype: DTypeLike) -> Array:
         """An array that is no part of a batch."""
-        return np.empty(shape, dtype)
+        return self._buffers.empty(shape, np.dtype(dtype))
 
     def read(self, archive: Archive, plan: ChunkPlan, outs: Sequence[Array]) -> None:
         """Fill one array for each request of the plan."""
-        archive.executor.run(plan, outs)
+        archive.executor.run(plan, outs, keep=archive not in self._uncached)
 
 
 @dataclass(frozen=True)
@@ -85,6 +94,11 @@ class Items[T](ABC):
         """The same items, with the random draws that a state without a version stands for."""
         return self
 
+    @property
+    def _is_mapped(self) -> bool:
+        """Whether items differ from their rows, so that a batch must be filled item by item."""
+        return bool(self._functions)
+
     def _labels(self, indices: Array) -> Columns:
         """What batches hold besides the items' own keys, which take precedence."""
         return {"index": indices}
@@ -100,6 +114,53 @@ class Items[T](ABC):
             for function in self._functions:
                 item = function(item)
             yield item
+
+    def _labelled_rows(self, indices: Array, columns: Columns) -> Iterator[Any]:
+        """Items as batches hold them: one that is a mapping gains the labels."""
+        labels = {**self._labels(indices), "index": indices.tolist()}
+        for number, item in enumerate(self._rows(indices, columns)):
+            if isinstance(item, Mapping):
+                yield {
+                    **item,
+                    **{key: own[number] for key, own in labels.items() if key not in item},
+                }
+            else:
+                yield item
+
+    def _read(self, indices: Array, epoch: int, uncached: Collection[Archive] = ()) -> Columns:
+        """Plan and assemble some items in the calling thread."""
+        workspace = Workspace(self._archives()[0].executor.buffers, uncached)
+        return self._plan(indices, epoch).assemble(workspace)
+
+    def _checked(self, indices: Sequence[int]) -> Array:
+        """Indices in range, of which negative ones count from the end."""
+        every = range(len(self))
+        for index in indices:
+            if not -len(every) <= index < len(every):
+                raise IndexError(f"Index {index} is outside the {len(every)} items.")
+        return np.array([every[index] for index in indices], np.int64)
+
+    def _signature(self) -> str:
+        identity = len(self), self._identity()
+        encoded = msgspec.msgpack.encode(identity, enc_hook=_plain)
+        return xxhash.xxh3_128_hexdigest(encoded)
+
+    def _cache_use(self, mixing: Mixing | None) -> CacheUse:
+        """It may take some reading, so the first archive keeps the answer."""
+        archives = self._archives()
+        if not len(self):
+            return CacheUse(UNIFORM, (True,) * len(archives))
+        sizes = tuple(archive.cache_bytes for archive in archives)
+        return archives[0].cached(
+            ("cache use", self._signature(), sizes, mixing),
+            lambda: cache_use(
+                len(self),
+                self._locality(),
+                archives,
+                lambda some: self._plan(some, 0).chunks,
+                mixing,
+            ),
+        )
 
     def get(self, index: int, epoch: int = 0) -> T:
         """Read an item as it is in an epoch.
@@ -122,11 +183,8 @@ class Items[T](ABC):
         >>> samples.get(0, epoch=5)["input"].shape
         (3, 1, 32, 32)
         """
-        if not -len(self) <= index < len(self):
-            raise IndexError(f"Index {index} is outside the {len(self)} items.")
-        indices = np.array([range(len(self))[index]], np.int64)
-        plan = self._plan(indices, whole_number(epoch, "epoch", 0))
-        (item,) = self._rows(indices, plan.assemble(Workspace()))
+        indices = self._checked([index])
+        (item,) = self._rows(indices, self._read(indices, whole_number(epoch, "epoch", 0)))
         return item
 
     def __getitem__(self, index: int) -> T:
@@ -157,8 +215,8 @@ class Items[T](ABC):
         position
             Resume after this many items of the share, as `Epoch.position` counts them.
         mixing
-            "cache" keeps overlapping windows close enough to share decoded chunks; "full" is a
-            uniform shuffle.
+            "cache" keeps overlapping windows close enough to share decoded chunks; "full"
+            shuffles the windows uniformly.
 
         Returns
         -------
@@ -174,7 +232,25 @@ class Items[T](ABC):
         >>> len(windows.shuffled(seed=1, position=epoch.position)) == len(windows) - 1
         True
         """
-        raise NotImplementedError
+        seed, count = whole_number(seed, "seed", 0), PassCount.at(epoch)
+        share = equal_share(len(self), rank, world_size)
+        if whole_number(position, "position", 0) > (size := share.stop - share.start):
+            raise UsageError(f"position {position} is past the end of this epoch's {size} items.")
+        grouping = self._cache_use(checked_mixing(mixing)).grouping
+        locality = self._locality() if len(self) else Locality(())
+        indices = shuffled_share(locality, len(self), grouping, seed, count, share)
+        return Epoch(self, indices, epoch, position)
+
+
+def _plain(value: object) -> object:
+    """What msgspec encodes in place of NumPy's values and of ranges."""
+    if isinstance(value, np.ndarray | np.generic):
+        if value.ndim and not value.dtype.hasobject:
+            return value.dtype.str, value.shape, value.tobytes()
+        return value.tolist()
+    if isinstance(value, range):
+        return value.start, value.stop, value.step
+    raise NotImplementedError(type(value))
 
 
 class Epoch[T]:

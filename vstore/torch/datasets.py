@@ -1,30 +1,21 @@
 """Datasets for a DataLoader and its default collate function."""
 
-import warnings
-from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import msgspec
-import numpy as np
 import torch
 
-from vstore.errors import UsageError, counted
+from vstore.errors import UsageError
 from vstore.read.archive import whole_number
-from vstore.sample.epochs import Items, Mixing, Workspace
-from vstore.sample.loading.batches import Path, mapped
+from vstore.sample.epochs import PassCount
+from vstore.sample.items import Items
 from vstore.sample.loading.passes import Passes, Start
-from vstore.sample.loading.progress import Epochs, Place, Progress, checked_items, labelled_plan
-from vstore.schema.values import Array
+from vstore.sample.loading.progress import Epochs, Progress, Rank, checked_items
+from vstore.sample.locality import Mixing
 from vstore.torch.shared import SharedNumbers
-from vstore.torch.tensors import as_tensor
-
-
-def _tensors(items: Items[Any], index: int, epoch: int) -> Any:
-    def convert(path: Path, value: Any) -> Any:
-        is_array = isinstance(value, np.ndarray)
-        return as_tensor(".".join(map(str, path)), value) if is_array else value
-
-    return mapped(convert, labelled_plan(items, index, epoch).assemble(Workspace()))
+from vstore.torch.tensors import read_tensors
+from vstore.torch.workers import WorkerPass, WorkerShare
 
 
 class MapDataset(torch.utils.data.Dataset[dict[str, Any]]):
@@ -72,11 +63,18 @@ class MapDataset(torch.utils.data.Dataset[dict[str, Any]]):
         return len(self._items)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        if not -len(self) <= index < len(self):
-            raise IndexError(f"Index {index} is outside the {len(self)} items.")
+        return self._read([index])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
+        """A DataLoader asks for a whole batch here, which is then planned and read at once."""
+        if type(self).__getitem__ is not MapDataset.__getitem__:
+            # A subclass changes the items, and a DataLoader must not bypass it.
+            return [self[index] for index in indices]
+        return self._read(indices) if len(indices) else []
+
+    def _read(self, indices: Sequence[int]) -> list[dict[str, Any]]:
         epoch = int(self._epoch.values[0])
-        item: dict[str, Any] = _tensors(self._items, range(len(self))[index], epoch)
-        return item
+        return list(read_tensors(self._items, self._items._checked(indices), epoch))
 
 
 class ShuffledDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
@@ -95,6 +93,7 @@ class ShuffledDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
         That of the DataLoader. With it, workers take whole batches in turn: `len(DataLoader)` is
         true, and the batches are the same for any number of workers. Without it, each worker takes
         one part of the epoch, which suits its cache better, and ends with a short batch.
+        `set_epoch(batches_done=)` needs it.
 
     Examples
     --------
@@ -119,15 +118,15 @@ class ShuffledDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
         self._batch_size = 0 if batch_size is None else whole_number(batch_size, "batch_size", 1)
         self._shared = SharedNumbers(Passes.SIZE)
         self._passes_here = 0
-        self._last_here: _Pass | None = None
-        # Measured now, or each worker would do it again.
-        self._epochs.grouping  # noqa: B018
+        self._last_here: WorkerPass | None = None
+        # It is measured now, or each worker would do it again.
+        self._epochs.cache_use  # noqa: B018
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_last_here": None}
 
     def __len__(self) -> int:
-        return self._epochs.size(self._place)
+        return self._epochs.size(self._rank)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         worker = torch.utils.data.get_worker_info()
@@ -135,16 +134,11 @@ class ShuffledDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
         self._passes_here += 1
         # The workers of one pass have seeds that count up from one number.
         token = (worker.seed - worker.id, workers, self._passes_here) if worker else ()
-        count, start = self._passes.begin(number, workers, token)
-        if start.workers != workers:
-            raise UsageError(
-                f"Epoch {start.epoch} was begun with {counted(start.workers, 'worker')} and cannot "
-                f"be resumed with {workers}. Keep their number, or give the dataset its batch_size "
-                "from the next epoch on."
-            )
-        lane = _Lane(number, workers, self._batch_size, start.batches_done, start.batch_size)
-        progress = self._progress(start)
-        self._last_here = _Pass(self._epochs, self._shared, count, progress, lane)
+        begun, start = self._passes.begin(number, workers, token)
+        share = WorkerShare(number, workers, self._batch_size)
+        self._last_here = WorkerPass(
+            self._epochs, self._shared, begun, self._progress(start), share
+        )
         return self._last_here
 
     def set_epoch(
@@ -158,8 +152,8 @@ class ShuffledDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
             Later passes count on from it. If a state of this same epoch has just been loaded, the
             pass is still the rest of it.
         batches_done
-            To resume the epoch: the number of batches that this rank has had of it. Unless the
-            dataset has a `batch_size`, the number of workers must be the same as then.
+            To resume the epoch: the number of batches that this rank has had of it, with any number
+            of workers. The dataset must have been given its `batch_size`, then and now.
         batch_size
             The size of those batches; by default the dataset's.
 
@@ -172,20 +166,19 @@ class ShuffledDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
         >>> sum(1 for item in dataset) == len(windows) - 4
         True
         """
-        passes, epoch = self._passes, whole_number(epoch, "epoch", 0)
+        passes, count = self._passes, PassCount.at(epoch)
         size = self._batch_size if batch_size is None else whole_number(batch_size, "batch_size", 1)
         if not whole_number(batches_done, "batches_done", 0):
-            upcoming = passes.start_after(passes.count)
+            upcoming = passes.start_after(passes.latest)
             is_loaded = upcoming.world_size and upcoming.epoch == epoch
-            passes.choose_next(upcoming if is_loaded else Start(epoch))
-        elif not size:
-            raise UsageError("batches_done needs the batch_size of the DataLoader.")
+            passes.choose_next(upcoming if is_loaded else Start(*count))
         elif self._batch_size:
-            passes.choose_next(Start(epoch, position=batches_done * size))
+            passes.choose_next(Start(*count, position=batches_done * size))
         else:
-            workers = self._workers_that_served(epoch, batches_done * size)
-            passes.choose_next(
-                Start(epoch, batches_done=batches_done, batch_size=size, workers=workers)
+            raise UsageError(
+                "batches_done needs a ShuffledDataset(..., batch_size=): without one, the batches "
+                "depend on the number of workers. An epoch that was begun without it has another "
+                "order, so begin that epoch again, or the next."
             )
 
     def state_dict(self) -> dict[str, Any]:
@@ -213,8 +206,8 @@ class ShuffledDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
         if torch.utils.data.get_worker_info():
             return {}  # A worker's state is that of its iterator.
         passes, last = self._passes, self._last_here
-        is_here = last is not None and last.number == passes.count
-        if passes.count and not passes.is_next_chosen:
+        is_here = last is not None and last.number == passes.latest
+        if passes.latest and not passes.is_next_chosen:
             if last is None or not is_here:
                 raise UsageError(
                     "Workers read ahead, so the dataset cannot know what their DataLoader has "
@@ -223,11 +216,7 @@ class ShuffledDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
                 )
             if not last.has_ended:
                 return last.state_dict()
-        start = passes.start_after(passes.count)
-        if start.batches_done:
-            raise UsageError("A resume by batches_done has a state only if given a batch_size.")
-        state: dict[str, Any] = msgspec.to_builtins(self._progress(start))
-        return state
+        return self._progress(passes.start_after(passes.latest)).as_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass exactly the rest of a saved epoch, with any number of workers.
@@ -249,112 +238,24 @@ class ShuffledDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
         """
         if torch.utils.data.get_worker_info():
             return
-        saved = Progress.parse(state)
-        self._epochs.require_own(saved)
-        start = Start(saved.epoch, saved.position, saved.world_size, *saved.grouping)
-        self._passes.choose_next(start)
+        saved = self._epochs.accepted(state)
+        if not self._epochs.has_own_items(saved):
+            saved = self._epochs.fitted(saved, saved.world_size)
+        self._passes.choose_next(Start(*(int(getattr(saved, name)) for name in Start._fields)))
 
     @property
     def _passes(self) -> Passes:
         return Passes(self._shared.values)
 
     @property
-    def _place(self) -> Place:
-        return self._epochs.place(self._shared.place)
+    def _rank(self) -> Rank:
+        return self._epochs.current_rank(self._shared.rank)
 
     def _progress(self, start: Start) -> Progress:
-        world_size = self._place[1]
-        progress = self._epochs.beginning(start.epoch, start.world_size or world_size)
+        world_size = self._rank.world_size
+        fresh = self._epochs.beginning(start.pass_count, world_size)
         if not start.world_size:
-            progress.position = min(start.position, len(self))
-            return progress
-        progress.position = start.position
-        progress.stretch_length = start.stretch_length
-        progress.stretches_together = start.stretches_together
-        return self._epochs.fitted(progress, world_size)
-
-    def _workers_that_served(self, epoch: int, items: int) -> int:
-        """Zero, and a warning, if this dataset has not seen it."""
-        passes, here = self._passes, self._last_here
-        last = passes.start_of(passes.count)
-        was_a_look = here and here.number == passes.count and here.served < items
-        if passes.count and last.epoch == epoch and not was_a_look:
-            return last.workers
-        warnings.warn(
-            "batches_done resumes rightly only with as many workers as before, which the dataset "
-            "cannot check. With ShuffledDataset(..., batch_size=), any number will do.",
-            stacklevel=3,
-        )
-        return 0
-
-
-class _Lane(msgspec.Struct, frozen=True):
-    """Which of a rank's items one worker serves."""
-
-    worker: int
-    workers: int
-    dealt: int
-    """The size of the batches that workers take in turn; 0 gives each one part."""
-    batches_done: int
-    batch_size: int
-
-    def cut(self, indices: Array) -> Array:
-        if self.dealt:
-            batch = np.arange(len(indices)) // self.dealt
-            return np.extract(batch % self.workers == self.worker, indices)
-        # A DataLoader asks workers in turn from 0, which must so get the part that is next.
-        part = (self.worker + self.batches_done) % self.workers
-        had = len(range(part, self.batches_done, self.workers))
-        return np.array_split(indices, self.workers)[part][had * self.batch_size :]
-
-
-class _Pass:
-    """One worker's items of a pass. `StatefulDataLoader` saves and loads the state of each."""
-
-    def __init__(
-        self, epochs: Epochs, shared: SharedNumbers, number: int, progress: Progress, lane: _Lane
-    ) -> None:
-        self._epochs, self._shared, self.number = epochs, shared, number
-        self.has_ended = False
-        self._go_to(progress, lane, 0)
-
-    def _go_to(self, progress: Progress, lane: _Lane, served: int) -> None:
-        self._progress, self._lane, self.served = progress, lane, served
-        share = self._epochs.indices(progress, self._epochs.place(self._shared.place))
-        self._indices = lane.cut(share[progress.position :])
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> dict[str, Any]:
-        if self.served >= len(self._indices):
-            self.has_ended = True
-            raise StopIteration
-        index = int(self._indices[self.served])
-        item: dict[str, Any] = _tensors(self._epochs.items, index, self._progress.epoch)
-        self.served += 1
-        return item
-
-    def state_dict(self) -> dict[str, Any]:
-        state: dict[str, Any] = msgspec.to_builtins(self._progress)
-        lane = self._lane
-        if lane.workers > 1:
-            return state | {"lane": msgspec.to_builtins(lane), "served": self.served}
-        position = state["position"] + lane.batches_done * lane.batch_size + self.served
-        return state | {"position": min(position, self._epochs.size((0, state["world_size"])))}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        own = dict(state)
-        lane, served = own.pop("lane", None), own.pop("served", 0)
-        lane = msgspec.convert(lane, _Lane) if lane else _Lane(0, 1, 0, 0, 0)
-        progress = Progress.parse(own)
-        self._epochs.require_own(progress)
-        saved = lane.worker, lane.workers, progress.world_size
-        world_size = self._epochs.place(self._shared.place)[1]
-        if saved != (self._lane.worker, self._lane.workers, world_size):
-            raise UsageError(
-                f"The state was saved with {counted(lane.workers, 'worker')} and a world_size of "
-                f"{progress.world_size}. Resume with as many, or begin an epoch with set_epoch."
-            )
-        self._go_to(progress, lane, served)
-        Passes(self._shared.values).correct(self.number, progress.epoch)
+            fresh.position = min(start.position, len(self))
+            return fresh
+        saved = msgspec.convert(fresh.as_dict() | start._asdict(), Progress, strict=False)
+        return self._epochs.fitted(saved, world_size)

@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from vstore.sample.epochs import Items, Mixing
+from vstore.sample.epochs import PassCount
+from vstore.sample.items import Items
 from vstore.sample.loading import loader
-from vstore.sample.loading.batches import Finish, require_one_shape, stacked
+from vstore.sample.loading.batches import Collate, require_one_shape, stacked
+from vstore.sample.locality import Mixing
 from vstore.schema.values import Array
 from vstore.torch.tensors import as_tensor
 
@@ -68,6 +70,8 @@ class Loader(loader.Loader):
             world_size=world_size,
         )
         self._pin_memory = pin_memory
+        self._announced: tuple[int, int] | None = None
+        """The epoch that a trainer last announced, and the deal at that time."""
 
     @property
     def sampler(self) -> _Sampler:
@@ -75,18 +79,23 @@ class Loader(loader.Loader):
         return _Sampler(self._follow_trainer)
 
     def _follow_trainer(self, epoch: int) -> None:
-        """The loader's own count comes first: to a trainer, an epoch cut short is done."""
-        if self._next_epoch is None:
-            # The trainer makes a new loader for each epoch, or its checkpoint has no state of one.
-            self.set_epoch(epoch)
-        elif self._loaded and epoch > self._loaded.epoch:
+        """The loader's own count comes first, since a trainer takes a shortened epoch for done."""
+        if self._loaded:
             # A trainer asks for no batch after the last, so it saves the end of its last epoch.
-            place = self._place()
-            left = self._epochs.size(place) - self._upcoming(place).position
-            if self._batches_in(left) <= 0:
-                self.set_epoch(self._loaded.epoch + 1)
+            rank, saved = self._rank(), self._loaded
+            left = self._epochs.size(rank) - self._upcoming(rank).position
+            if epoch > saved.epoch and self._batches_in(left) <= 0:
+                self._choose(saved.count.begun().dealt_anew())
+        elif self._announced is None:
+            # The trainer makes a new loader for each epoch, or its checkpoint has no state of one.
+            if not self._choices and epoch > self._next.deal:
+                self._choose(PassCount.at(epoch))
+        elif (epoch - 1, self._next.deal) == self._announced and self._next.reshuffles:
+            # All ranks have broken off their last pass, as `limit_train_batches` makes them.
+            self._next = self._next.dealt_anew()
+        self._announced = epoch, self._next.deal
 
-    def _finisher(self) -> Finish:
+    def _collator(self) -> Collate:
         # A new thread would pin through GPU 0, whichever this rank uses.
         pins = self._pin_memory and torch.cuda.is_available()
         return partial(_tensor_of, gpu=torch.cuda.current_device() if pins else None)

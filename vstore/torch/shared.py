@@ -7,7 +7,7 @@ from weakref import WeakSet
 
 import torch
 
-from vstore.sample.loading.progress import Place, place_in_group
+from vstore.sample.loading.progress import Rank, distributed_rank
 from vstore.schema.values import Array
 
 _HEADER = 2
@@ -29,18 +29,18 @@ class SharedNumbers:
         return numbers[_HEADER:]
 
     @property
-    def place(self) -> Place | None:
-        """That of the workers' parent in `torch.distributed`, which a spawned worker lacks."""
+    def rank(self) -> Rank | None:
+        """The rank of the workers' parent in `torch.distributed`, which a spawned worker lacks."""
         self.refresh()
         rank, world_size = self._tensor[:_HEADER].tolist()
-        return (rank, world_size) if world_size else None
+        return Rank(rank, world_size) if world_size else None
 
     def refresh(self) -> None:
-        """Runs before any worker starts."""
+        """Record the rank. This runs before any worker starts."""
         if torch.utils.data.get_worker_info() is None:
             if self._owner != os.getpid():
                 self._own(self._tensor.clone())
-            self._tensor.numpy()[:_HEADER] = place_in_group() or (0, 0)
+            self._tensor.numpy()[:_HEADER] = distributed_rank() or (0, 0)
 
     def _own(self, tensor: torch.Tensor) -> None:
         self._tensor, self._owner = tensor.share_memory_(), os.getpid()  # type: ignore[no-untyped-call]

@@ -1,5 +1,6 @@
-"""A batch, whose items are written into their rows by several threads."""
+"""A batch, whose parts are written into their rows by several threads."""
 
+import math
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -8,24 +9,50 @@ from typing import Any
 import numpy as np
 
 from vstore.errors import UsageError
+from vstore.read.archive import require_memory
 from vstore.read.memory import Buffers
+from vstore.sample.items import Columns
 from vstore.schema.values import Array
 
 type Path = tuple[Hashable, ...]
 """The keys that lead to a value within an item, which `map` may have nested."""
-type Finish = Callable[[str, Array | list[Any]], Any]
-"""From a name and its values, stacked already or one by one, to what the batch holds there."""
+type Collate = Callable[[str, Array | list[Any]], Any]
+"""Makes what a batch holds under a name from its values, which are stacked or listed."""
 
-_WORTH_A_ROW = 1 << 12
+WORTH_A_ROW = 1 << 12
 _NO_LIMIT = 1 << 62
 
 
 def stacked(name: str, values: Array | list[Any]) -> Array:
     if isinstance(values, np.ndarray):
         return values
-    arrays = [np.asarray(value) for value in values]
+    arrays = [value if np.ma.isMaskedArray(value) else np.asarray(value) for value in values]
     require_one_shape(name, [array.shape for array in arrays])
-    return np.stack(arrays)
+    return np.ma.stack(arrays) if any(map(np.ma.isMaskedArray, arrays)) else np.stack(arrays)
+
+
+def without_mask(name: str, values: Array) -> Array:
+    """Put NaN in the masked cells, for libraries that would drop the mask."""
+    if not np.ma.isMaskedArray(values):
+        return values
+    if values.dtype.kind not in "fc":
+        raise UsageError(
+            f"{name} is a masked array of {values.dtype}, and only floats can mark its masked "
+            "cells with NaN. Make it floats, or return its mask as an array of its own."
+        )
+    return np.ma.filled(values, np.nan)
+
+
+def require_room(batch_size: int, item_bytes: int, batches: int = 1) -> None:
+    """Refuse batches for which the system would kill the process once they are half filled."""
+    try:
+        require_memory(batches * batch_size * item_bytes, "")
+    except UsageError:
+        raise UsageError(
+            f"A batch of {batch_size:,} items takes {batch_size * item_bytes / 1e9:,.1f} GB, and "
+            f"this machine has no memory for {batches} of them. Lower batch_size"
+            f"{' or prefetch' if batches > 1 else ''}."
+        ) from None
 
 
 def require_one_shape(name: str, shapes: Sequence[tuple[int, ...]]) -> None:
@@ -44,6 +71,7 @@ class BatchMemory:
         self._buffers: dict[Path, Buffers] = defaultdict(lambda: Buffers(_NO_LIMIT, spare_count=2))
 
     def empty(self, path: Path, rows: int, shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+        require_room(self._batch_size, math.prod(shape) * dtype.itemsize)
         # A short last batch takes a buffer of the usual size too, and not one more.
         return self._buffers[path].empty((self._batch_size, *shape), dtype)[:rows]
 
@@ -53,52 +81,70 @@ class BatchMemory:
 
 
 class Batch:
-    """The first item to name a value decides the shape and dtype of its rows."""
+    """The items from the position `first` on. The first to come decides each shape and dtype."""
 
-    def __init__(self, size: int, memory: BatchMemory) -> None:
-        self._size, self._memory = size, memory
+    def __init__(self, first: int, size: int, memory: BatchMemory) -> None:
+        self._positions, self._memory = range(first, first + size), memory
         self._lock = threading.Lock()
-        self._rows: dict[Path, Array] = {}
+        self._lacking = size
+        self._arrays: dict[Path, Array] = {}
         self._loose: dict[Path, dict[int, Any]] = defaultdict(dict)
-        self._outlines: dict[int, Any] = {}
+        """The values that are in no array yet, by their rows."""
+        self._structures: dict[int, Any] = {}
 
-    def row(self, number: int, path: Path, shape: Sequence[int], dtype: Any) -> Array | None:
-        """None if the rows have another shape or dtype."""
+    def rows(self, position: int, path: Path, shape: Sequence[int], dtype: Any) -> Array | None:
+        """The rows of `shape[0]` items, or None if other items have another shape or dtype."""
+        size, row = len(self._positions), position - self._positions.start
         with self._lock:
-            if path not in self._rows:
-                self._rows[path] = self._memory.empty(path, self._size, shape, np.dtype(dtype))
-            rows = self._rows[path]
-        fits = rows.shape[1:] == tuple(shape) and rows.dtype == dtype
-        return rows[number, ...] if fits else None
+            if path not in self._arrays:
+                self._arrays[path] = self._memory.empty(path, size, shape[1:], np.dtype(dtype))
+            array = self._arrays[path]
+        fits = array.shape[1:] == tuple(shape[1:]) and array.dtype == dtype
+        return array[row : row + shape[0]] if fits else None
 
-    def put(self, number: int, item: Any, placed: Mapping[Path, Array]) -> None:
-        """Take in an item. `placed` are the rows that it was given."""
-
-        def take(path: Path, value: Any) -> None:
-            if path in placed and value is placed[path]:
+    def _put(self, position: int, path: Path, values: Array | list[Any]) -> None:
+        if isinstance(values, np.ndarray):
+            rows = self.rows(position, path, values.shape, values.dtype)
+            if rows is not None:
+                rows[...] = values
                 return
-            is_large = type(value) is np.ndarray and value.nbytes >= _WORTH_A_ROW
-            row = self.row(number, path, value.shape, value.dtype) if is_large else None
-            if row is None:
-                with self._lock:
-                    self._loose[path][number] = value
-            else:
-                row[...] = value
+        with self._lock:
+            self._loose[path].update(enumerate(values, position - self._positions.start))
 
-        self._outlines[number] = mapped(take, item)
+    def put_columns(self, position: int, columns: Columns, placed: Mapping[str, Array]) -> None:
+        """Take in some items. `placed` are the rows that they were assembled in."""
+        for key, values in columns.items():
+            if values is not placed.get(key):
+                self._put(position, (key,), values)
+        self._structures[position] = dict.fromkeys(columns)
 
-    def finished(self, finish: Finish) -> Any:
-        """Shaped like an item, once all are in."""
-        first = self._outlines[0]
-        if any(outline != first for outline in self._outlines.values()):
+    def put_item(self, position: int, item: Any) -> None:
+        """Take in one item of any structure."""
+
+        def put(path: Path, value: Any) -> None:
+            is_large = type(value) is np.ndarray and value.nbytes >= WORTH_A_ROW
+            self._put(position, path, value[None] if is_large else [value])
+
+        self._structures[position] = mapped(put, item)
+
+    def count_in(self, items: int) -> bool:
+        """Record that some items are in, and say whether they were the last."""
+        with self._lock:
+            self._lacking -= items
+            return not self._lacking
+
+    def collated(self, collate: Collate) -> Any:
+        """The batch, which has the structure of an item."""
+        first = self._structures[self._positions.start]
+        if any(structure != first for structure in self._structures.values()):
             raise UsageError("The items of a batch must all have the same keys, but these do not.")
 
         def column(path: Path, _: None) -> Any:
             name, loose = ".".join(map(str, path)) or "The item", self._loose.get(path)
             if loose is None:
-                return finish(name, self._rows[path])
-            numbers = range(self._size)
-            return finish(name, [loose[n] if n in loose else self._rows[path][n] for n in numbers])
+                return collate(name, self._arrays[path])
+            rows = range(len(self._positions))
+            return collate(name, [loose[n] if n in loose else self._arrays[path][n] for n in rows])
 
         return mapped(column, first)
 

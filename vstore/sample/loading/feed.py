@@ -1,90 +1,81 @@
 """The threads of one pass over an epoch.
 
-Fetchers plan each item and bring its stored chunks, far ahead, since those are small and may be
-slow to come. Assemblers decode them into the rows of a batch, only a few batches ahead, since
-batches are large.
+Each batch is cut into parts. Fetchers plan a part and bring its stored chunks, far ahead, since
+those are small and may be slow to come. Assemblers decode them into the rows of a batch, only a few
+batches ahead, since batches are large.
 """
 
 import atexit
 import os
 import threading
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 from numpy.typing import DTypeLike
 
 from vstore.errors import UsageError
-from vstore.processes.parallel import Team
+from vstore.processes.parallel import ThreadPool
 from vstore.processes.waiting import giving_up_on
 from vstore.read.archive import Archive
-from vstore.read.arrays import Request, default_threads
-from vstore.read.blocks import Key
-from vstore.read.fetch import Delivery, Depot, Stored, is_local
 from vstore.read.memory import Buffers
-from vstore.sample.epochs import Plan, Workspace
-from vstore.sample.loading.batches import Batch, BatchMemory, Finish, Path
+from vstore.read.plan import ChunkPlan
+from vstore.read.prefetch import Prefetch
+from vstore.sample.items import BatchPlan, Items, Workspace
+from vstore.sample.loading.batches import Batch, BatchMemory, Collate
+from vstore.sample.loading.parts import Part, PartCutter
 from vstore.schema.values import Array
 
-_BUCKET_FETCHERS, _LOCAL_FETCHERS = 32, 4
-_MOST_ITEMS_AHEAD = 256
+_REMOTE_FETCHERS, _LOCAL_FETCHERS = 32, 4
+_PARTS_AHEAD_FOR_A_FETCHER = 4
 _MOST_BYTES_AHEAD = 1 << 26
 _JOIN_SECONDS = 5.0
 _POLL_SECONDS = 0.2
 
 
 @dataclass(eq=False)
-class _Errand:
-    """An item on its way to its batch."""
+class _PartTask:
+    """A part on its way into its batch."""
 
-    plan: Plan[Any] | None = None
-    deliveries: dict[Archive, Delivery] = field(default_factory=dict)
-    nbytes: int = 0
+    part: Part
+    plan: BatchPlan | None = None
+    prefetches: dict[Archive, Prefetch] = field(default_factory=dict)
+    stored_bytes: int = 0
     error: BaseException | None = None
-    is_planned: bool = False
     admitted: threading.Event = field(default_factory=threading.Event)
     fetched: threading.Event = field(default_factory=threading.Event)
 
-
-@dataclass(eq=False)
-class _Pending:
-    """A batch that is not yet handed out."""
-
-    batch: Batch
-    lacking: int
-    errors: dict[int, BaseException] = field(default_factory=dict)
-    result: Any = None
-    is_ready: bool = False
+    def close_prefetches(self) -> None:
+        for prefetch in list(self.prefetches.values()):
+            prefetch.close()
 
 
-@dataclass
-class _FedWorkspace(Workspace):
-    fetched: Mapping[Archive, Mapping[Key, Stored]]
-    team: Team
-    buffers: Buffers
-    batch: Batch | None = None
-    number: int = 0
-    placed: dict[Path, Array] = field(default_factory=dict)
+class _PartWorkspace(Workspace):
+    """Reads prefetched chunks, and hands out rows of the batch if it is given one."""
+
+    def __init__(
+        self, task: _PartTask, buffers: Buffers, pool: ThreadPool, batch: Batch | None
+    ) -> None:
+        super().__init__(buffers, task.part.uncached)
+        self._task, self._pool, self._batch = task, pool, batch
+        self.placed: dict[str, Array] = {}
 
     def output(self, key: str, shape: Sequence[int], dtype: DTypeLike) -> Array:
-        row = self.batch.row(self.number, (key,), shape, dtype) if self.batch else None
-        if row is None:
+        batch, start = self._batch, self._task.part.start
+        is_whole = shape[0] == self._task.part.stop - start
+        rows = batch.rows(start, (key,), shape, dtype) if batch and is_whole else None
+        if rows is None:
             return self.scratch(shape, dtype)
-        self.placed[key,] = row
-        return row
+        self.placed[key] = rows
+        return rows
 
-    def scratch(self, shape: Sequence[int], dtype: DTypeLike) -> Array:
-        return self.buffers.empty(shape, np.dtype(dtype))
-
-    def detached(self) -> Workspace:
-        return _FedWorkspace(self.fetched, self.team, self.buffers)
-
-    def _read(self, fields: Archive, requests: Sequence[Request]) -> None:
-        fields.arrays.get().read(requests, self.fetched.get(fields), self.team)
+    def read(self, archive: Archive, plan: ChunkPlan, outs: Sequence[Array]) -> None:
+        task = self._task
+        is_planned = task.plan is not None and task.plan.chunks.get(archive) is plan
+        prefetch = task.prefetches[archive] if is_planned else None
+        archive.executor.run(plan, outs, prefetch, self._pool, keep=archive not in self._uncached)
 
 
 class Feed:
@@ -92,69 +83,80 @@ class Feed:
 
     def __init__(
         self,
-        plan_of: Callable[[int], Plan[Any]],
+        items: Items[Any],
         indices: Array,
-        finish: Finish,
+        epoch: int,
         *,
         batch_size: int,
         prefetch: int,
+        uncached: Collection[Archive],
+        collate: Collate,
     ) -> None:
-        self._plan_of, self._indices, self._finish = plan_of, indices, finish
-        self._batch_size, self._prefetch = batch_size, prefetch
+        self._items, self._indices, self._epoch, self._collate = items, indices, epoch, collate
+        self._batch_size, self._prefetch = min(batch_size, len(indices)), prefetch
         self._pid = os.getpid()
-        self._memory, self._scratch = BatchMemory(min(batch_size, len(indices))), Buffers()
-        self._depots: dict[Archive, Depot] = defaultdict(Depot)
+        self._memory, self._scratch = BatchMemory(self._batch_size), Buffers()
+
+        threads = max(archive.executor.threads for archive in items._archives())
+        self._is_remote = any(archive.is_remote for archive in items._archives())
+        self._cutter = PartCutter(items, indices, uncached, self._batch_size, threads)
+        # What an item has to fetch is not known until the first has been planned.
+        self._cutter.size = 1
+        self._fetchers = _REMOTE_FETCHERS if self._is_remote else _LOCAL_FETCHERS
+        self._assemblers = min(threads, self._batch_size * max(prefetch, 1))
+        # With fewer parts under way than threads, the other threads help with their chunks.
+        parts = self._cutter.fewest_in_a_batch() * max(prefetch, 1)
+        self._pool = ThreadPool(max(1, threads - parts + 1))
         self._threads: list[threading.Thread] = []
-        self._team = Team(1)
         self._stop = threading.Event()
         self._closer = threading.Thread(None, self._close_when_told, "vstore-close", daemon=True)
 
-        # The lock guards all below. Items pass each stage in order, so a count says which have.
+        # The lock guards all below. Parts enter each stage in order, so a count says which have.
         self._lock = threading.RLock()
-        self._room_made = threading.Condition(self._lock)
-        self._batch_done = threading.Condition(self._lock)
-        self._errands: dict[int, _Errand] = defaultdict(_Errand)
-        self._pending: dict[int, _Pending] = {}
-        self._planned = self._admitted = self._begun = self._allowed = 0
-        self._bytes_ahead = self._batches_taken = 0
+        self._part_due = threading.Condition(self._lock)
+        self._batch_due = threading.Condition(self._lock)
+        self._tasks: dict[int, _PartTask] = {}
+        """The parts that are not yet in their batches, by their rising numbers."""
+        self._parts_cut = self._parts_admitted = self._parts_begun = 0
+        self._items_cut = self._items_allowed = self._bytes_ahead = self._batches_taken = 0
+        self._end = len(indices)
+        """Nothing from this position on is worked on. A failure moves it forward."""
+        self._filling: dict[int, Batch] = {}
+        self._ready: dict[int, Any] = {}
 
-    def start(self, stores: Sequence[Archive]) -> None:
-        """`stores` are those that the items read, whose settings say how many threads it takes."""
-        threads = max((fields.arrays.get().threads for fields in stores), default=default_threads())
-        assemblers = min(threads, self._batch_size * max(self._prefetch, 1))
-        # With fewer items under way than threads, the rest help with their chunks.
-        self._team = Team(threads - assemblers + 1)
-        is_near = all(is_local(fields.snapshot) for fields in stores)
-        fetchers = _LOCAL_FETCHERS if is_near else _BUCKET_FETCHERS
+    def start(self) -> None:
         atexit.register(self.close)
         self._closer.start()
         for name, step, count in (
-            ("vstore-assemble", self._assemble_next, assemblers),
-            ("vstore-fetch", self._fetch_next, fetchers),
+            ("vstore-assemble", self._assemble_next, self._assemblers),
+            ("vstore-fetch", self._fetch_next, self._fetchers),
         ):
             for _ in range(min(count, len(self._indices))):
                 thread = threading.Thread(target=self._work, args=[step], name=name, daemon=True)
-                # Listed first, since Ctrl-C can come while it starts.
+                # It is listed first, since Ctrl-C can come while it starts.
                 self._threads.append(thread)
                 thread.start()
 
     def take(self) -> Any:
-        """Wait for the next batch. If any of its items failed, raise the error of the first."""
+        """Wait for the next batch. If any of its parts failed, raise the error of the first."""
         if os.getpid() != self._pid:
             raise UsageError("A pass over a Loader cannot go on in a forked process. Begin anew.")
         with self._lock:
             number = self._batches_taken
             self._allow(number + 1)
-            while number not in self._pending or not self._pending[number].is_ready:
+            while number not in self._ready:
                 if self._stop.is_set():
                     raise CancelledError
+                # The oldest task is of this batch, since a task ends only once its batch is ready
+                # or other tasks of it remain.
+                oldest = next(iter(self._tasks.values()), None)
+                if oldest and oldest.error is not None:
+                    raise oldest.error
                 # A signal that another thread caught does not end a wait without a limit.
-                self._batch_done.wait(_POLL_SECONDS)
-            if errors := self._pending[number].errors:
-                raise errors[min(errors)]
+                self._batch_due.wait(_POLL_SECONDS)
             self._batches_taken += 1
             self._allow(number + 1 + self._prefetch)
-            return self._pending.pop(number).result
+            return self._ready.pop(number)
 
     def close(self) -> None:
         """The collector of cycles may call this in any thread, whichever locks that holds."""
@@ -167,142 +169,137 @@ class Feed:
 
     def _close_when_told(self) -> None:
         self._stop.wait()
-        self._team.disband(join=False)
+        self._pool.close(join=False)
         with self._lock:
-            for errand in self._errands.values():
-                errand.admitted.set()
-                errand.fetched.set()
-                for delivery in list(errand.deliveries.values()):
-                    delivery.close()
-            self._room_made.notify_all()
-            self._batch_done.notify_all()
+            for task in self._tasks.values():
+                task.admitted.set()
+                task.fetched.set()
+                task.close_prefetches()
+            self._part_due.notify_all()
+            self._batch_due.notify_all()
         for thread in filter(threading.Thread.is_alive, self._threads):
             thread.join()
-        self._team.disband(join=True)
+        self._pool.close(join=True)
         self._memory.close()
         self._scratch.close()
         with self._lock:
-            # An error's traceback leads back to its holder, so a batch would outlive the pass.
-            for errand in self._errands.values():
-                errand.error = None
-            for pending in self._pending.values():
-                pending.errors.clear()
-            self._errands.clear()
-            self._pending.clear()
+            for task in self._tasks.values():
+                task.close_prefetches()
+                # An error's traceback leads back to its task, so a batch would outlive the pass.
+                task.error = None
+            for held in (self._tasks, self._filling, self._ready):
+                held.clear()
 
     def _work(self, step: Callable[[], bool]) -> None:
         with giving_up_on(self._stop), suppress(CancelledError):
             while step():
                 pass
 
-    def _check_open(self) -> None:
-        if self._stop.is_set():
+    def _check_wanted(self, task: _PartTask) -> None:
+        if self._stop.is_set() or task.part.start >= self._end:
             raise CancelledError
 
+    def _fail(self, task: _PartTask, error: BaseException) -> None:
+        """The pass will end with this error or an earlier one, so later parts are given up."""
+        with self._lock:
+            task.close_prefetches()
+            if not self._stop.is_set() and task.part.start < self._end:
+                task.error, self._end = error, task.part.start
+                self._batch_due.notify_all()
+
     def _allow(self, batches: int) -> None:
-        if batches * self._batch_size > self._allowed:
-            self._allowed = batches * self._batch_size
-            self._room_made.notify_all()
+        if batches * self._batch_size > self._items_allowed:
+            self._items_allowed = batches * self._batch_size
+            self._part_due.notify_all()
 
     def _admit(self) -> None:
-        """Let planned items be fetched, in order, while there is room or an assembler waits."""
-        while (errand := self._errands.get(self._admitted)) and errand.is_planned:
-            ahead = self._admitted - self._begun
-            if ahead >= _MOST_ITEMS_AHEAD or (ahead >= 0 and self._bytes_ahead > _MOST_BYTES_AHEAD):
+        """Let planned parts be fetched, in order, while there is room or an assembler waits."""
+        most_parts = _PARTS_AHEAD_FOR_A_FETCHER * self._fetchers
+        while (task := self._tasks.get(self._parts_admitted)) and task.plan is not None:
+            ahead = self._parts_admitted - self._parts_begun
+            if ahead >= most_parts or (ahead >= 0 and self._bytes_ahead > _MOST_BYTES_AHEAD):
                 return
-            errand.nbytes = sum(delivery.order() for delivery in errand.deliveries.values())
-            self._bytes_ahead += errand.nbytes
-            self._admitted += 1
-            errand.admitted.set()
+            task.stored_bytes = sum(prefetch.claim() for prefetch in task.prefetches.values())
+            self._cutter.adapt(task.part, task.stored_bytes, self._is_remote)
+            self._bytes_ahead += task.stored_bytes
+            self._parts_admitted += 1
+            task.admitted.set()
 
     def _fetch_next(self) -> bool:
         with self._lock:
-            self._check_open()
-            if (position := self._planned) == len(self._indices):
+            if self._stop.is_set() or self._items_cut >= self._end:
                 return False
-            self._planned += 1
-            errand = self._errands[position]
+            task = self._tasks[self._parts_cut] = _PartTask(self._cutter.part_at(self._items_cut))
+            self._parts_cut, self._items_cut = self._parts_cut + 1, task.part.stop
+            self._part_due.notify()
         try:
-            errand.plan = self._plan_of(int(self._indices[position]))
-            errand.deliveries = self._deliveries(errand.plan)
+            self._fetch(task)
         except BaseException as error:
-            errand.error = error
-        with self._lock:
-            self._check_open()
-            errand.is_planned = True
-            self._admit()
-        errand.admitted.wait()
-        try:
-            for delivery in errand.deliveries.values():
-                self._check_open()
-                delivery.fetch()
-        except BaseException as error:
-            errand.error = error
-            for delivery in errand.deliveries.values():
-                delivery.close()
-        errand.fetched.set()
+            self._fail(task, error)
+        task.fetched.set()
         return True
 
-    def _deliveries(self, plan: Plan[Any]) -> dict[Archive, Delivery]:
-        deliveries = {}
-        for fields in dict.fromkeys(read.fields for read in plan.reads):
-            jobs = [job for read in plan.reads if read.fields is fields for job in read.jobs]
-            keys = list(dict.fromkeys(key for job in jobs for key in job.keys))
-            with self._lock:
-                depot = self._depots[fields]
-            deliveries[fields] = Delivery(fields.snapshot, fields.arrays.get().cache, depot, keys)
-        return deliveries
+    def _fetch(self, task: _PartTask) -> None:
+        plan = self._items._plan(self._indices[task.part.start : task.part.stop], self._epoch)
+        for archive, chunks in plan.chunks.items():
+            task.prefetches[archive] = archive.executor.prefetch(chunks)
+        with self._lock:
+            self._check_wanted(task)
+            task.plan = plan
+            self._admit()
+        task.admitted.wait()
+        for prefetch in task.prefetches.values():
+            self._check_wanted(task)
+            prefetch.fetch()
+
+    def _due_task(self) -> _PartTask | None:
+        task = self._tasks.get(self._parts_begun)
+        return task if task and task.part.start < min(self._items_allowed, self._end) else None
 
     def _assemble_next(self) -> bool:
         with self._lock:
-            while self._begun >= self._allowed and not self._stop.is_set():
-                self._room_made.wait()
-            self._check_open()
-            if (position := self._begun) == len(self._indices):
+            self._part_due.wait_for(lambda: self._stop.is_set() or self._due_task())
+            if self._stop.is_set():
                 return False
-            self._begun += 1
+            key, task = self._parts_begun, self._tasks[self._parts_begun]
+            self._parts_begun += 1
             self._admit()
-            errand = self._errands[position]
-            number, row = divmod(position, self._batch_size)
-            if not row:
-                size = min(self._batch_size, len(self._indices) - position)
-                self._pending[number] = _Pending(Batch(size, self._memory), size)
-            pending = self._pending[number]
-        errand.fetched.wait()
+            (start, stop, _), number = task.part, task.part.start // self._batch_size
+            if start == number * self._batch_size:
+                size = min(self._batch_size, len(self._indices) - start)
+                self._filling[number] = Batch(start, size, self._memory)
+            batch = self._filling[number]
+        task.fetched.wait()
         try:
-            self._assemble(errand, pending.batch, row)
+            self._assemble(task, batch)
+            is_last = batch.count_in(stop - start)
+            result = batch.collated(self._collate) if is_last else None
         except BaseException as error:
-            pending.errors[row] = error
+            self._fail(task, error)
+            return True
         with self._lock:
-            self._check_open()
-            for delivery in self._errands.pop(position).deliveries.values():
-                delivery.close()
-            self._bytes_ahead -= errand.nbytes
+            self._tasks.pop(key).close_prefetches()
+            self._bytes_ahead -= task.stored_bytes
             self._admit()
-            pending.lacking -= 1
-            is_last = not pending.lacking
-        if is_last:
-            self._complete(pending)
+            if is_last:
+                self._ready[number] = result
+                del self._filling[number]
+            if is_last or self._end < len(self._indices):
+                self._batch_due.notify_all()
         return True
 
-    def _assemble(self, errand: _Errand, batch: Batch, row: int) -> None:
-        self._check_open()
-        if errand.error is not None:
-            try:
-                raise errand.error
-            finally:
-                errand.error = None
-        assert errand.plan is not None
-        fetched = {fields: delivery.unpack() for fields, delivery in errand.deliveries.items()}
-        space = _FedWorkspace(fetched, self._team, self._scratch, batch, row)
-        batch.put(row, errand.plan.assemble(space), space.placed)
-
-    def _complete(self, pending: _Pending) -> None:
-        try:
-            if not pending.errors:
-                pending.result = pending.batch.finished(self._finish)
-        except BaseException as error:
-            pending.errors[0] = error
-        with self._lock:
-            pending.is_ready = True
-            self._batch_done.notify_all()
+    def _assemble(self, task: _PartTask, batch: Batch) -> None:
+        self._check_wanted(task)
+        assert task.plan is not None
+        items, (start, stop, _) = self._items, task.part
+        indices = self._indices[start:stop]
+        # A function may keep or change its item, which therefore is no part of the batch yet.
+        space = _PartWorkspace(task, self._scratch, self._pool, None if items._is_mapped else batch)
+        columns = task.plan.assemble(space)
+        if items._is_mapped:
+            for position, item in enumerate(items._labelled_rows(indices, columns), start):
+                batch.put_item(position, item)
+                self._check_wanted(task)
+        else:
+            labels = {key: own for key, own in items._labels(indices).items() if key not in columns}
+            batch.put_columns(start, columns | labels, space.placed)

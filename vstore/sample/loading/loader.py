@@ -1,17 +1,17 @@
 """`Loader`: batches that are read while the model works."""
 
-from collections.abc import Generator, Mapping
-from functools import partial
+from collections.abc import Callable, Generator, Mapping
 from typing import Any
-
-import msgspec
 
 from vstore.errors import UsageError
 from vstore.read.archive import whole_number
-from vstore.sample.epochs import Items, Mixing
-from vstore.sample.loading.batches import Finish, stacked
+from vstore.sample.epochs import PassCount
+from vstore.sample.items import Items
+from vstore.sample.loading.batches import WORTH_A_ROW, Collate, require_room, stacked
 from vstore.sample.loading.feed import Feed
-from vstore.sample.loading.progress import Epochs, Place, Progress, labelled_plan, place_in_group
+from vstore.sample.loading.progress import Epochs, Progress, Rank, distributed_rank
+from vstore.sample.locality import Mixing
+from vstore.schema.values import Array
 
 
 class Loader:
@@ -29,7 +29,8 @@ class Loader:
         The number of items in a batch. It has no effect on their order.
     shuffle
         If true, ranks get equal shares, and fewer than `world_size` items sit each epoch out. If
-        false, every item comes once and in order, so shares can differ by one item.
+        false, every item comes once and in order, so shares can differ by one item, or by one
+        anchor of `tiles`.
     seed
         Fixes the order, together with the epoch, the snapshot and the reader's `cache_bytes`.
     drop_last
@@ -37,8 +38,8 @@ class Loader:
     prefetch
         The number of batches to decode ahead. Stored chunks are fetched much further ahead.
     mixing
-        "cache" keeps overlapping items close enough to share decoded chunks; "full" is a uniform
-        shuffle.
+        "cache" keeps overlapping items close enough to share decoded chunks; "full" shuffles
+        the windows uniformly. Under both, the crops of one window share its decoded chunks.
     rank, world_size
         Which of how many shares to serve; by default as `torch.distributed` says at each pass.
 
@@ -74,17 +75,19 @@ class Loader:
         self.batch_size = whole_number(batch_size, "batch_size", 1)
         self._prefetch = whole_number(prefetch, "prefetch", 0)
         self._drop_last = drop_last
-        self._next_epoch: int | None = None
-        """None until a pass, `set_epoch` or a state has said."""
+        self._next = PassCount.at(0)
+        self._choices = 0
+        """How often `set_epoch` or a state has chosen the next pass."""
         self._loaded: Progress | None = None
         self._serving: Progress | None = None
+        self._require_room()
 
     def __len__(self) -> int:
         """The number of batches in this rank's share of a whole epoch, even after a resume."""
-        return self._batches_in(self._epochs.size(self._place()))
+        return self._batches_in(self._epochs.size(self._rank()))
 
     def __iter__(self) -> Generator[Any]:
-        """An epoch is used up only once a batch is asked for: frameworks call `iter` as a test."""
+        """A pass begins only when a batch is asked for, since frameworks call `iter` as a test."""
         self._serving = None
         return self._pass()
 
@@ -104,9 +107,11 @@ class Loader:
         >>> loader.state_dict()["epoch"]
         7
         """
-        self._next_epoch, self._serving = whole_number(epoch, "epoch", 0), None
-        if self._loaded and self._loaded.epoch != epoch:
-            self._loaded = None
+        count = PassCount.at(epoch)
+        if self._loaded and self._loaded.epoch == count.epoch:
+            self._choose(self._loaded.count, self._loaded)
+        else:
+            self._choose(count)
 
     def state_dict(self) -> dict[str, Any]:
         """Say what has been handed out, however much has been read ahead.
@@ -125,9 +130,7 @@ class Loader:
         >>> state["epoch"], state["position"]
         (0, 4)
         """
-        progress = self._serving or self._loaded or self._upcoming(self._place())
-        state: dict[str, Any] = msgspec.to_builtins(progress)
-        return state
+        return (self._serving or self._loaded or self._upcoming(self._rank())).as_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass exactly the rest of a saved epoch.
@@ -136,12 +139,13 @@ class Loader:
         ----------
         state
             From `state_dict`. The batch size, threads, cache size and mixing may have been others.
+            If it was saved at the end of an epoch, so may the items, snapshot and world size.
 
         Raises
         ------
         UsageError
-            If the items, snapshot or seed were others, or amid an epoch the world size. While that
-            is not yet known, the next pass raises this.
+            If the seed was another, or amid an epoch the items, their statistics, the snapshot or
+            the world size. While the world size is not yet known, the next pass raises this.
 
         Examples
         --------
@@ -152,63 +156,102 @@ class Loader:
         >>> sum(len(batch["index"]) for batch in after) == len(windows) - 4
         True
         """
-        progress = Progress.parse(state)
-        self._epochs.require_own(progress)
-        if self._epochs.world_size is not None or place_in_group():
-            progress = self._fitted(progress, self._place())
-        self._loaded, self._next_epoch, self._serving = progress, progress.epoch, None
+        progress = self._epochs.accepted(state)
+        if self._epochs.world_size is not None or distributed_rank():
+            progress = self._fitted(progress, self._rank())
+        self._choose(progress.count, progress)
 
     def __repr__(self) -> str:
         return f"<vstore Loader: batches of {self.batch_size} from {self._epochs.items}>"
 
-    def _place(self) -> Place:
-        place = self._epochs.place()
-        if self._epochs.rank is None and place[1] > 1 and not place_in_group():
+    def _choose(self, count: PassCount, loaded: Progress | None = None) -> None:
+        self._next, self._loaded, self._serving = count, loaded, None
+        self._choices += 1
+
+    def _require_room(self) -> None:
+        items = self._epochs.items
+        if total := len(items) // self._epochs.current_rank().world_size:
+            # What a function makes of an item is checked when the first batch is allocated.
+            item_bytes = items._item_bytes()
+            item_bytes = min(item_bytes, WORTH_A_ROW) if items._is_mapped else item_bytes
+            size = min(self.batch_size, total)
+            require_room(size, item_bytes, min(self._prefetch + 1, total // size))
+
+    def _rank(self) -> Rank:
+        rank = self._epochs.current_rank()
+        if self._epochs.rank is None and rank.world_size > 1 and not distributed_rank():
             raise UsageError(
-                f"world_size={place[1]} needs a rank: give one, or set up torch.distributed first."
+                f"world_size={rank.world_size} needs a rank: give one, or set up torch.distributed "
+                "first."
             )
-        return place
+        return rank
 
     def _batches_in(self, items: int) -> int:
         return items // self.batch_size if self._drop_last else -(-items // self.batch_size)
 
-    def _fitted(self, progress: Progress, place: Place) -> Progress:
+    def _fitted(self, progress: Progress, rank: Rank) -> Progress:
         dropped = self.batch_size - 1 if self._drop_last else 0
-        return self._epochs.fitted(progress, place[1], dropped)
+        return self._epochs.fitted(progress, rank.world_size, dropped)
 
-    def _upcoming(self, place: Place) -> Progress:
+    def _upcoming(self, rank: Rank) -> Progress:
         if self._loaded:
-            return self._fitted(self._loaded, place)
-        return self._epochs.beginning(self._next_epoch or 0, place[1])
+            return self._fitted(self._loaded, rank)
+        return self._epochs.beginning(self._next, rank.world_size)
 
-    def _finisher(self) -> Finish:
-        """Called in the caller's thread, for use in the others."""
+    def _collator(self) -> Collate:
+        """It is made in the caller's thread, and used in the others."""
         return stacked
 
     def _pass(self) -> Generator[Any]:
-        place = self._place()
-        progress = self._upcoming(place)
-        rest = self._epochs.indices(progress, place)[progress.position :]
-        self._loaded, self._next_epoch, self._serving = None, progress.epoch + 1, progress
+        rank = self._rank()
+        progress = self._upcoming(rank)
+        rest = self._epochs.indices(progress, rank)[progress.position :]
         rest = rest[: self._batches_in(len(rest)) * self.batch_size]
-        plan_of = partial(labelled_plan, self._epochs.items, epoch=progress.epoch)
+        self._next, self._loaded, self._serving = self._next.begun(), None, progress
+        choices = self._choices
+
+        def finish() -> None:
+            if self._choices == choices:
+                self._next = self._next.dealt_anew()
+
+        # Callers that go by `len` never ask again after the last batch. But if that is also the
+        # first, only asking again tells a whole pass from a look at one batch.
+        if len(rest) > self.batch_size:
+            yield from self._batches(rest, progress, finish)
+        else:
+            yield from self._batches(rest, progress, lambda: None)
+            finish()
+        if self._serving is progress:
+            self._serving = None
+
+    def _batches(
+        self, indices: Array, progress: Progress, before_last: Callable[[], None]
+    ) -> Generator[Any]:
+        if not len(indices):
+            return
         feed = Feed(
-            plan_of, rest, self._finisher(), batch_size=self.batch_size, prefetch=self._prefetch
+            self._epochs.items_of(progress),
+            indices,
+            progress.epoch,
+            batch_size=self.batch_size,
+            prefetch=self._prefetch,
+            uncached=self._epochs.uncached,
+            collate=self._collator(),
         )
 
+        # No variable of the generator may hold a batch, or its memory could not be used again.
         def hand_out(left: int) -> Any:
             batch = feed.take()
             progress.position += min(left, self.batch_size)
             if left <= self.batch_size:
-                # Who goes by `len` never asks again.
+                progress.finished = True
                 feed.close()
+                before_last()
             return batch
 
         try:
-            feed.start(self._epochs.stores)
-            for left in range(len(rest), 0, -self.batch_size):
+            feed.start()
+            for left in range(len(indices), 0, -self.batch_size):
                 yield hand_out(left)
         finally:
             feed.close()
-        if self._serving is progress:
-            self._serving = None

@@ -1,4 +1,4 @@
-"""How the workers of a DataLoader agree on the epoch of a pass.
+"""How the workers of a DataLoader agree on the count of a pass.
 
 The main process never learns that a pass begins, and workers may end with it. So they count the
 passes themselves, in memory that all share. There is no lock, which a killed worker could hold for
@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vstore.sample.epochs import PassCount
 from vstore.schema.values import Array
 
 _MOST_WORKERS = 1024
@@ -17,57 +18,69 @@ _TOKEN_BITS = 32
 
 
 class Start(NamedTuple):
-    """Where a pass begins. Zeros stand for what was not said."""
+    """Where a pass begins. The fields from `world_size` on are zero unless a state was loaded."""
 
     epoch: int
+    deal: int
+    reshuffles: int
     position: int = 0
     world_size: int = 0
     stretch_length: int = 0
     stretches_together: int = 0
-    batches_done: int = 0
-    batch_size: int = 0
-    workers: int = 0
+    by_window: int = 0
+    finished: int = 0
+    unversioned_draws: int = 0
+
+    @property
+    def pass_count(self) -> PassCount:
+        return PassCount(self.epoch, self.deal, self.reshuffles)
 
 
 _WIDTH = len(Start._fields)
-_STARTS_AT = 1 + _WIDTH
-_MARKS_AT = _STARTS_AT + _KEPT * _WIDTH
+_SIZES = 1, _WIDTH, _KEPT * _WIDTH, _KEPT, _MOST_WORKERS, _MOST_WORKERS
 
 
 class Passes:
-    """A view of `SIZE` shared integers, which are zero at first. Passes count from 1."""
+    """A view of `SIZE` shared integers, which are zero at first. Passes are numbered from 1."""
 
-    SIZE = _MARKS_AT + _MOST_WORKERS
+    SIZE = sum(_SIZES)
 
     def __init__(self, numbers: Array) -> None:
-        self._chosen_for, self._chosen = numbers[:1], numbers[1:_STARTS_AT]
-        self._starts = numbers[_STARTS_AT:_MARKS_AT].reshape(_KEPT, _WIDTH)
-        self._marks = numbers[_MARKS_AT:]
-        """By worker: the number of the last pass that it began, and that pass's token."""
+        parts = np.split(numbers, np.cumsum(_SIZES[:-1]))
+        self._chosen_for, self._chosen = parts[:2]
+        self._starts, self._workers = parts[2].reshape(_KEPT, _WIDTH), parts[3]
+        self._marks = parts[4]
+        """For each worker, the number of the last pass that it began, and that pass's token."""
+        self._finished = parts[5]
+        """For each worker, the number of the last pass that it finished."""
 
     @property
-    def count(self) -> int:
+    def latest(self) -> int:
         return int(self._marks.max()) >> _TOKEN_BITS
 
     @property
     def is_next_chosen(self) -> bool:
-        return bool(self._chosen_for[0] == self.count + 1)
+        return bool(self._chosen_for[0] == self.latest + 1)
 
-    def start_of(self, number: int) -> Start:
+    def _start_of(self, number: int) -> Start:
         return Start(*self._starts[number % _KEPT].tolist())
 
     def start_after(self, number: int) -> Start:
         if self._chosen_for[0] == number + 1:
             return Start(*self._chosen.tolist())
-        return Start(self.start_of(number).epoch + 1 if number else 0)
+        if not number:
+            return Start(*PassCount.at(0))
+        count = self._start_of(number).pass_count.begun()
+        is_finished = (self._finished[: self._workers[number % _KEPT]] >= number).all()
+        return Start(*(count.dealt_anew() if is_finished else count))
 
     def choose_next(self, start: Start) -> None:
         self._chosen[:] = start
-        self._chosen_for[0] = self.count + 1
+        self._chosen_for[0] = self.latest + 1
 
-    def correct(self, number: int, epoch: int) -> None:
-        """Say that a pass serves another epoch, from which later ones then count on."""
-        self._starts[number % _KEPT, 0] = epoch
+    def correct(self, number: int, count: PassCount) -> None:
+        """Record that a pass serves another epoch, from which later ones then count on."""
+        self._starts[number % _KEPT, : len(count)] = count
 
     def begin(self, worker: int, workers: int, token: tuple[int, ...]) -> tuple[int, Start]:
         """Join the pass that another worker began with the same `token`, or else begin the next."""
@@ -75,11 +88,13 @@ class Passes:
         number, own = int(marks.max()) >> _TOKEN_BITS, hash(token) % (1 << _TOKEN_BITS)
         mark = number << _TOKEN_BITS | own
         if number and mark in marks and marks[worker] != mark:
-            start = self.start_of(number)
+            start = self._start_of(number)
         else:
             start = self.start_after(number)
-            start = start._replace(workers=start.workers or workers)
             number += 1
-            self._starts[number % _KEPT] = start
+            self._starts[number % _KEPT], self._workers[number % _KEPT] = start, workers
         self._marks[worker] = number << _TOKEN_BITS | own
         return number, start
+
+    def finish(self, worker: int, number: int) -> None:
+        self._finished[worker] = number

@@ -4,55 +4,85 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 import msgspec
 import numpy as np
-import xxhash
 
 from vstore.errors import UsageError
 from vstore.read.archive import Archive, whole_number
-from vstore.sample.epochs import Items, Mixing, Plan, checked_mixing, share_of, shuffled_order
-from vstore.sample.locality import UNIFORM, Grouping
-from vstore.sample.windows.sliding import Windows
+from vstore.sample.epochs import PassCount, equal_share, shuffled_share
+from vstore.sample.items import Items
+from vstore.sample.locality import UNIFORM, CacheUse, Grouping, Locality, Mixing, checked_mixing
 from vstore.schema.values import Array
 
-type _Count = Annotated[int, msgspec.Meta(ge=0)]
-type _Size = Annotated[int, msgspec.Meta(ge=1)]
-type Place = tuple[int, int]
-"""A rank and the world size."""
+type _Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
+type _Size = Annotated[int, msgspec.Meta(ge=1, lt=1 << 62)]
+
+STATE_VERSION = 1
+_UNKNOWN_ITEMS = ""
 
 
-class Progress(msgspec.Struct, forbid_unknown_fields=True):
+class Rank(NamedTuple):
+    number: int
+    world_size: int
+
+
+class Progress(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     """What `state_dict` holds. It names no rank, so that one checkpoint serves all of them."""
 
+    version: int = STATE_VERSION
     items: str
     snapshots: list[str]
-    seed: _Count
+    seed: Annotated[int, msgspec.Meta(ge=0)]
     shuffle: bool
     world_size: _Size
     stretch_length: _Size
     stretches_together: _Size
+    by_window: bool = False
     epoch: _Count
-    position: _Count
+    deal: _Count
+    reshuffles: _Count = 0
+    position: _Count = 0
+    finished: bool = False
+    """Whether the last batch has been handed out."""
+    unversioned_draws: bool = False
+    """Whether this epoch was begun by a release whose states had no version."""
 
     @classmethod
     def parse(cls, state: Mapping[str, Any]) -> Self:
+        if isinstance(state, Mapping) and "version" not in state:
+            # The hash of the items in such a state cannot be made again.
+            added = {"items": _UNKNOWN_ITEMS, "deal": state.get("epoch"), "unversioned_draws": True}
+            state = {**state, **added}
+        elif isinstance(state, Mapping) and state["version"] != STATE_VERSION:
+            raise UsageError(
+                f"The state has version {state['version']!r}, and this vstore reads version "
+                f"{STATE_VERSION}. Upgrade vstore, or begin an epoch with set_epoch."
+            )
         try:
             return msgspec.convert(state, cls)
         except msgspec.ValidationError as error:
             raise UsageError(f"This is not what state_dict() gave: {error}.") from None
 
+    def as_dict(self) -> dict[str, Any]:
+        state: dict[str, Any] = msgspec.to_builtins(self)
+        return state
+
+    @property
+    def count(self) -> PassCount:
+        return PassCount(self.epoch, self.deal, self.reshuffles)
+
     @property
     def grouping(self) -> Grouping:
-        return Grouping(self.stretch_length, self.stretches_together)
+        return Grouping(self.stretch_length, self.stretches_together, self.by_window)
 
 
-def place_in_group() -> Place | None:
-    """As `torch.distributed` has it now, if that is in use."""
+def distributed_rank() -> Rank | None:
+    """The rank that `torch.distributed` gives now, if that is in use."""
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
-        return distributed.get_rank(), distributed.get_world_size()
+        return Rank(distributed.get_rank(), distributed.get_world_size())
     return None
 
 
@@ -62,22 +92,6 @@ def checked_items(items: Items[Any]) -> Items[Any]:
             f"Expected reader.windows(...) or reader.samples(...), not {type(items).__name__}."
         )
     return items
-
-
-def labelled_plan(items: Items[Any], index: int, epoch: int) -> Plan[Any]:
-    """The item gains its "index", and a window its "times", unless it has such a key."""
-    plan = items._plan(index, epoch)  # noqa: SLF001
-
-    def label(item: Any) -> Any:
-        if not isinstance(item, Mapping):
-            return item
-        labelled = dict(item)
-        if isinstance(items, Windows):
-            labelled.setdefault("times", items.microseconds(index))
-        labelled.setdefault("index", index)
-        return labelled
-
-    return Plan(plan.reads, lambda space: label(plan.assemble(space)))
 
 
 @dataclass
@@ -99,105 +113,141 @@ class Epochs:
             self.rank = whole_number(self.rank, "rank", 0)
         if self.world_size is not None:
             self.world_size = whole_number(self.world_size, "world_size", 1)
-            self._share((self.rank or 0, self.world_size))
+            self._share(Rank(self.rank or 0, self.world_size))
 
-    @property
-    def stores(self) -> list[Archive]:
-        footprints = self.items._footprints() if len(self.items) else ()  # noqa: SLF001
-        return list(dict.fromkeys(footprint.fields for footprint in footprints))
-
-    def place(self, group: Place | None = None) -> Place:
-        """`group` stands in for `torch.distributed` in a process that has none."""
-        rank, world_size = place_in_group() or group or (0, 1)
+    def current_rank(self, inherited: Rank | None = None) -> Rank:
+        """`inherited` stands in for `torch.distributed` in a process that has none."""
+        number, world_size = distributed_rank() or inherited or (0, 1)
         if self.world_size is not None:
-            rank, world_size = (rank if self.world_size > 1 else 0), self.world_size
-        return (rank if self.rank is None else self.rank), world_size
+            number, world_size = (number if self.world_size > 1 else 0), self.world_size
+        return Rank(number if self.rank is None else self.rank, world_size)
 
-    def size(self, place: Place) -> int:
-        share = self._share(place)
+    def size(self, rank: Rank) -> int:
+        share = self._share(rank)
         return int(share.stop - share.start)
 
-    def _share(self, place: Place) -> slice:
-        count, (rank, world_size) = len(self.items), place
-        if self.shuffle or rank >= world_size:
-            return share_of(count, rank, world_size)
-        least, more = divmod(count, world_size)
-        return slice(*(r * least + min(r, more) for r in (rank, rank + 1)))
-
-    def indices(self, progress: Progress, place: Place) -> Array:
-        """The rank's whole share of the epoch."""
-        share = self._share(place)
-        if not self.shuffle:
-            return np.arange(share.start, share.stop)
-        rng = np.random.default_rng([self.seed, progress.epoch])
-        return shuffled_order(len(self.items), *progress.grouping, rng)[share].copy()
+    def _share(self, rank: Rank) -> slice:
+        total, (number, world_size) = len(self.items), rank
+        if self.shuffle or number >= world_size or world_size == 1:
+            return equal_share(total, number, world_size)
+        cuts = self._allowed_cuts
+        least, more = divmod(len(cuts) - 1, world_size)
+        return slice(*(int(cuts[r * least + min(r, more)]) for r in (number, number + 1)))
 
     @cached_property
-    def grouping(self) -> Grouping:
-        """It may take some reading, so it travels with a pickle."""
-        return self.items._grouping(self.mixing) if self.shuffle else UNIFORM  # noqa: SLF001
+    def _allowed_cuts(self) -> Array | range:
+        """The indices at which an unshuffled share may begin or end."""
+        locality = self.locality()
+        if not locality.whole_windows or locality.windows is None:
+            return range(len(self.items) + 1)
+        return np.flatnonzero(np.r_[True, np.diff(locality.windows) != 0, True])
 
-    def beginning(self, epoch: int, world_size: int) -> Progress:
+    def _longest_share(self, world_size: int) -> int:
+        if self.shuffle:
+            return len(self.items) // world_size
+        numbers = range(min(world_size, len(self.items)))
+        return max((self.size(Rank(number, world_size)) for number in numbers), default=0)
+
+    def locality(self) -> Locality:
+        return self.items._locality() if len(self.items) else Locality(())
+
+    def indices(self, progress: Progress, rank: Rank) -> Array:
+        """The rank's whole share of the epoch."""
+        share = self._share(rank)
+        if not self.shuffle:
+            return np.arange(share.start, share.stop)
+        return shuffled_share(
+            self.locality(), len(self.items), progress.grouping, self.seed, progress.count, share
+        )
+
+    def items_of(self, progress: Progress) -> Items[Any]:
+        return self.items._with_unversioned_draws() if progress.unversioned_draws else self.items
+
+    @cached_property
+    def cache_use(self) -> CacheUse:
+        """It may take some reading, so it travels with a pickle."""
+        return self.items._cache_use(self.mixing if self.shuffle else None)
+
+    @property
+    def uncached(self) -> set[Archive]:
+        """The archives whose caches cannot hit."""
+        pairs = zip(self.items._archives(), self.cache_use.can_hit, strict=True)
+        return {archive for archive, can_hit in pairs if not can_hit}
+
+    def beginning(self, count: PassCount, world_size: int) -> Progress:
+        grouping = self.cache_use.grouping if self.shuffle else UNIFORM
+        # A single rank has nobody to stay in step with, so every pass is dealt anew.
+        count = PassCount.at(count.epoch) if world_size == 1 else count
         return Progress(
             items=self._signature,
             snapshots=self._snapshots,
             seed=self.seed,
             shuffle=self.shuffle,
             world_size=world_size,
-            stretch_length=self.grouping.length,
-            stretches_together=self.grouping.together,
-            epoch=epoch,
-            position=0,
+            stretch_length=grouping.length,
+            stretches_together=grouping.together,
+            by_window=grouping.by_window,
+            **count._asdict(),
         )
 
     @cached_property
     def _signature(self) -> str:
-        identity = len(self.items), self.items._identity()  # noqa: SLF001
-        return xxhash.xxh3_128_hexdigest(repr(identity).encode())
+        return self.items._signature()
 
     @cached_property
     def _snapshots(self) -> list[str]:
-        return list(dict.fromkeys(fields.snapshot.address.snapshot_id for fields in self.stores))
+        archives = self.items._archives()
+        return list(dict.fromkeys(archive.snapshot.address.snapshot_id for archive in archives))
 
-    def _longest_share(self, progress: Progress) -> int:
-        return self.size((0, progress.world_size))
+    def has_own_items(self, progress: Progress) -> bool:
+        return progress.items == self._signature
 
-    def require_own(self, progress: Progress) -> None:
-        """Refuse the state of other items, or of another order of them."""
-        if progress.snapshots != self._snapshots:
+    def accepted(self, state: Mapping[str, Any]) -> Progress:
+        """Parse a state. The items and their snapshots may have changed only between epochs."""
+        progress = Progress.parse(state)
+        has_own_snapshots = set(progress.snapshots) <= set(self._snapshots)
+        if progress.items == _UNKNOWN_ITEMS and has_own_snapshots:
+            progress.items, progress.snapshots = self._signature, self._snapshots
+        if self.has_own_items(progress):
+            if progress.position > self._longest_share(progress.world_size):
+                raise UsageError(
+                    f"The state's position {progress.position} is past its epoch's end."
+                )
+        elif progress.position and not progress.finished:
+            if not has_own_snapshots:
+                raise UsageError(
+                    f"The state was saved amid an epoch on the snapshot "
+                    f"{' and '.join(progress.snapshots)}, not on {' and '.join(self._snapshots)}. "
+                    "Open the Reader with that as ref=, or resume from the end of an epoch."
+                )
             raise UsageError(
-                f"The state was saved on the snapshot {' and '.join(progress.snapshots)}, not on "
-                f"{' and '.join(self._snapshots)}. Open the Reader with that as ref=, or leave "
-                "the state out and begin an epoch with set_epoch."
-            )
-        if progress.items != self._signature:
-            raise UsageError(
-                "The state was saved on other items. Make them with the same arguments as then, or "
-                "leave the state out and begin an epoch with set_epoch."
+                "The state was saved amid an epoch of other items. Make them with the same "
+                "arguments and statistics as then, or resume from the end of an epoch."
             )
         if (progress.seed, progress.shuffle) != (self.seed, self.shuffle):
             raise UsageError(
                 f"The state was saved with seed={progress.seed} and shuffle={progress.shuffle}, "
                 f"not with seed={self.seed} and shuffle={self.shuffle}. Give the same."
             )
-        if progress.position > self._longest_share(progress):
-            raise UsageError(f"The state's position {progress.position} is past its epoch's end.")
+        return progress
 
     def fitted(self, progress: Progress, world_size: int, dropped: int = 0) -> Progress:
-        """A copy for this many ranks, whose number can change only between epochs.
+        """A copy for these items and this many ranks, whose number can change only between epochs.
 
-        An epoch with no more than `dropped` items left counts as over.
+        An epoch with no more than `dropped` items left counts as finished.
         """
-        if not progress.position:
-            return self.beginning(progress.epoch, world_size)
-        if progress.world_size == world_size:
+        is_unchanged = progress.world_size == world_size and self.has_own_items(progress)
+        if is_unchanged and (progress.position or progress.unversioned_draws):
             return msgspec.structs.replace(progress)
-        if progress.position + dropped < self._longest_share(progress):
+        fresh = self.beginning(progress.count, world_size)
+        if not progress.position:
+            return fresh
+        left = self._longest_share(progress.world_size) - progress.position
+        if not progress.finished and left > dropped:
             raise UsageError(
                 f"The state was saved amid epoch {progress.epoch} with a world_size of "
                 f"{progress.world_size}, and its rest cannot be shared out among {world_size}. "
                 "Resume with as many ranks, or from a state saved at the end of an epoch."
             )
-        finished = self.beginning(progress.epoch, world_size)
-        finished.position = self._longest_share(finished)
-        return finished
+        fresh.position, fresh.finished = self._longest_share(world_size), True
+        return fresh

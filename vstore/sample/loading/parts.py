@@ -1,0 +1,72 @@
+"""Cutting an epoch into the parts that threads plan and assemble."""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vstore.read.archive import Archive
+from vstore.sample.items import Items
+from vstore.schema.values import Array
+
+_PART_BYTES = 1 << 22
+_MOST_ITEMS = 512
+_MOST_FETCHED_ITEMS = 8
+
+
+class Part(NamedTuple):
+    """The positions from `start` to `stop` in the order, which lie within one batch."""
+
+    start: int
+    stop: int
+    uncached: Collection[Archive]
+    """The archives whose caches are not worth filling."""
+
+
+class PartCutter:
+    """Makes parts of one large item or of hundreds of small ones.
+
+    A part has enough bytes to outweigh the Python that it costs. No result depends on the cuts.
+    """
+
+    def __init__(
+        self,
+        items: Items[Any],
+        indices: Array,
+        uncached: Collection[Archive],
+        batch_size: int,
+        threads: int = 1,
+    ) -> None:
+        self._total, self._batch_size, self._uncached = len(indices), batch_size, uncached
+        self._largest = max(1, min(_PART_BYTES // max(items._item_bytes(), 1), _MOST_ITEMS))
+        if items._is_mapped:
+            # A function may take any time, so all threads get some of each batch.
+            self._largest = min(self._largest, -(-batch_size // threads))
+        self.size = self._largest
+        self._window_starts: Array | None = None
+        if uncached and (windows := items._locality().windows) is not None:
+            self._window_starts = np.flatnonzero(np.r_[True, np.diff(windows[indices]) != 0, True])
+
+    def fewest_in_a_batch(self) -> int:
+        """About how many parts a batch has if they have little to fetch."""
+        windows = self._total if self._window_starts is None else len(self._window_starts) - 1
+        return -(-self._batch_size // max(self._largest, self._total // windows))
+
+    def part_at(self, start: int) -> Part:
+        batch_stop = min((start // self._batch_size + 1) * self._batch_size, self._total)
+        parts_left = -(-(batch_stop - start) // self.size)
+        stop = start + -(-(batch_stop - start) // parts_left)
+        if self._window_starts is None:
+            return Part(start, stop, self._uncached)
+        # With no cache between them, the crops of a window share a decode only within one part.
+        before, after = self._window_starts[np.searchsorted(self._window_starts, [start, stop])]
+        splits_window = before != start or after > batch_stop
+        return Part(start, min(int(after), batch_stop), () if splits_window else self._uncached)
+
+    def adapt(self, part: Part, stored_bytes: int, is_remote: bool) -> None:
+        """Make later parts smaller if this one had much to fetch, and larger again if not."""
+        size = _PART_BYTES * (part.stop - part.start) // max(stored_bytes, 1)
+        if is_remote and stored_bytes:
+            # This bounds the number of requests that are under way.
+            size = min(size, _MOST_FETCHED_ITEMS)
+        self.size = max(1, min(size, self._largest))
