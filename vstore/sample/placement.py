@@ -244,7 +244,7 @@ class Placement:
         """Refuse a larger crop of which a centred one would be only a patch in the middle."""
         if all(length <= before.lengths[dim] for dim, length in self.lengths.items()):
             return
-        for name, stream in self._streams.items():
+        for name in (name for name, stream in self._streams.items() if stream.crop):
             if name in self._centred:
                 is_patch = not self._centred[name].covers(self._fitting[len(self._fitting) // 2])
             else:

@@ -157,7 +157,7 @@ class PointCloud:
 
     def _places_at(self, steps: Array) -> tuple[Array, Array]:
         """Coordinates as (step, cell, 2), and which are served."""
-        shape, group = (len(steps), len(self.wanted)), self._archive
+        shape, archive = (len(steps), len(self.wanted)), self._archive
         if not self._moving:
             return np.broadcast_to(self._coords, (*shape, 2)), np.broadcast_to(self.wanted, shape)
         lat, lon = (

@@ -1,6 +1,5 @@
 """`Samples`: streams from any number of stores, joined at common instants."""
 
-import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
@@ -108,10 +107,10 @@ class Samples(Selectable[Sample]):
     (235, 100, (2, 1, 220, 180))
     """
 
-    _is_unversioned = False
-
-    def __init__(self, chosen: SampleSet, mapped: Sequence[Function] = ()) -> None:
-        self._set, self._mapped = chosen, tuple(mapped)
+    def __init__(
+        self, chosen: SampleSet, mapped: Sequence[Function] = (), *, is_unversioned: bool = False
+    ) -> None:
+        self._set, self._mapped, self._is_unversioned = chosen, tuple(mapped), is_unversioned
         self._has_part_functions = isinstance(chosen, Concat) and chosen.has_functions
         self._functions = (apply_part_functions,) * self._has_part_functions + self._mapped
 
@@ -133,9 +132,7 @@ class Samples(Selectable[Sample]):
         return plan_batch(pieces, with_functions=self._has_part_functions)
 
     def _with_unversioned_draws(self) -> Self:
-        samples = copy.copy(self)
-        samples._is_unversioned = True
-        return samples
+        return type(self)(self._set, self._mapped, is_unversioned=True)
 
     def _archives(self) -> Sequence[Archive]:
         return self._set.archives()
