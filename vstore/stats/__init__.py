@@ -1,1 +1,1 @@
-"""Moments of a store's fields: computing them, and asking for them."""
+"""Summaries of a store's fields: computing them, storing them, and asking for them."""

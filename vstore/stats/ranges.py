@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from vstore.read.archive import Archive
-from vstore.stats.stored import Stats
+from vstore.stats.moments import Stats
 
 
 def _numbers(value: object) -> list[float]:
@@ -13,15 +13,15 @@ def _numbers(value: object) -> list[float]:
     return list(array.tolist()) if array.dtype.kind in "iuf" else []
 
 
-def declared_range(group: Archive, name: str) -> tuple[float, float] | None:
+def declared_range(archive: Archive, name: str) -> tuple[float, float] | None:
     """In physical values, by `valid_range`, `valid_min` and `valid_max`; an end may be infinite."""
-    variable = group.variables[name]
+    variable = archive.variables[name]
     low, high = (_numbers(variable.attrs.get(key)) for key in ("valid_min", "valid_max"))
     if len(both := _numbers(variable.attrs.get("valid_range"))) == 2:
         low, high = both[:1], both[1:]
     if not low and not high:
         return None
-    entry = group.snapshot.catalog.entries(variable)[0]
+    entry = archive.snapshot.catalog.entries(variable)[0]
     stored, coding = np.dtype(entry.layout.dtype), entry.coding
     ends = [low[0] if low else -math.inf, high[0] if high else math.inf]
     is_whole = all(isinstance(end, int) for end in (*low, *high))
@@ -39,18 +39,18 @@ def declared_range(group: Archive, name: str) -> tuple[float, float] | None:
     return min(first, second), max(first, second)
 
 
-def range_note(group: Archive, name: str, stats: Stats) -> str | None:
-    """What to tell the user if the figures include values that the files call invalid."""
-    declared = declared_range(group, name)
+def range_note(archive: Archive, name: str, stats: Stats) -> str | None:
+    """What to tell the user if the statistics include values that the files call invalid."""
+    declared = declared_range(archive, name)
     if declared is None or not stats.count:
         return None
     # A float32 value may be the nearest that its type has to a float64 limit.
     with np.errstate(over="ignore"):
-        low, high = np.array(declared, np.promote_types(group.dtype(name), "f4")).tolist()
+        low, high = np.array(declared, np.promote_types(archive.dtype(name), "f4")).tolist()
     if low <= stats.min and stats.max <= high:
         return None
     return (
         f"{name} runs from {stats.min:.6g} to {stats.max:.6g}, outside its declared valid range "
-        f"of {low:.6g} to {high:.6g}, and these figures include such values. "
+        f"of {low:.6g} to {high:.6g}, and these statistics include such values. "
         f"reader.stream({name!r}, valid='declared') masks them."
     )

@@ -1,4 +1,4 @@
-"""Normalising a variable level by level, and undoing it."""
+"""The mean and the spread that normalise a variable, level by level."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from vstore.read.blocks import Span
+from vstore.read.archive import Archive, Span
 from vstore.read.channels import Channel
 from vstore.schema.values import Array
+from vstore.stats.stored import training_stats
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,15 +30,13 @@ class Scaling:
         index = tuple(place[dim] if size > 1 else 0 for dim, size in sizes)
         return float(self.mean[index]), float(self.spread[index])
 
-    def apply(self, values: Array, out: Array) -> None:
-        """`values` may be `out` or of a wider type, and is spoilt."""
-        values -= self.mean.astype(values.dtype)
-        np.divide(values, self.spread.astype(values.dtype), out=out)
 
-    def undo(self, values: Any) -> Any:
-        """On an array or a tensor that ends in `dims`."""
-        if self.mean.size == 1:
-            return values * self.spread.item() + self.mean.item()
-        if hasattr(values, "new_tensor"):
-            return values * values.new_tensor(self.spread) + values.new_tensor(self.mean)
-        return values * self.spread.astype(values.dtype) + self.mean.astype(values.dtype)
+def stored_scaling(archive: Archive, name: str, period: Any) -> Scaling:
+    """A constant or empty level is not divided by zero."""
+    variable, levels = archive.variables[name], archive.dimensions(name).levels
+    sizes = zip(variable.dims, variable.shape, strict=True)
+    shape = [size if dim in levels else 1 for dim, size in sizes]
+    stats = training_stats(archive, name, period)
+    stats = stats.levels or stats
+    mean, spread = np.nan_to_num([stats.mean]), np.where(stats.std > 0, stats.std, 1.0)
+    return Scaling(variable.dims, mean.reshape(shape), spread.reshape(shape))

@@ -1,0 +1,261 @@
+"""The sampler for `min_valid` and `weight_by`, which goes by the summaries of `vstore stats`."""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from vstore.errors import UsageError, unknown_name
+from vstore.processes.progress import tracked
+from vstore.sample.placement import Placement
+from vstore.sample.samplers.base import Anchors, Indices, Keys, Sampler, as_array, pick
+from vstore.sample.samplers.draws import Draws
+from vstore.sample.samplers.weighted_amounts import Proposals, anchor_amounts, choose, crop_amounts
+from vstore.sample.samplers.weighted_inputs import ComputedSource, Frames, Source, StoredSource
+from vstore.sample.samplers.weighted_valid import INVALID, VALID, Kinds, Validity, batches
+from vstore.sample.streams.stream import Stream
+from vstore.schema.values import Array
+from vstore.stats.hashing import GOLDEN, mixed
+
+_ESTIMATED_SHARES = np.array([0, 0.1, 1, 1])
+"""By grade: the share of a block's corners that are taken to be valid, for an anchor's weight."""
+_EXACT_CELLS = 1 << 30
+"""So many cells of masks are gone through to replace those estimates, for the commonest kinds."""
+_CACHED_SHARES = 1 << 12
+_MOST_ANCHORS = 1 << 14
+_CANDIDATES = (4, 16, 64, 256, 1024)
+"""The crops that are tried in each round, before all crops of an anchor are judged."""
+
+
+class CropWeights:
+    """Weighs each crop of an anchor: by 0 if it is below `min_valid`, else by 1 or by its amount.
+
+    `min_valid` holds for each variable of the streams on the first one's grid, and for each member
+    that may be drawn.
+    """
+
+    def __init__(
+        self,
+        streams: Mapping[str, Stream],
+        placement: Placement,
+        min_valid: float,
+        weight_by: str | None,
+    ) -> None:
+        self._settings = streams, placement, min_valid, weight_by
+        self._min_valid, self.weight_by, self._placement = min_valid, weight_by, placement
+        inputs = [(name, own) for name in placement.sides for own in streams[name].inputs]
+        timed = {own.name for _, own in inputs if own.stored is None or own.stored.is_timed}
+        if weight_by is not None and weight_by not in timed:
+            kind = "variable for weight_by, among those on the first stream's grid,"
+            raise UsageError(unknown_name(kind, weight_by, timed))
+        self._sources: list[Source] = [
+            (StoredSource if own.stored else ComputedSource)(name, streams[name], own, placement)
+            for name, own in inputs
+            if min_valid or own.name == weight_by
+        ]
+        self._validity = Validity(self._sources, placement, min_valid)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CropWeights, self._settings
+
+    def _look_up(self, anchors: Anchors) -> tuple[Kinds, list[Frames]]:
+        """What `min_valid` and what `weight_by` go by."""
+        frames = [own for source in self._sources for own in source.frames(anchors)]
+        kinds = Kinds(frames if self._min_valid else [], len(anchors))
+        return kinds, [own for own in frames if own.source.name == self.weight_by]
+
+    @cached_property
+    def _anchor_cells(self) -> int:
+        """About the memory that the summaries behind one anchor take."""
+        return max([1, *(math.prod(source.summaries.tiling.tiles) for source in self._sources)])
+
+    def of_anchors(self, anchors: Anchors) -> Array:
+        """The sum of the weights of each anchor's crops, or without `weight_by` 1 if it has any."""
+        weights, shares = np.zeros(len(anchors), "f4"), _ValidShares(self._validity)
+        at, length = 0, 16
+        for done in tracked(np.linspace(0, len(anchors), 101)[1:], 100, "Weighing"):
+            while at < done:
+                rows = slice(at, at + length)
+                kinds, weighed = self._look_up(anchors[rows])
+                valid = shares.of(kinds, refine=self.weight_by is not None)
+                if self.weight_by is None:
+                    weights[rows] = valid.reshape(len(valid), -1).any(axis=1)[kinds.of_anchor]
+                for frames in weighed:
+                    weights[rows] += anchor_amounts(frames, self._validity, valid, kinds.of_anchor)
+                at, length = at + length, self._next_length(length, [*kinds.frames, *weighed])
+        return weights
+
+    def _next_length(self, length: int, frames: Sequence[Frames]) -> int:
+        """As many anchors as fit memory, going by what the last ones took."""
+        cells = sum(own.places.size + len(own.fields) * self._anchor_cells for own in frames)
+        return int(np.clip((1 << 23) * length // (cells + 1), 1, min(4 * length, _MOST_ANCHORS)))
+
+    def nothing_left(self) -> UsageError:
+        needs = f" and any positive {self.weight_by}" if self.weight_by else ""
+        lacking = ", ".join(self._validity.lacking)
+        cause = f" Values are lacking in {lacking}." if lacking else ""
+        return UsageError(
+            f"No sample has a crop with a valid share of {self._min_valid}{needs}."
+            f"{cause} Lower min_valid, or choose a smaller crop."
+        )
+
+    def draw(self, anchors: Anchors, draws: Draws) -> Array:
+        """A corner for each anchor, in proportion to the weights of its crops."""
+        validity = self._validity
+        corners = np.zeros((len(anchors), len(validity.lowest)), np.int64)
+        if self._placement.crop:
+            shares = draws.random()
+            if validity.blocks.cells > 1:
+                for rows in batches(np.arange(len(anchors)), 16 * self._anchor_cells):
+                    corners[rows] = self._corners(anchors[rows], shares[rows])
+        return corners + validity.lowest
+
+    def _corners(self, anchors: Anchors, shares: Array) -> Array:
+        """Try crops until one is valid. On a small grid it is quicker to judge them all."""
+        validity, (kinds, weighed) = self._validity, self._look_up(anchors)
+        corners = np.zeros((len(anchors), len(validity.lowest)), np.int64)
+        rows, seeds = np.arange(len(anchors)), shares.view("u8")
+        for count in _CANDIDATES if validity.blocks.tile > 1 else ():
+            is_left = np.ones(len(anchors), bool)
+            for some in batches(rows, count * self._anchor_cells):
+                candidates, is_open = self._candidates(weighed, some, seeds[some], count)
+                found = validity.first_valid(kinds, some, candidates, is_open)
+                corners[some], is_left[some] = candidates[np.arange(len(some)), found], found < 0
+            if not len(rows := rows[is_left[rows]]):
+                return corners
+        for some in batches(rows, 4 * validity.cells):
+            numbers, places = np.unique(kinds.of_anchor[some], return_inverse=True)
+            weights = valid = validity.exact(kinds, numbers)[places]
+            if weighed:
+                weights = valid * sum(crop_amounts(frames, some) for frames in weighed)
+                # An anchor's weight goes by tiles, whose rain may lie just outside the valid crops.
+                is_dry = ~weights.reshape(len(some), -1).any(axis=1)
+                weights[is_dry] = valid[is_dry]
+            chosen = choose(weights.reshape(len(some), -1), shares[some])
+            corners[some] = np.stack(np.unravel_index(chosen, validity.blocks.shape), axis=1)
+        return corners
+
+    @cached_property
+    def _proposals(self) -> dict[Source, Proposals]:
+        return {own: Proposals(own) for own in self._sources if own.name == self.weight_by}
+
+    def _candidates(
+        self, weighed: Sequence[Frames], rows: Array, seeds: Array, count: int
+    ) -> tuple[Array, Array]:
+        """Corners as (anchor, candidate, dimension), valid or not; and which of them are any."""
+        shape = self._validity.blocks.shape
+        counters = np.arange((len(shape) + 3) * count, dtype="u8").reshape(-1, 1, count)
+        shares = (mixed(mixed(seeds + count)[:, None] + counters * GOLDEN) >> 11) * 2.0**-53
+        corners = np.moveaxis(shares[3:], 0, -1) * shape
+        corners, is_open = corners.astype(np.int64), np.ones((len(rows), count), bool)
+        if not weighed:
+            return corners, is_open
+        weights = [self._proposals[frames.source].tile_weights(frames, rows) for frames in weighed]
+        tiles = choose(np.concatenate(weights, axis=1)[:, None], shares[0])
+        for frames, own in zip(weighed, weights, strict=True):
+            places = np.nonzero((tiles >= 0) & (tiles < own.shape[1]))
+            if len(places[0]):
+                numbers, out = shares[1:, *places], corners[places]
+                numbers = [*numbers[:2], *(numbers[2 + s.axis] for s in frames.source.sweeps)]
+                is_open[places] = self._proposals[frames.source].corners(
+                    frames, rows[places[0]], tiles[places], numbers, out
+                )
+                corners[places] = out
+            tiles = tiles - own.shape[1]
+        return corners, is_open
+
+
+class _ValidShares:
+    """The share of valid corners in each block, for the kinds of anchors as they come.
+
+    Whether a kind has any valid crop is always exact. The shares are exact for the commonest kinds,
+    and estimated from the tiles for the others, of which there may be one for each anchor.
+    """
+
+    def __init__(self, validity: Validity) -> None:
+        self._validity, self._cells_left = validity, _EXACT_CELLS
+        self._fitting = validity.block_shares(validity.fitting[None])
+        self._exact: dict[int, Array] = {}
+
+    def of(self, kinds: Kinds, *, refine: bool) -> Array:
+        """As (kind, *blocks)."""
+        validity, count = self._validity, len(kinds.rows)
+        grades = validity.grades(kinds, np.arange(count)) * (self._fitting > 0)
+        shares, flat = _ESTIMATED_SHARES[grades] * self._fitting, grades.reshape(count, -1)
+        is_open = ((flat > INVALID) & (flat < VALID)).any(axis=1)
+        numbers = np.flatnonzero(is_open)
+        is_due = is_open & ~(flat == VALID).any(axis=1)
+        for number, key in zip(numbers.tolist(), kinds.hashes[numbers].tolist(), strict=True):
+            if key in self._exact:
+                shares[number], is_due[number], is_open[number] = self._exact[key], False, False
+        cells = validity.cells * max(1, sum(own.places[0].size for own in kinds.frames))
+        if refine and all(own.summaries.has_masks for own in kinds.frames):
+            commonest = np.argsort(-np.bincount(kinds.of_anchor), kind="stable")
+            chosen = commonest[is_open[commonest]][: self._cells_left // cells]
+            is_due[chosen] = True
+            self._cells_left -= len(chosen) * cells
+        for some in batches(np.flatnonzero(is_due), max(1, cells // 8)):
+            shares[some] = validity.block_shares(validity.exact(kinds, some))
+            if len(self._exact) < _CACHED_SHARES:
+                self._exact.update(zip(kinds.hashes[some].tolist(), shares[some], strict=True))
+        return np.asarray(shares)
+
+
+class Weighted(Sampler):
+    """Draws crops by their weights. With `weight_by` it draws the anchors too, with replacement."""
+
+    def __init__(
+        self,
+        anchors: Anchors,
+        per_anchor: int,
+        crop_weights: CropWeights,
+        weights: Array,
+        indices: Indices | None = None,
+    ) -> None:
+        self.anchors, self.per_anchor = anchors, per_anchor
+        self._crop_weights, self._weights = crop_weights, weights
+        self._indices = range(len(anchors) * per_anchor) if indices is None else indices
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def anchors_of(self, indices: Array) -> Anchors:
+        return super().anchors_of(pick(self._indices, indices))
+
+    def take(self, indices: Indices) -> Sampler:
+        if self._crop_weights.weight_by is None:
+            return super().take(indices)
+        if not isinstance(self._indices, range) or self._indices != range(super().__len__()):
+            indices = pick(self._indices, as_array(indices))
+        return Weighted(self.anchors, self.per_anchor, self._crop_weights, self._weights, indices)
+
+    @cached_property
+    def _strata(self) -> tuple[Array | None, Array, Array]:
+        """Each index's rank in time, the anchors of all indices, and their cumulative weights."""
+        indices, ranks = self._indices, None
+        if isinstance(indices, range) and indices.step == 1:
+            first, last = indices.start // self.per_anchor, (indices.stop - 1) // self.per_anchor
+            edges = np.clip(
+                np.arange(first, last + 2) * self.per_anchor, indices.start, indices.stop
+            )
+            rows, counts = np.arange(first, last + 1), np.diff(edges)
+        else:
+            indices = as_array(indices)
+            ranks = np.argsort(np.argsort(indices, kind="stable"))
+            rows, counts = np.unique(indices // self.per_anchor, return_counts=True)
+        return ranks, rows, np.cumsum(self._weights[rows] * counts, dtype="f8")
+
+    def keys(self, indices: Array, draws: Draws) -> Keys:
+        if self._crop_weights.weight_by is None:
+            anchors = self.anchors_of(indices)
+            draws.identify(anchors.times, indices % self.per_anchor, *anchors.members.values())
+        else:
+            # Each index draws from its own stratum, so that neighbours stay neighbours in time.
+            ranks, rows, totals = self._strata
+            strata = indices if ranks is None else ranks[indices]
+            draws.identify(pick(self._indices, indices), strata)
+            shares = (strata + draws.random()) / len(self) * totals[-1]
+            anchors = self.anchors[rows[totals[:-1].searchsorted(shares, "right")]]
+        return Keys(anchors, self._crop_weights.draw(anchors, draws))

@@ -1,0 +1,132 @@
+"""Weighing crops by the positive values in them, for `weight_by`.
+
+A tile's amount is known exactly, and is taken to be spread evenly over its wet patches.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from vstore.sample.samplers.weighted_inputs import Frames, Source
+from vstore.sample.samplers.weighted_valid import Validity, along_each_axis, batches
+from vstore.schema.values import Array
+
+_FEW_KINDS = 32
+
+
+def choose(weights: Array, shares: Array) -> Array:
+    """Indices along the last axis, in proportion to weights, for random `shares` in [0, 1).
+
+    `weights` may have a length of 1 where `shares` has more. If all are zero, the last is chosen.
+    """
+    totals = weights.cumsum(axis=-1, dtype="f8")
+    return np.asarray((totals[..., :-1] <= shares[..., None] * totals[..., -1:]).sum(axis=-1))
+
+
+def anchor_amounts(frames: Frames, validity: Validity, shares: Array, kinds: Array) -> Array:
+    """For each anchor, the mean amount in a cell of its crops, where an invalid crop has none.
+
+    `shares` are (kind, *blocks), the share of valid corners; `kinds` is each anchor's row.
+    """
+    source, blocks = frames.source, validity.blocks
+    counts = shares * (blocks.tile_cells() / blocks.cells / source.crop_cells)
+    axes = [sweep.axis + 1 for sweep in source.sweeps]
+    others = tuple(axis for axis in range(1, counts.ndim) if axis not in axes)
+    counts = counts.sum(axis=others, keepdims=True).transpose(0, *axes, *others)
+    counts = counts.reshape(counts.shape[: len(axes) + 1])
+    by_tile = along_each_axis(counts, [cover.T for cover in validity.covers(source)])
+    by_tile = (by_tile * source.crop_cells).reshape(len(shares), -1).astype("f4")
+    if len(shares) <= _FEW_KINDS and frames.factors.min() >= 0:
+        by_field = np.einsum("ft,kt->kf", frames.amounts, by_tile)
+        terms = (
+            by_field[kinds[:, None, None], frames.places]
+            if len(shares) > 1
+            else by_field[0][frames.places]
+        )
+        return np.asarray(np.einsum("aft,aft->a", terms, frames.factors))
+    rows = batches(np.arange(len(kinds)), 16 * by_tile.shape[1] * frames.places.shape[2])
+    return np.concatenate(
+        [np.einsum("at,at->a", frames.totals(own), by_tile[kinds[own]]) for own in rows]
+    )
+
+
+def crop_amounts(frames: Frames, rows: Array) -> Array:
+    """For a few anchors, the amount in every crop, as `Source.by_corner` gives it."""
+    tiling, rank = frames.summaries.tiling, len(frames.source.sweeps)
+    cells = frames.totals(rows).reshape(len(rows), *tiling.tiles).astype("f8")
+    if tiling.tile > 1:
+        wet = np.zeros((*cells.shape, tiling.patches_a_side**rank))
+        for row, own in zip(wet, frames.places[rows], strict=True):
+            places = np.unique(own[own >= 0])
+            flags = tiling.patch_flags(frames.summaries.wet(frames.fields[places]))
+            amounts = frames.amounts[places].reshape(flags.shape[:-1])
+            row += np.einsum("f...,f...p->...p", amounts / np.maximum(flags.sum(axis=-1), 1), flags)
+        wet *= (cells / np.maximum(wet.sum(axis=-1), np.finfo("f4").tiny))[..., None]
+        wet = wet.reshape(*cells.shape, *[tiling.patches_a_side] * rank)
+        cells = wet.transpose(0, *(at + own for at in range(1, rank + 1) for own in (0, rank)))
+        cells = cells.reshape(len(rows), *(n * tiling.patches_a_side for n in tiling.tiles))
+        for axis, length in enumerate(tiling.shape, 1):
+            cells = cells.take(np.arange(length) // tiling.patch, axis)
+    return frames.source.crop_sums(cells, "f8")
+
+
+class Proposals:
+    """Draws corners of one source by the amounts in their crops, valid or not.
+
+    It draws a tile, one of the anchor's fields, a wet patch of that, a cell, and a crop that has
+    the cell. Cells near an edge lie in fewer crops, and so are drawn less often.
+    """
+
+    def __init__(self, source: Source) -> None:
+        self._source, self._tiling = source, source.summaries.tiling
+        tiling = self._tiling
+        self._totals: list[Array] = []
+        """For each dimension and cell: the number of crops on it, summed over the cells before."""
+        self._by_tile = np.ones(())
+        for sweep, tiles in zip(source.sweeps, tiling.tiles, strict=True):
+            counts = np.zeros(tiles * tiling.tile + 1, np.int64)
+            counts[1 : sweep.length + 1] = sweep.covering(np.arange(sweep.length))[1]
+            self._totals.append(counts.cumsum())
+            by_tile = np.diff(self._totals[-1][:: tiling.tile])
+            self._by_tile = np.multiply.outer(self._by_tile, by_tile)
+        self._by_tile = (self._by_tile / tiling.tile_cells()).ravel()
+
+    def tile_weights(self, frames: Frames, rows: Array) -> Array:
+        return np.asarray(frames.totals(rows) * self._by_tile)
+
+    def corners(
+        self, frames: Frames, rows: Array, tiles: Array, shares: Sequence[Array], out: Array
+    ) -> Array:
+        """Fill in the corners for anchors and their drawn tiles, and say which of them are any.
+
+        `shares` are two random numbers for each, and one more for each dimension.
+        """
+        tiling, places = self._tiling, frames.places[rows].reshape(len(rows), -1)
+        amounts = frames.amounts[places, tiles[:, None]] * frames.factors[rows].reshape(
+            places.shape
+        )
+        chosen = places[np.arange(len(rows)), choose(np.maximum(amounts, 0), shares[0])]
+        distinct, chosen = np.unique(chosen, return_inverse=True)
+        wet = frames.summaries.wet(frames.fields[distinct]).reshape(len(distinct), -1)
+        sides = (tiling.patches_a_side,) * len(tiling.shape)
+        weights = tiling.patch_flags(wet[chosen, tiles]).reshape(len(rows), *sides).astype("f4")
+        edges = []
+        for axis, own in enumerate(_unravelled(tiles, tiling.tiles)):
+            cells = own[:, None] * tiling.tile + np.arange(0, tiling.tile + 1, tiling.patch)
+            edges.append(self._totals[axis][cells])
+            others = [other + 1 for other in range(len(sides)) if other != axis]
+            weights *= np.expand_dims(np.diff(edges[-1]), others)
+        weights = weights.reshape(len(rows), math.prod(sides))
+        patches = _unravelled(choose(weights, shares[1]), sides)
+        for axis, sweep in enumerate(self._source.sweeps):
+            low, high = (edges[axis][np.arange(len(rows)), patches[axis] + at] for at in (0, 1))
+            number = low + (shares[2 + axis] * (high - low)).astype(np.int64)
+            cells = np.searchsorted(self._totals[axis], number, "right") - 1
+            corners = sweep.covering(cells)[0] + number - self._totals[axis][cells]
+            out[:, sweep.axis] = np.minimum(corners, sweep.corners - 1)
+        return np.asarray(weights.any(axis=1))
+
+
+def _unravelled(numbers: Array, shape: tuple[int, ...]) -> Sequence[Array]:
+    return np.unravel_index(numbers, shape) if shape else ()
