@@ -1,9 +1,10 @@
 """Feed truncated and altered files to vstore's parsers, guided by atheris.
 
-    python scripts/fuzz_parsers.py --seconds 60 [radolan odim knmi grib tar gzip]
+    python scripts/fuzz_parsers.py --seconds 60 [radolan odim knmi grib packings tar gzip]
 
 A file must be refused or read rightly. One that crashes or stalls a C library is then given to
 a real build, which must survive it with an error. Files that fail are kept in --findings.
+For `packings`, what vstore unpacks itself must equal ecCodes' values bit for bit.
 """
 
 import argparse

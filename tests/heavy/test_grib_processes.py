@@ -5,6 +5,7 @@ from support.processes import python
 
 import vstore
 
+BY_ECCODES = {"packingType": "grid_ieee"}
 FORKS = """
     import os, signal, sys, threading
     import numpy as np
@@ -38,7 +39,7 @@ FORKS = """
 
 def test_children_forked_while_threads_decode_do_not_hang(tmp_path):
     """The first fork meets the import of ecCodes."""
-    path = write(tmp_path / "a.grib2", message(cells(0)))
+    path = write(tmp_path / "a.grib2", message(cells(0), **BY_ECCODES))
     assert python(FORKS, path, cells(0).sum()).stdout.split() == ["60", "0"]
 
 
@@ -66,14 +67,14 @@ WORKERS = """
 
 
 def test_workers_forked_from_a_busy_reader_give_the_right_values(source, store):
-    write(source / "a.grib2", *(message(cells(lead), lead=lead) for lead in range(4)))
+    write(source / "a.grib2", *(message(cells(lead), lead=lead, **BY_ECCODES) for lead in range(4)))
     vstore.build(source, store)
     totals = [cells(at).sum() + cells(at + 1).sum() for at in range(3)]
     assert list(map(float, python(WORKERS, store).stdout.split())) == totals * 3
 
 
 def test_without_eccodes_the_error_gives_the_install_command(source, store, tmp_path):
-    write(source / "a.grib2", message(cells(0)))
+    write(source / "a.grib2", message(cells(0), **BY_ECCODES))
     vstore.build(source, store)
     (tmp_path / "eccodes.py").write_text("raise ImportError('absent')")
     code = """

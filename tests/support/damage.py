@@ -17,13 +17,15 @@ from functools import cache
 import h5py
 import numpy as np
 
-from support import grib, radar
+from support import grib, packings, radar
 from vstore.builder.options import Options
 from vstore.builder.scan.job import ScanJob, Tar, scan
 from vstore.builder.sources import cf
 from vstore.builder.sources.opening import open_scanned
 from vstore.builder.sources.source import read_whole
 from vstore.codecs.fields import decode_field
+from vstore.codecs.grib import decode_by_eccodes, framing
+from vstore.codecs.grib.unpacking import unpack_into
 from vstore.errors import Problem, SourceError
 from vstore.schema.layout import FieldCodec
 from vstore.schema.values import Fingerprint
@@ -67,6 +69,12 @@ def _grib():
     ]
 
 
+def _packings():
+    return [
+        packings.drawn(name, seed, (4, 6))[0] for name in packings.PACKINGS for seed in range(8)
+    ]
+
+
 def _tar():
     files = []
     for form in (tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT):
@@ -93,6 +101,7 @@ _WRITERS = {
     "odim": _odim,
     "knmi": _knmi,
     "grib": _grib,
+    "packings": _packings,
     "tar": _tar,
     "gzip": _gzip,
 }
@@ -191,7 +200,9 @@ def _plain_odim(path):
         undetected = raw == what.get("undetect")
         if what["quantity"] in (b"RATE", b"ACRR"):
             values[undetected] = 0
-        elif raw.dtype.kind == "f":
+        elif what["quantity"] in (b"DBZH", b"DBZV", b"DBZ"):
+            values[undetected & ~((values > -100) & (values <= -30))] = -32
+        else:
             values[undetected] = np.nan
         values[raw == what["nodata"]] = np.nan
         text = (file["what"].attrs["date"] + file["what"].attrs["time"][:4]).decode()
@@ -205,7 +216,12 @@ def _plain_knmi(path):
             calibration, raw = image["calibration"].attrs, image["image_data"][()].ravel()
             gain, offset = calibration["calibration_formulas"][4:].split(b"*PV+")
             codes = [calibration[f"calibration_{n}"] for n in ("missing_data", "out_of_image")]
-            fields.append(np.where(np.isin(raw, codes), np.nan, raw * float(gain) + float(offset)))
+            values = raw * float(gain) + float(offset)
+            is_missing = np.isin(raw, codes)
+            if image.attrs["image_geo_parameter"].upper().endswith(b"[DBZ]") and codes[1] != 0:
+                is_missing &= raw != 0
+                values[(raw == 0) & ~((values > -100) & (values <= -30))] = -32
+            fields.append(np.where(is_missing, np.nan, values))
             text = image.attrs.get("image_datetime_valid")
             text = text or file["overview"].attrs["product_datetime_end"][0]
             times.add(np.datetime64(datetime.strptime(text[:17].decode(), "%d-%b-%Y;%H:%M"), "m"))
@@ -239,6 +255,20 @@ def _is_part(found, allowed):
     )
 
 
+def _unpacked_as_by_eccodes(data):
+    """Our own unpacking must take only what ecCodes takes, and give the same bits."""
+    ours, theirs = np.zeros((2, _COUNTS.size), "f4")
+    try:
+        if not unpack_into(memoryview(data), ours):
+            return "left to ecCodes"
+    except ValueError as error:
+        return str(error)
+    chunk = memoryview(data)
+    decode_by_eccodes(framing.last_frame(chunk).message(framing.reader_of(chunk)), theirs)
+    assert np.array_equal(ours.view("u4"), theirs.view("u4")), f"served {ours}, not {theirs}"
+    return ""
+
+
 def outcome(form, path, sound):
     """Why the file at `path` is refused, or "" if it is read rightly. Raises if it is read wrongly.
 
@@ -249,6 +279,8 @@ def outcome(form, path, sound):
         found = served(path)
         if isinstance(found, str):
             return found
+        if form == "packings":
+            return _unpacked_as_by_eccodes(path.read_bytes())
         if _is_part(found, sound):
             return ""
         plain = set(), []

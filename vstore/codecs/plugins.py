@@ -47,7 +47,7 @@ class _Plugin(ArrayBytesCodec):
 
 
 class GribCodec(_Plugin):
-    """One field of a GRIB message, decoded by ecCodes."""
+    """One field of a GRIB message."""
 
     name = "vstore.grib"
 

@@ -10,13 +10,14 @@ import numpy as np
 
 from vstore.codecs.grib import framing, library
 from vstore.codecs.grib.soundness import require_sound
+from vstore.codecs.grib.unpacking import LARGEST_FLOAT32_SCALE, Scan, unpack_into
 from vstore.codecs.odim import NO_ECHO_DBZ
 from vstore.schema.values import Array
 
 # For other packings, ecCodes' float32 path is absent or rounds more than once.
-_EXACT_IN_FLOAT32 = ("grid_simple", "grid_ccsds")
-_LARGEST_DIRECT_SCALE = 37
-"""A larger power of ten overflows float32."""
+_WITH_FLOAT32_PATH = ("grid_simple", "grid_ccsds")
+_ROUNDING = 1e-6
+"""A decimal scale can move a code by a few units in its last place."""
 
 
 def decode_into(
@@ -31,31 +32,34 @@ def decode_into(
 
     The settings are numbers that a product uses as codes, although its messages do not say so.
     """
-    _decode(data, out)
+    chunk = memoryview(data).cast("B")
+    if out.dtype != np.float32 or not unpack_into(chunk, out):
+        decode_by_eccodes(framing.last_frame(chunk).message(framing.reader_of(chunk)), out)
     for code, value in ((missing, np.nan), (no_coverage, np.nan), (no_echo, NO_ECHO_DBZ)):
         if code is not None:
-            np.copyto(out, value, where=out == code)
+            margin = abs(code) * _ROUNDING
+            np.copyto(out, value, where=(out >= code - margin) & (out <= code + margin))
 
 
-def _decode(data: Buffer, out: Array) -> None:
-    field = framing.last_field(memoryview(data).cast("B"))
+def decode_by_eccodes(field: memoryview, out: Array) -> None:
+    """`field` is a message of one field, in any packing that ecCodes knows."""
     require_sound(field)
     with library.opened(field) as message:
         if (cells := message.size("values")) != out.size:
             raise ValueError(f"its GRIB field has {cells:,} cells, not {out.size:,}")
         # The default, 9999, is also a real height.
         message.set("missingValue", np.nan)
-        is_direct = out.dtype == "f4" and _is_exact_in_float32(message)
+        is_direct = out.dtype == "f4" and _has_float32_path(message)
         values = _in_rows(message, message.array("values", np.float32 if is_direct else float))
     with np.errstate(over="ignore"):
         np.copyto(out.reshape(values.shape), values, casting="same_kind")
 
 
-def _is_exact_in_float32(message: library.Message) -> bool:
-    if message.text("packingType") not in _EXACT_IN_FLOAT32:
+def _has_float32_path(message: library.Message) -> bool:
+    if message.text("packingType") not in _WITH_FLOAT32_PATH:
         return False
     factors = (message.integer(f"{base}ScaleFactor") or 0 for base in ("binary", "decimal"))
-    return max(map(abs, factors)) <= _LARGEST_DIRECT_SCALE
+    return max(map(abs, factors)) <= LARGEST_FLOAT32_SCALE
 
 
 def _in_rows(message: library.Message, values: Array) -> Array:
@@ -65,7 +69,4 @@ def _in_rows(message: library.Message, values: Array) -> Array:
     shape = message.rectangle() if by_column or is_alternating else None
     if shape is None:
         return values
-    lines = values.reshape(shape[::-1] if by_column else shape)
-    if is_alternating:
-        lines[1::2] = lines[1::2, ::-1]
-    return lines.T if by_column else lines
+    return Scan(*shape, bool(by_column), bool(is_alternating)).in_rows(values)

@@ -5,8 +5,9 @@ needs every byte to find a message.
 """
 
 import re
+import struct
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 type Read = Callable[[int, int], bytes | memoryview]
 """From an offset and a length to those bytes, or to fewer where the data ends."""
@@ -18,22 +19,22 @@ _INDICATOR_BYTES = {1: 8, 2: 16}
 _SEARCHED_AT_ONCE = 1 << 12
 _MAY_FOLLOW = {0: (1,), 1: (2, 3), 2: (3,), 3: (4,), 4: (5,), 5: (6,), 6: (7,), 7: (2, 3, 4)}
 _BITMAP, _DATA = 6, 7
+_ONE_FIELD = ([1, 3, 4, 5, 6, 7], [1, 2, 3, 4, 5, 6, 7])
+_INDICATOR, _SECTION_HEAD = struct.Struct(">4s3xBQ"), struct.Struct(">IB")
 _OWN_BITMAP, _EARLIER_BITMAP = 0, 254
 _LARGE, _LARGE_UNIT = 1 << 23, 120
 _NOT_SIMPLE = 0xD0
 _BULK_HEADER_BYTES = 32
 
 
-@dataclass(frozen=True)
-class Section:
+class Section(NamedTuple):
     offset: int
     length: int
     is_bulk: bool = False
     """A bitmap or packed values, of which only the first bytes say what the field is."""
 
 
-@dataclass(frozen=True)
-class Frame:
+class Frame(NamedTuple):
     """One field. `start` is its message's; `stop` takes in the end mark after the last field."""
 
     edition: int
@@ -64,6 +65,17 @@ class Frame:
             at += section.length
         message[at:] = END
         return memoryview(message)
+
+
+def octets(section: memoryview, first: int, last: int | None = None) -> int:
+    """The number in these octets, which count from 1 as in GRIB's tables; 0 beyond the section."""
+    return int.from_bytes(section[first - 1 : last or first])
+
+
+def signed(number: int, size: int = 2) -> int:
+    """The meaning of `size` octets that hold a sign bit and a magnitude."""
+    sign = 1 << 8 * size - 1
+    return sign - number if number >= sign else number
 
 
 def _exactly(read: Read, offset: int, length: int) -> bytes | memoryview:
@@ -135,6 +147,8 @@ def _edition_2(read: Read, start: int) -> Iterator[Frame]:
 
 def _next_message(read: Read, at: int) -> int | None:
     """Skips bulletin headers and padding, but not the remains of a message."""
+    if _START.match(read(at, _INDICATOR_BYTES[1])):
+        return at
     start = at
     while True:
         block = bytes(read(at, _SEARCHED_AT_ONCE))
@@ -165,16 +179,37 @@ def reader_of(data: memoryview) -> Read:
     return lambda offset, length: data[offset : offset + length]
 
 
-def last_field(chunk: memoryview) -> memoryview:
-    """The field that a chunk means, as a message of its own."""
-    read, found = reader_of(chunk), []
-    for frame in frames(read):
+def last_frame(chunk: memoryview) -> Frame:
+    """The field that a chunk means."""
+    found = []
+    for frame in frames(reader_of(chunk)):
         found.append(frame)
         if frame.stop == len(chunk):
             break
     if not found or found[0].start != found[-1].start:
         raise ValueError("it is not one GRIB message")
-    last = found[-1]
-    if len(found) == 1 and last.stop != last.sections[-1].offset + last.sections[-1].length:
-        return chunk[last.start : last.stop]
-    return last.message(read)
+    return found[-1]
+
+
+def last_sections(chunk: memoryview) -> tuple[int, list[memoryview]]:
+    """The edition and the sections of the field that a chunk means."""
+    if sections := _lone_field(chunk):
+        return 2, sections
+    frame = last_frame(chunk)
+    return frame.edition, [chunk[at : at + length] for at, length, _ in frame.sections]
+
+
+def _lone_field(chunk: memoryview) -> list[memoryview]:
+    """The usual chunk is one whole field of edition 2. `frames` takes five times as long."""
+    at, end = _INDICATOR.size, len(chunk) - len(END)
+    if end < at or _INDICATOR.unpack_from(chunk) != (b"GRIB", 2, len(chunk)) or chunk[end:] != END:
+        return []
+    numbers, sections = [], []
+    while at < end:
+        length, number = _SECTION_HEAD.unpack_from(chunk, at)
+        if length < _SECTION_HEAD.size:
+            return []
+        numbers.append(number)
+        sections.append(chunk[at : at + length])
+        at += length
+    return sections if at == end and numbers in _ONE_FIELD else []

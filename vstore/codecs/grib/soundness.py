@@ -6,16 +6,13 @@ Octets are numbered from 1, as in the tables of GRIB 2.
 import numpy as np
 
 from vstore.codecs.grib import framing
+from vstore.codecs.grib.framing import octets
 from vstore.schema.values import Array
 
 _SIMPLE, _GROUPS, _DIFFERENCED_GROUPS, _JPEG, _PNG = 0, 2, 3, 40, 41
 _JPEG_START = b"\xff\x4f\xff\x51"
 _PNG_CHANNELS = {0: 1, 2: 3, 6: 4}
 _WIDEST = 64
-
-
-def _octets(section: memoryview, first: int, last: int | None = None) -> int:
-    return int.from_bytes(section[first - 1 : last or first])
 
 
 def require_sound(message: memoryview, *, headers_only: bool = False) -> None:
@@ -26,8 +23,8 @@ def require_sound(message: memoryview, *, headers_only: bool = False) -> None:
     *_, grid, _, packing, bitmap, data = (
         message[section.offset : section.offset + section.length] for section in frame.sections
     )
-    cells, count = _octets(grid, 7, 10), _octets(packing, 6, 9)
-    if _octets(bitmap, 6) != 0:
+    cells, count = octets(grid, 7, 10), octets(packing, 6, 9)
+    if octets(bitmap, 6) != 0:
         is_sound = count == cells
     elif headers_only or cells > 8 * len(bitmap[6:]):
         is_sound = count <= cells <= 8 * len(bitmap[6:])
@@ -52,7 +49,7 @@ def _numbers(data: memoryview, count: int, size: int) -> Array:
 
 
 def _holds(packing: memoryview, data: memoryview, count: int, headers_only: bool) -> bool:
-    template, bits = _octets(packing, 10, 11), _octets(packing, 20)
+    template, bits = octets(packing, 10, 11), octets(packing, 20)
     if not count or not (bits or len(data)):
         return True  # All cells are missing, or equal.
     if template == _SIMPLE:
@@ -60,19 +57,19 @@ def _holds(packing: memoryview, data: memoryview, count: int, headers_only: bool
     if template in (_GROUPS, _DIFFERENCED_GROUPS):
         return _groups_fit(packing, data, count, headers_only)
     if template == _JPEG and bits and data[:4] == _JPEG_START:
-        right, bottom, left, top = (_octets(data, at, at + 3) for at in (9, 13, 17, 21))
+        right, bottom, left, top = (octets(data, at, at + 3) for at in (9, 13, 17, 21))
         return right > left and (right - left) * (bottom - top) == count
     if template == _PNG and bits:
-        depth = _octets(data, 25) * _PNG_CHANNELS.get(_octets(data, 26), 0)
-        return _octets(data, 17, 20) * _octets(data, 21, 24) == count and depth == -(-bits // 8) * 8
+        depth = octets(data, 25) * _PNG_CHANNELS.get(octets(data, 26), 0)
+        return octets(data, 17, 20) * octets(data, 21, 24) == count and depth == -(-bits // 8) * 8
     return True
 
 
 def _groups_fit(packing: memoryview, data: memoryview, count: int, headers_only: bool) -> bool:
     """The data holds first values, then each group's base, width and length, then the groups."""
-    groups = _octets(packing, 32, 35)
-    sizes = [_octets(packing, at) for at in (20, 37, 47)]
-    order, first_bytes = _octets(packing, 48), _octets(packing, 49)
+    groups = octets(packing, 32, 35)
+    sizes = [octets(packing, at) for at in (20, 37, 47)]
+    order, first_bytes = octets(packing, 48), octets(packing, 49)
     starts = [(order + 1) * first_bytes if order else 0]
     for size in sizes:
         starts.append(starts[-1] + -(-groups * size // 8))
@@ -84,9 +81,9 @@ def _groups_fit(packing: memoryview, data: memoryview, count: int, headers_only:
         _numbers(data[start:], groups, size)
         for start, size in zip(starts[1:3], sizes[1:], strict=True)
     )
-    widths += _octets(packing, 36)
-    lengths = lengths * _octets(packing, 42) + _octets(packing, 38, 41)
-    lengths[-1] = _octets(packing, 43, 46)
+    widths += octets(packing, 36)
+    lengths = lengths * octets(packing, 42) + octets(packing, 38, 41)
+    lengths[-1] = octets(packing, 43, 46)
     room = 8 * (len(data) - starts[-1])
     fits = widths.max() <= _WIDEST and (widths * lengths).sum() <= room
     return bool(fits and lengths.sum() == count)

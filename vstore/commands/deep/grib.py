@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from vstore.schema.values import Array
 
 _NO_VALUE = -3.25e38
 _NO_VALUE_CODES = ("missing", "no_coverage")
+_ROUNDED_FACTOR = 1e-6
 _DATA_SECTION = 7
 
 
@@ -40,17 +42,26 @@ class GribFile:
         # A chunk is one field: one cell along the first dimensions, and the whole grid.
         outer = next((axis for axis, side in enumerate(sides) if side > 1), len(sides))
         values = np.full([part.stop - part.start for part in box], np.nan, "f4")
-        lines = table[tuple(box[:outer])]
+        lines, is_rounded = table[tuple(box[:outer])], False
         for place in np.ndindex(*values.shape[:outer]):
             file, offset, length = lines[place].ravel().tolist()
             if file >= 0:
                 with self._field(offset, length) as field:
                     values[place] = self._rows(field).reshape(sides[outer:])[tuple(box[outer:])]
+                    is_rounded |= self._has_rounded_factor(field)
         assert variable.layout.field_codec is not None
         codes = dict(variable.layout.field_codec.settings)
         values[np.isin(values, [codes.get(name, np.nan) for name in _NO_VALUE_CODES])] = np.nan
         values[values == codes.get("no_echo", np.nan)] = -32
-        return Truth(values)
+        largest = np.abs(values[np.isfinite(values)]).max(initial=0) if is_rounded else 0
+        return Truth(values, tolerance=float(largest) * _ROUNDED_FACTOR)
+
+    def _has_rounded_factor(self, field: int) -> bool:
+        """ecCodes' float32 values, which vstore serves, take the power of ten in float32."""
+        get = partial(self._eccodes.codes_get, field)
+        return (
+            get("packingType") in ("grid_simple", "grid_ccsds") and get("decimalScaleFactor") != 0
+        )
 
     def stamps(self, variable: VariableRecord, steps: slice) -> list[Truth]:
         if (table := _table(variable)) is None:
