@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import icechunk
 import msgspec
 
+from vstore.builder.legacy import inherited_namings
 from vstore.builder.options import Options
 from vstore.builder.plan.planner import Plan, make_plan
 from vstore.builder.scan.sharing import EncodedRecord, RecordPool
@@ -129,7 +130,8 @@ def plan_store(
 ) -> tuple[Plan, Catalog]:
     """The plan, and the part of the catalog that does not depend on writing."""
     comparer = FileComparer(root, workers, dict(state.catalog.comparisons))
-    plan = make_plan(records, options, comparer)
+    namings = state.catalog.grib_namings or inherited_namings(state.records, records)
+    plan = make_plan(records, options, comparer, namings)
     sizes = {file.path: file.size for record in records for file in record.files}
     return plan, Catalog(
         groups=plan.groups,
@@ -138,6 +140,7 @@ def plan_store(
         source_bytes=sum(sizes.values()),
         comparisons=comparer.answers,
         notes=tuple(plan.notes),
+        grib_namings=plan.grib_namings,
     )
 
 

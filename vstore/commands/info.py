@@ -159,17 +159,11 @@ def _plain_lines(snapshot: Snapshot, ref: str) -> str:
     if source is None:
         return f"import xarray as xr\nds = xr.open_zarr({store.path!r}{group}, consolidated=False)"
     function, keywords = repository.storage_call(store)
-    access = "icechunk.credentials.LocalFileSystemAccess"
-    if not source.is_local:
-        kind = {"s3": "s3", "gs": "gcs", "az": "azure"}[source.scheme]
-        access = _call(f"{kind}_credentials", repository.credential_keywords(source))
-    grants = (f"{prefix!r}: {access}" for prefix in repository.container_prefixes(source))
-    access = f"{{{', '.join(grants)}}}"
     at = "'main'" if ref == "main" else f"snapshot_id={snapshot.address.snapshot_id!r}"
     lines = [
         "import icechunk, xarray as xr",
         f"storage = {_call(function, keywords | repository.credential_keywords(store))}",
-        f"access = {access if source.is_local else f'icechunk.containers_credentials({access})'}",
+        f"access = {repository.access_code(source)}",
         "repo = icechunk.Repository.open(storage, authorize_virtual_chunk_access=access)",
         f"session = repo.readonly_session({at})",
         f"ds = xr.open_zarr(session.store{group})",

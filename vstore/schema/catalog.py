@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import msgspec
 import numpy as np
@@ -182,6 +182,16 @@ class Group(Struct, frozen=True, omit_defaults=True):
         return self.axis.ticks.shape[0] if self.axis else 1
 
 
+class GribNaming(NamedTuple):
+    """What ecCodes called a product when the store first met it."""
+
+    quantity: str
+    level_type: str
+    step_type: str
+    parameter: str
+    units: str
+
+
 class Catalog(Struct, frozen=True):
     """The record in the index's root slot; everything else is reached from it."""
 
@@ -196,6 +206,8 @@ class Catalog(Struct, frozen=True):
     slots: dict[int, int] = {}
     """The signature of the record in each used slot."""
     notes: tuple[str, ...] = ()
+    grib_namings: dict[int, GribNaming] = {}
+    """By the signature of a product's codes, so that another ecCodes changes no name."""
 
     def group_path(self, name: str | None) -> str:
         """The group that a user's name means. A build's `group` is the store's root."""

@@ -13,6 +13,10 @@ from vstore.errors import Problem
 from vstore.schema.records import FileRecord, VariableRecord
 
 _CHOOSE = "Leave them out with --exclude, or choose with --on-overlap first|last."
+_SAME_HEADERS = (
+    "Their headers do not tell them apart. If they are different products, build a store for each "
+    "with --include; if one replaces the other, choose with --on-overlap first|last."
+)
 _UNLESS_RUNS = " If they are forecast runs, --forecasts keeps them all."
 _RUNS_OVERLAP = "Forecast runs overlap in their valid times"
 _USE_FORECASTS = "Build with --forecasts, which keeps every run, lead and member."
@@ -81,6 +85,8 @@ def diagnose_overlap(file: FileRecord, owner: FileRecord, group: str) -> tuple[s
     """The cause of an overlap, and the way out."""
     if not file.forecasts and _are_runs(file, owner, group):
         return _RUNS_OVERLAP, _USE_FORECASTS
+    if any(variable.grib for variable in file.groups[group].variables.values()):
+        return "Files give other values for the same field", _SAME_HEADERS
     if name := _telling_name(file, owner, group):
         cause = f"Files hold the same time steps for another {name}"
         return cause, f"Join them along it with --stack {name}."

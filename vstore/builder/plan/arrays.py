@@ -20,6 +20,7 @@ from vstore.schema.catalog import (
     VALID_TIME,
     ArrayEntry,
     Axis,
+    GribNaming,
     Group,
     Segment,
     Variable,
@@ -51,6 +52,7 @@ class Plan:
     arrays: dict[str, ArrayPlan] = field(default_factory=dict)
     problems: dict[Problem, None] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    grib_namings: dict[int, GribNaming] = field(default_factory=dict)
 
     def report(self, problem: Problem) -> None:
         self.problems[problem] = None

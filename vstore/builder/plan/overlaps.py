@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from vstore.builder.plan.advice import diagnose_overlap
 from vstore.builder.plan.axes import Axes
+from vstore.builder.plan.pieces import Piece
 from vstore.builder.plan.placing import Clash
 from vstore.builder.plan.timeline import Timeline
 from vstore.errors import Problem, counted
@@ -19,6 +20,20 @@ def _by_files(clashes: Iterable[Clash]) -> Iterator[tuple[Clash, int]]:
     for own in pairs.values():
         steps = {step for _, lost in own for step in range(lost.first, lost.first + lost.count)}
         yield min(own, key=lambda clash: clash[1].start), len(steps)
+
+
+def _ages(piece: Piece) -> list[int]:
+    """For GRIB along valid time, how far into its run each step is."""
+    ages = piece.variable.grib and piece.variable.grib.ages
+    steps = slice(piece.first, piece.first + piece.count)
+    return list(ages.unpack()[steps].tolist()) if ages else [0] * piece.count
+
+
+def _periods(piece: Piece) -> list[list[int]] | None:
+    periods = piece.variable.periods
+    if periods is None or piece.variable.grib or piece.spans:
+        return None
+    return list(periods.offsets()[piece.first].tolist())
 
 
 class Overlaps:
@@ -37,6 +52,9 @@ class Overlaps:
         kept, lost = clash
         if lost.variable.role != "data" or lost.variable.digest:
             return False
+        if kept.variable.grib and lost.variable.grib:
+            # Producers put one message into several files. Only other runs need no comparison.
+            return _ages(kept) != _ages(lost)
         mine, theirs = self._fields_of(lost.file), self._fields_of(kept.file)
         has_all_axes = len(lost.variable.axes) == len(self._axis_names[id(lost.file)])
         return has_all_axes and (mine <= theirs or theirs <= mine)
@@ -60,6 +78,13 @@ class Overlaps:
             if pair not in self._diagnoses:
                 self._diagnoses[pair] = diagnose_overlap(lost.file, kept.file, self._group)
             cause, way_out = self._diagnoses[pair]
+            if (
+                (own := _periods(lost))
+                and _periods(kept) not in (None, own)
+                and "--on-overlap" in way_out
+            ):
+                cause = "Files hold other periods that end at the same time"
+                way_out = "Build a store for each length of period, with --include."
             spans = [span for span in lost.spans if span.dim in lost.form.dims]
             labels = ", ".join(self._axes.dims[span.dim].format(span.start) for span in spans)
             where = self._timeline.format(lost.start) + (f" ({labels})" if labels else "")

@@ -7,7 +7,7 @@ import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace as changed
 
 from msgspec.structs import replace
@@ -19,15 +19,15 @@ from vstore.builder.plan.arrays import Fits, MergedGroup, is_side, lay_out, with
 from vstore.builder.plan.arrays import Plan as Plan
 from vstore.builder.plan.axes import gather_axes
 from vstore.builder.plan.fit import Fit, as_one_array, without_time
+from vstore.builder.plan.grib.records import identify_fields
 from vstore.builder.plan.merge import Comparer, Merged, Merger
 from vstore.builder.plan.overlaps import Overlaps
 from vstore.builder.plan.periods import declared_periods, stated_periods
 from vstore.builder.plan.pieces import Holder
 from vstore.builder.plan.segments import as_segments
 from vstore.builder.plan.timeline import Timeline, commonest
-from vstore.builder.sources.grib.names import name_apart
 from vstore.errors import Problem, counted, unknown_name
-from vstore.schema.catalog import SEGMENTS_GROUP
+from vstore.schema.catalog import SEGMENTS_GROUP, GribNaming
 from vstore.schema.records import DISPLACED, EXCLUDE, FileRecord
 from vstore.schema.values import join_path
 
@@ -37,10 +37,15 @@ AUTO_COPY_SHARE = 0.05
 _LISTED_NAMES = 5
 
 
-def make_plan(records: Sequence[FileRecord], options: Options, comparer: Comparer) -> Plan:
-    """`records` are in path order."""
+def make_plan(
+    records: Sequence[FileRecord],
+    options: Options,
+    comparer: Comparer,
+    namings: Mapping[int, GribNaming],
+) -> Plan:
+    """`records` are in path order, and `namings` are those that the store remembers."""
     plan = Plan()
-    records = name_apart(records, options.variables)
+    records, plan.grib_namings = identify_fields(records, namings, options.variables)
     _check_names(records, options, plan)
     files = _usable(records, plan)
     groups = _merge_groups(files, options, comparer, plan)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import msgspec
 import numpy as np
 from msgspec.structs import replace
 
@@ -13,6 +14,7 @@ from vstore.builder.scan.periods import PeriodFinder
 from vstore.builder.scan.rows import as_rows
 from vstore.builder.scan.study import study
 from vstore.builder.sources import cf
+from vstore.builder.sources.grib.names import ADDRESS, GRIB_MARK
 from vstore.builder.sources.source import Chunks, FileVariable, Source, require_readable
 from vstore.errors import counted, unknown_name
 from vstore.schema.catalog import MISSING, NATIVE, RECORDS_GROUP, SEGMENTS_GROUP, Role
@@ -20,6 +22,7 @@ from vstore.schema.records import (
     DISPLACED,
     SMALL_STATIC_BYTES,
     FileRecord,
+    GribRecord,
     GroupRecord,
     Placing,
     UnfitFileError,
@@ -74,7 +77,8 @@ def describe(source: Source, fingerprint: Fingerprint, options: Options) -> File
     chosen, top = _chosen(source, options), options.group
     if not chosen and options.variables:
         names = (name for path, v in source.variables.items() for name in (path, *v.aliases))
-        return FileRecord(fingerprint, {}, {}, unchosen=tuple(names))
+        unchosen = tuple(dict.fromkeys(name for name in names if not name.startswith(ADDRESS)))
+        return FileRecord(fingerprint, {}, {}, unchosen=unchosen)
     require_readable(chosen)
     roles = cf.roles(source.variables, source.groups)
     fixed = _named(chosen, options.static, top)
@@ -110,7 +114,7 @@ def describe(source: Source, fingerprint: Fingerprint, options: Options) -> File
     times = {}
     for owner in owners:
         followers = [r for r in records.values() if r.time_group == _below(owner, top)]
-        times[_below(owner, top)] = frames[owner].time_record(_vacant_steps(followers))
+        times[_below(owner, top)] = frames[owner].time_record(vacant_steps(followers))
     return FileRecord(
         fingerprint,
         times,
@@ -133,7 +137,7 @@ def _notes(frames: Sequence[Frame]) -> tuple[str, ...]:
     )
 
 
-def _vacant_steps(groups: Sequence[GroupRecord]) -> tuple[int, ...]:
+def vacant_steps(groups: Sequence[GroupRecord]) -> tuple[int, ...]:
     """The steps that the file has only for the sake of fields that were not chosen."""
     fields = [v for g in groups for v in g.variables.values() if v.role == "data" and not v.digest]
     held = []
@@ -332,6 +336,8 @@ class _Scanner:
         if variable.path in self._all_bounds or variable.name in self._ends:
             places = ""
         units = variable.text("units") or self._duration_units.get(variable.path, "")
+        attrs = cf.descriptive_attributes(variable, found.coding)
+        mark = attrs.pop(GRIB_MARK, None)
         axes, periods = self._axes(variable, is_grid), None
         if role == "data" and not found.digest:
             leads = next((axis for axis in axes if axis.record.kind == "lead"), None)
@@ -343,7 +349,7 @@ class _Scanner:
             dims=dims,
             shape=shape,
             time_axis=axis,
-            attrs=as_json(cf.descriptive_attributes(variable, found.coding)),
+            attrs=as_json(attrs),
             coding=found.coding,
             step_bytes=(chunks.stored_bytes if chunks else variable.nbytes) / steps,
             units="" if cf.has_time_units(variable) else units,
@@ -358,6 +364,7 @@ class _Scanner:
             axes=tuple(axis.record for axis in axes),
             values=found.values,
             periods=periods,
+            grib=msgspec.json.decode(mark, type=GribRecord) if mark else None,
         )
         if chunks is None or chunks.table is None:
             return record

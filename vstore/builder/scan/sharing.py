@@ -61,6 +61,8 @@ class RecordPool:
         for name in ("coding", "layout", "axes", "periods"):
             if part := getattr(variable, name):
                 force_setattr(variable, name, self._parts.setdefault(json.encode(part), part))
+        if variable.grib:
+            self._share(variable.grib, "keys", "ages", "bottoms", "places")
         if len(text) <= _LONGEST_KEPT_VARIABLE:
             self._variables[text] = variable
         return variable

@@ -41,6 +41,13 @@ def read_piece(
     return values.reshape(piece.count, *(part.stop - part.start for part in space))
 
 
+def _path_in(source: Source, variable: VariableRecord) -> str:
+    """Another version of ecCodes may give a file's variables other names than the scan's did."""
+    if variable.grib is None:
+        return variable.source
+    return next(path for path, v in source.variables.items() if variable.grib.alias in v.aliases)
+
+
 def read_steps(
     source: Source | None,
     variable: VariableRecord,
@@ -57,7 +64,8 @@ def read_steps(
         assert variable.values is not None
         shape = variable.values.shape
     else:
-        shape = source.variables[variable.source].shape
+        path = _path_in(source, variable)
+        shape = source.variables[path].shape
     # Text may be shorter here than in other files.
     present = [
         slice(min(part.start, size), min(part.stop, size))
@@ -67,7 +75,7 @@ def read_steps(
         assert variable.values is not None
         values = np.asarray(variable.values.unpack(variable.dtype)[tuple(present) or ...])
     else:
-        values = source.read(variable.source, present)
+        values = source.read(path, present)
     if present != wanted:
         padded = np.zeros([part.stop - part.start for part in wanted], values.dtype)
         padded[tuple(slice(0, size) for size in values.shape)] = values

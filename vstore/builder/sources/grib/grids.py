@@ -26,6 +26,8 @@ class Grid:
     coordinates: dict[str, tuple[tuple[str, ...], Array]]
     label: str
     """Its shape and a hash of its coordinates, as in `721x1440_5e1a90c2`."""
+    places: tuple[float, ...] = ()
+    """Latitude and longitude of a few cells, by which another spelling of the grid is known."""
 
 
 _known: dict[str, Grid] = {}
@@ -60,7 +62,10 @@ def _measure(message: Message, section: str) -> Grid:
     digest = xxhash.xxh32(b"" if coordinates else section.encode())
     for _, values in coordinates.values():
         digest.update(np.rint(values * 1e4).astype("<i8").tobytes())
-    return Grid(dims, shape, coordinates, f"{'x'.join(map(str, shape))}_{digest.hexdigest()}")
+    label = f"{'x'.join(map(str, shape))}_{digest.hexdigest()}"
+    probed = np.unravel_index([0, shape[-1] - 1, cells // 3, cells // 2, cells - 1], shape)
+    probes = np.stack([own[probed] for own in places], 1).ravel().round(5) if places else ()
+    return Grid(dims, shape, coordinates, label, tuple(map(float, np.nan_to_num(probes))))
 
 
 def _places(message: Message, kind: str, shape: tuple[int, ...]) -> tuple[Array, Array] | None:
@@ -70,7 +75,9 @@ def _places(message: Message, kind: str, shape: tuple[int, ...]) -> tuple[Array,
     if kind == "regular_ll":
         return _regular(message, *shape)
     is_standard = message.integer("jScansPositively") and not message.integer("iScansNegatively")
-    if kind in _PROJECTED and not is_standard:
+    # ecCodes knows the stereographic projection only on a sphere.
+    is_oblate = kind == "polar_stereographic" and message.integer("earthIsOblate")
+    if kind in _PROJECTED and (is_oblate or not is_standard):
         return _projected(message, *shape)
     for key in ("jPointsAreConsecutive", "alternativeRowScanning"):
         if len(shape) == 2 and message.integer(key):

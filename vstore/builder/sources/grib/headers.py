@@ -1,28 +1,17 @@
 """What the headers of one GRIB field say: which quantity it is, and for which time and level."""
 
 import re
-from dataclasses import dataclass
-from datetime import datetime, timedelta
+from dataclasses import dataclass, replace
 
+from vstore.builder.sources.grib import mrms
 from vstore.builder.sources.grib.grids import Grid, grid_of
 from vstore.builder.sources.grib.names import Identity
+from vstore.builder.sources.grib.timing import STATIC, Timing, timing_of
 from vstore.codecs.grib.framing import Frame, Read
 from vstore.codecs.grib.library import Message, opened
 from vstore.codecs.grib.soundness import require_sound
-from vstore.schema.values import Attrs
+from vstore.schema.values import Attrs, signature
 
-_EPOCH, _SECOND = datetime(1970, 1, 1), timedelta(seconds=1)
-_UNIT_SECONDS = {
-    0: 60,
-    1: 3600,
-    2: 86400,
-    10: 10800,
-    11: 21600,
-    12: 43200,
-    13: 1,
-    14: 900,
-    15: 1800,
-}
 _SPECTRUM_KEYS = ("directionNumber", "frequencyNumber")
 _VARIANT_KEYS = {
     "percentileValue": "percentile",
@@ -42,7 +31,33 @@ _VARIANT_KEYS = {
     "spatialProcessing": "spatial",
     "clusterIdentifier": "cluster",
 }
-_SUMMARY_TYPES = ("em", "es", "ses", "taem", "taes", "hcmean", "fcmax", "fcmin", "fcstdev")
+_PROCESSES = {
+    3: "corrected",
+    6: "error",
+    7: "error",
+    9: "climate",
+    11: "corrected",
+    17: "regression",
+    18: "difference",
+    20: "increment",
+    21: "increment",
+}
+"""The generating processes whose result is something else than an analysis or forecast."""
+_NCEP, _LOCAL_CODES = 7, range(192, 255)
+_PERTURBED_DOWN = 2
+_CODE_KEYS = {
+    1: ("centre", "indicatorOfTypeOfLevel", "timeRangeIndicator"),
+    2: (
+        *("centre", "productDefinitionTemplateNumber", "typeOfStatisticalProcessing"),
+        *("typeOfFirstFixedSurface", "typeOfSecondFixedSurface", "numberOfTimeRange"),
+        *("sourceSinkChemicalPhysicalProcess", "scaledValueOfSecondSize"),
+        *("scaledValueOfUpperWavePeriodLimit", "typeOfGeneratingProcess"),
+    ),
+}
+_SUMMARY_TYPES = (
+    *("em", "es", "ses", "taem", "taes", "hcmean", "fcmax", "fcmin", "fcstdev"),
+    *("ea", "ef", "4i", "efi", "sot"),
+)
 """In edition 1, only ECMWF's type tells an ensemble's mean from its spread, and the like."""
 _TEXT_KEYS = ("shortName", "name", "units", "cfName", "cfVarName", "gridType")
 _INTEGER_KEYS = ("uvRelativeToGrid", "discipline", "parameterCategory", "parameterNumber")
@@ -50,34 +65,42 @@ _INTEGER_KEYS = ("uvRelativeToGrid", "discipline", "parameterCategory", "paramet
 
 @dataclass(frozen=True)
 class Field:
-    """Times are in seconds since 1970."""
-
     frame: Frame
     identity: Identity
-    run: int
-    valid: int
-    window: int
-    """The length of the period that it sums up, in seconds."""
+    timing: Timing
+    key: int
+    """A signature of the codes from which ecCodes takes its names."""
     bottom: float | None
     """The other side of a layer."""
     place: dict[str, float]
     """By dimension: its member, its level, and its bin of a wave spectrum."""
     grid: Grid | None
     refusal: str
+    product: mrms.Product | None = None
+
+    @property
+    def is_static(self) -> bool:
+        return self.timing.step_type == STATIC
 
     @property
     def lead(self) -> int:
-        return self.valid - self.run
+        return self.timing.valid - self.timing.run
+
+    @property
+    def window(self) -> int:
+        """The length of its period, in seconds."""
+        start, end = self.timing.period or (0, 0)
+        return end - start
 
 
 def _word(text: str) -> str:
     return re.sub(r"\W", "_", text, flags=re.ASCII)
 
 
-def _quantity(message: Message, frame: Frame, read: Read) -> str:
+def _quantity(message: Message, parameter: tuple[int, ...]) -> str:
     if name := message.text("cfVarName") or message.text("shortName"):
         return _word(name)
-    return "p" + "_".join(map(str, frame.parameter(read)))
+    return "p" + "_".join(map(str, parameter))
 
 
 def _level_type(message: Message, edition: int) -> str:
@@ -86,13 +109,6 @@ def _level_type(message: Message, edition: int) -> str:
     keys = ["typeOfFirstFixedSurface", "typeOfSecondFixedSurface"]
     codes = map(message.integer, ["indicatorOfTypeOfLevel"] if edition == 1 else keys)
     return "_".join(["level", *(str(code) for code in codes if code not in (None, 255))])
-
-
-def _step_type(message: Message) -> str:
-    if name := message.text("stepType"):
-        return _word(name)
-    code = message.integer("typeOfStatisticalProcessing")
-    return "instant" if code is None else f"statistic{code}"
 
 
 def _stated(message: Message, key: str) -> float | None:
@@ -105,36 +121,14 @@ def _variant(message: Message) -> str:
     """What the product's template adds to its parameter."""
     values = {word: _stated(message, key) for key, word in _VARIANT_KEYS.items()}
     parts = [f"{word}{value:g}" for word, value in values.items() if value is not None]
+    process = message.integer("typeOfGeneratingProcess")
+    if process in _PROCESSES:
+        parts.append(_PROCESSES[process])
+    elif process in _LOCAL_CODES and message.integer("centre") == _NCEP:
+        parts.append(f"process{process}")  # Such as the probability matched mean.
     if not parts and (kind := message.text("dataType")) in _SUMMARY_TYPES:
         return kind
     return _word("_".join(parts).replace("-", "m").replace(".", "p"))
-
-
-def _seconds(date: int | None, time: int | None) -> int:
-    if date is None or time is None:
-        raise ValueError("damaged: a GRIB message has no date")
-    try:
-        instant = datetime(date // 10000, date // 100 % 100, date % 100, time // 100, time % 100)
-    except (ValueError, OverflowError):
-        raise ValueError(f"a GRIB message has the impossible date {date} {time:04}") from None
-    return (instant - _EPOCH) // _SECOND
-
-
-def _times(message: Message) -> tuple[int, int, int]:
-    """Run, valid time and window. ecCodes' dates know months, but drop seconds."""
-    if (second := message.integer("second") or 0) > 60:
-        raise ValueError(f"a GRIB message has the impossible second {second}")
-    if second:
-        message.set("second", 0)  # Or ecCodes complains on stderr.
-    run = _seconds(message.integer("dataDate"), message.integer("dataTime")) + second
-    if not message.has("endStep"):
-        return run, run, 0
-    start, end = message.integer("startStep") or 0, message.integer("endStep") or 0
-    unit = _UNIT_SECONDS.get(message.integer("stepUnits") or 0, 0)
-    valid = _seconds(message.integer("validityDate"), message.integer("validityTime"))
-    exact = run + end * unit
-    is_exact = abs(exact - second - valid) < 60
-    return run, exact if is_exact else valid + second, (end - start) * unit
 
 
 def _is_in_ensemble(message: Message) -> bool:
@@ -147,7 +141,9 @@ def _place(message: Message, level_type: str) -> dict[str, float]:
     place: dict[str, float] = {}
     number = message.integer("number")
     if number is not None and (number or _is_in_ensemble(message)):
-        place["number"] = number
+        # Members that were perturbed up and down may share their numbers.
+        is_down = message.integer("typeOfEnsembleForecast") == _PERTURBED_DOWN
+        place["number"] = -number if is_down else number
     if (level := message.number("level")) is not None:
         place[level_type] = round(level, 9)
     return place | {key: n for key in _SPECTRUM_KEYS if (n := message.integer(key)) is not None}
@@ -189,29 +185,54 @@ def _describe(message: Message, frame: Frame, read: Read) -> Field:
     refusal = _refusal(message, frame.edition)
     if not refusal and frame.edition == 1:
         _require_all_cells(message)
-    run, valid, window = _times(message)
+    timing, parameter = timing_of(message, frame.edition), frame.parameter(read)
+    product = mrms.product_of(message.integer("centre"), parameter)
+    if product and product.method:
+        period = timing.valid - product.period(timing.valid), timing.valid
+        timing = replace(timing, statistic=product.method, period=period)
     place = _place(message, level_type)
     is_layer = message.number("bottomLevel") != message.number("topLevel")
     grid = None if refusal else grid_of(message)
     identity = Identity(
-        quantity=_quantity(message, frame, read),
+        quantity=_quantity(message, parameter),
         level_type=level_type,
-        step_type=_step_type(message),
+        step_type=_word(timing.step_type),
         variant=_word(message.text("packingType")) if refusal else _variant(message),
         parameter=str(message.integer("paramId") or 0),
         grid=grid.label if grid else "",
     )
     bottom = message.number("bottomLevel") if is_layer else None
-    return Field(frame, identity, run, valid, window, bottom, place, grid, refusal)
+    codes = [message.integer(key) for key in _CODE_KEYS[frame.edition]]
+    # Some names depend on the level or the period, as 2t and mx2t6 do.
+    start, end = timing.period or (0, 0)
+    details = place.get(level_type), bottom, end - start, timing.step_type == STATIC
+    key = signature(parameter, codes, identity.variant, details)
+    refusal = refusal or timing.refusal
+    return Field(frame, identity, timing, key, bottom, place, grid, refusal, product)
 
 
-def variable_attributes(message: Message) -> Attrs:
+def variable_attributes(message: Message, field: Field) -> Attrs:
     keys = {key: message.text(key) or None for key in _TEXT_KEYS}
     keys |= {key: message.integer(key) for key in _INTEGER_KEYS}  # type: ignore[misc]
-    units = "%" if message.has("probabilityType") else keys["units"]
-    attrs = {"long_name": keys["name"], "standard_name": keys["cfName"], "units": units}
+    name, units = keys["name"], keys["units"]
+    if name is None and field.frame.edition == 2:
+        name, units = _from_code_table(message, field.timing.statistic)
+    units = "%" if message.has("probabilityType") else units
+    attrs = {"long_name": name, "standard_name": keys["cfName"], "units": units}
     attrs |= {f"GRIB_{key}": value for key, value in keys.items()}
-    return {name: value for name, value in attrs.items() if value is not None}
+    attrs = {name: value for name, value in attrs.items() if value is not None}
+    return attrs | (field.product.attributes() if field.product else {})
+
+
+def _from_code_table(message: Message, statistic: str) -> tuple[str | None, str | None]:
+    """WMO's name and units of a parameter. For a code that it lacks, ecCodes gives the number."""
+    name, units = message.text("parameterName"), message.text("parameterUnits")
+    if not name or name.isdecimal() or name.startswith(("Reserved", "Missing")):
+        return None, None
+    if statistic == "sum":
+        # The table has the units of the rate or flux that was accumulated.
+        units = f"J{units[1:]}" if units.startswith("W ") else units.removesuffix(" s-1")
+    return name, None if not units or units.isdecimal() else units
 
 
 def file_attributes(message: Message) -> Attrs:

@@ -1,55 +1,98 @@
 """Names for GRIB variables: cfgrib's, made longer only where two would be the same.
 
-A parser can name a file's variables apart, but files of one archive hold different sets. So the
-same rule is applied again to the records of all files before they are planned.
+The parser applies the rule to one file, and the planner again to the whole archive.
 """
 
 import itertools
-import json
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
-from functools import lru_cache
-from typing import NamedTuple
+from collections.abc import Collection, Iterable
+from typing import NamedTuple, Self
 
-from msgspec.structs import replace
-
-from vstore.schema.records import FileRecord, VariableRecord
 from vstore.schema.values import Attrs
 
 CODEC = "vstore.grib"
+GRIB_MARK = "_grib"
+"""The attribute in which the parser gives the scan a `GribRecord`, as JSON."""
+ADDRESS = "@"
+"""Begins the name by which a file's variable is known with any version of ecCodes."""
 GRID_NAMES = ("latitude", "longitude", "y", "x", "values")
+TOTAL, SINGLE = "total", "single"
 
 _RESERVED = {*GRID_NAMES, "time", "step", "valid_time", "number"}
-_ATTRIBUTES = ("quantity", "typeOfLevel", "stepType", "variant", "paramId", "grid")
-_PLAIN = (("isobaricInhPa", "hybrid", "surface"), ("instant",), ("",), (), ("",))
-"""For each aspect but the quantity, the values that add nothing to a name, best first."""
+_ATTRIBUTES = {
+    "quantity": "GRIB_quantity",
+    "level_type": "GRIB_typeOfLevel",
+    "step_type": "GRIB_stepType",
+    "variant": "GRIB_variant",
+    "parameter": "GRIB_paramId",
+    "grid": "GRIB_grid",
+}
+_PLAIN = {"level_type": ("isobaricInhPa", "hybrid", "surface"), "step_type": ("instant",)}
+"""The values that add nothing to a name, best first. For the other aspects that is none."""
+
+_PRESSURE = {"standard_name": "air_pressure", "positive": "down", "stored_direction": "decreasing"}
+_DEPTH = {"standard_name": "depth", "units": "m", "positive": "down"}
+COORDINATES: dict[str, Attrs] = {
+    "latitude": {"standard_name": "latitude", "units": "degrees_north"},
+    "longitude": {"standard_name": "longitude", "units": "degrees_east"},
+    "number": {"standard_name": "realization", "long_name": "ensemble member", "units": "1"},
+    "directionNumber": {"long_name": "direction bin", "units": "1"},
+    "frequencyNumber": {"long_name": "frequency bin", "units": "1"},
+}
+LEVELS: dict[str, Attrs] = {
+    "isobaricInhPa": _PRESSURE | {"units": "hPa"},
+    "isobaricInPa": _PRESSURE | {"units": "Pa"},
+    "heightAboveGround": {"standard_name": "height", "units": "m", "positive": "up"},
+    "heightAboveSea": {"standard_name": "altitude", "units": "m", "positive": "up"},
+    "hybrid": {"standard_name": "model_level_number", "units": "1", "positive": "down"},
+    "theta": {"standard_name": "air_potential_temperature", "units": "K", "positive": "up"},
+    "depthBelowSea": _DEPTH,
+}
 
 
 class Identity(NamedTuple):
-    """What the fields of one variable share."""
+    """What the fields of one variable share, in the order in which it enters their name."""
 
     quantity: str
     level_type: str
     step_type: str
-    variant: str
-    parameter: str
-    grid: str
+    variant: str = ""
+    layer: str = ""
+    single: str = ""
+    """Marks a forecast without a member's number, beside an ensemble."""
+    period: str = ""
+    parameter: str = "0"
+    grid: str = ""
+
+    @classmethod
+    def from_attributes(cls, attrs: Attrs) -> Self:
+        """Without the aspects that depend on which other fields there are."""
+        return cls(**{aspect: str(attrs.get(key, "")) for aspect, key in _ATTRIBUTES.items()})
 
     def attributes(self) -> Attrs:
-        attrs: Attrs = {f"GRIB_{key}": part for key, part in zip(_ATTRIBUTES, self, strict=True)}
+        attrs: Attrs = {key: getattr(self, aspect) for aspect, key in _ATTRIBUTES.items()}
         attrs["GRIB_paramId"] = int(self.parameter)
         return {key: value for key, value in attrs.items() if value != ""}
 
     def longer_names(self) -> tuple[str, ...]:
         """Every name but the bare quantity that it may get among other variables."""
         *aspects, grid = self[1:]
-        choices = [*(("", part) for part in aspects), ("", grid.partition("_")[0], grid)]
+        choices = [*(("", part) for part in aspects if part), ("", grid.partition("_")[0], grid)]
         names = (_joined(self.quantity, *parts) for parts in itertools.product(*choices))
         return tuple(dict.fromkeys(name for name in names if name != self.quantity))
 
 
 def _joined(*parts: str) -> str:
     return "_".join(filter(None, parts))
+
+
+def layer_word(bottom: float | None) -> str:
+    return "" if bottom is None else f"to{bottom:g}".replace("-", "m").replace(".", "p")
+
+
+def period_word(seconds: int) -> str:
+    hours, rest = divmod(seconds, 3600)
+    return f"{seconds}s" if rest else f"{hours}h"
 
 
 def grid_suffixes(labels: Iterable[str]) -> dict[str, str]:
@@ -70,102 +113,13 @@ def shortest_names(identities: Collection[Identity]) -> dict[Identity, str]:
     reserved = _RESERVED | {identity.level_type for identity in identities}
     suffixes = grid_suffixes(identity.grid for identity in identities)
     names = {i: f"{i.quantity}_field" if i.quantity in reserved else i.quantity for i in identities}
-    for aspect, plain in enumerate(_PLAIN, start=1):
+    for at, aspect in enumerate(Identity._fields[1:], start=1):
         values = defaultdict(set)
         for identity, name in names.items():
-            values[name].add(identity[aspect])
+            values[name].add(identity[at])
         for identity, name in names.items():
-            value = identity[aspect]
-            best = next((other for other in plain if other in values[name]), None)
+            value = identity[at]
+            best = next((plain for plain in _PLAIN.get(aspect, ()) if plain in values[name]), None)
             if len(values[name]) > 1 and value != best:
                 names[identity] = _joined(name, suffixes.get(value, value))
     return names
-
-
-@lru_cache(maxsize=1 << 12)
-def _identity(attrs: str) -> Identity:
-    found = json.loads(attrs)
-    return Identity(*(str(found.get(f"GRIB_{key}", "")) for key in _ATTRIBUTES))
-
-
-def _identities(record: FileRecord) -> dict[str, Identity]:
-    variables = record.groups[""].variables if "" in record.groups else {}
-    return {
-        name: _identity(variable.attrs)
-        for name, variable in variables.items()
-        if variable.layout and (codec := variable.layout.field_codec) and codec.name == CODEC
-    }
-
-
-def _on_usual_grids(files: list[dict[str, Identity]]) -> list[dict[str, Identity]]:
-    """A variable that changes its grid between files is still one, which the planner refuses."""
-    grids: dict[tuple[str, ...], Counter[str]] = defaultdict(Counter)
-    on_several = set()
-    for identities in files:
-        kinds = Counter(identity[:-1] for identity in identities.values())
-        on_several |= {kind for kind, count in kinds.items() if count > 1}
-        for identity in identities.values():
-            grids[identity[:-1]][identity.grid] += 1
-
-    def moved(identities: dict[str, Identity]) -> dict[str, Identity]:
-        kinds = [i[:-1] for i in identities.values() if i[:-1] not in on_several]
-        if not kinds or len({identity.grid for identity in identities.values()}) > 1:
-            return identities
-        usual = grids[kinds[0]].most_common(1)[0][0]
-        return {name: identity._replace(grid=usual) for name, identity in identities.items()}
-
-    return [moved(identities) for identities in files]
-
-
-def _with_grid_names(variable: VariableRecord, names: dict[str, str]) -> VariableRecord:
-    attrs = json.loads(variable.attrs)
-    if "coordinates" in attrs:
-        attrs["coordinates"] = " ".join(names.get(n, n) for n in attrs["coordinates"].split())
-    dims = tuple(names.get(dim, dim) for dim in variable.dims)
-    layout = variable.layout
-    if layout:
-        layout = replace(layout, dims=tuple(names.get(dim, dim) for dim in layout.dims))
-    return replace(variable, dims=dims, layout=layout, attrs=json.dumps(attrs))
-
-
-def _renamed(record: FileRecord, names: dict[str, str], suffixes: dict[str, str]) -> FileRecord:
-    """`names` and the suffixes of their grids are by the file's own names of its fields."""
-    group = record.groups[""]
-    grid_names: dict[str, str] = {}
-    for name, suffix in suffixes.items():
-        own = group.variables[name].dims[-1].partition("_")[2]
-        if own != suffix:
-            grid_names |= {_joined(base, own): _joined(base, suffix) for base in GRID_NAMES}
-    if not grid_names and all(old == new for old, new in names.items()):
-        return record
-    names = grid_names | names
-    variables = {
-        names.get(name, name): _with_grid_names(variable, grid_names) if grid_names else variable
-        for name, variable in group.variables.items()
-    }
-    return replace(record, groups={"": replace(group, variables=variables)})
-
-
-def name_apart(records: Sequence[FileRecord], asked: Collection[str]) -> list[FileRecord]:
-    """The records with names that hold in the whole archive. A name in `asked` is kept."""
-    files = [_identities(record) for record in records]
-    if not any(files):
-        return list(records)
-    files = _on_usual_grids(files)
-    everything = {identity for identities in files for identity in identities.values()}
-    names = shortest_names(everything)
-    for name in sorted(asked):
-        meant = [identity for identity in everything if name in identity.longer_names()]
-        if len(meant) == 1 and name not in names.values():
-            names[meant[0]] = name
-    suffixes = grid_suffixes(identity.grid for identity in everything)
-    return [
-        _renamed(
-            record,
-            {name: names[identity] for name, identity in identities.items()},
-            {name: suffixes[identity.grid] for name, identity in identities.items()},
-        )
-        if identities
-        else record
-        for record, identities in zip(records, files, strict=True)
-    ]

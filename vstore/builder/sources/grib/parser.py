@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import msgspec
 import numpy as np
 from virtualizarr.manifests import ManifestArray, ManifestGroup
 
@@ -20,28 +21,13 @@ from vstore.builder.sources.view import View
 from vstore.codecs import grib
 from vstore.codecs.grib import framing, library
 from vstore.schema.layout import Coding, FieldCodec, Layout
-from vstore.schema.records import UnfitFileError
-from vstore.schema.values import Attrs
+from vstore.schema.periods import UNKNOWN, period_attributes
+from vstore.schema.records import GribRecord, UnfitFileError
+from vstore.schema.values import Array, Attrs, Ints
 
 _SINCE_1970 = {"units": "seconds since 1970-01-01 00:00:00", "calendar": "proleptic_gregorian"}
-_PRESSURE = {"standard_name": "air_pressure", "positive": "down", "stored_direction": "decreasing"}
-_DEPTH = {"standard_name": "depth", "units": "m", "positive": "down"}
-_COORDINATES: dict[str, Attrs] = {
-    "latitude": {"standard_name": "latitude", "units": "degrees_north"},
-    "longitude": {"standard_name": "longitude", "units": "degrees_east"},
-    "number": {"standard_name": "realization", "long_name": "ensemble member", "units": "1"},
-    "directionNumber": {"long_name": "direction bin", "units": "1"},
-    "frequencyNumber": {"long_name": "frequency bin", "units": "1"},
-}
-_LEVELS: dict[str, Attrs] = {
-    "isobaricInhPa": _PRESSURE | {"units": "hPa"},
-    "isobaricInPa": _PRESSURE | {"units": "Pa"},
-    "heightAboveGround": {"standard_name": "height", "units": "m", "positive": "up"},
-    "heightAboveSea": {"standard_name": "altitude", "units": "m", "positive": "up"},
-    "hybrid": {"standard_name": "model_level_number", "units": "1", "positive": "down"},
-    "theta": {"standard_name": "air_potential_temperature", "units": "K", "positive": "up"},
-    "depthBelowSea": _DEPTH,
-}
+_KEPT_KEYS = 4
+"""One key that a store knows is enough to find a variable's name."""
 
 
 @dataclass(frozen=True)
@@ -74,11 +60,32 @@ class GribParser:
         arrays = frame.coordinates()
         for name, fields in readable.items():
             with library.opened(_headers(view, fields[0].frame)) as message:
-                arrays[name] = frame.array(url, fields, headers.variable_attributes(message))
+                attrs = headers.variable_attributes(message, fields[0])
+            arrays[name] = frame.array(url, fields, attrs)
         with library.opened(_headers(view, everything[0].frame)) as message:
             root = ManifestGroup(arrays, attributes=headers.file_attributes(message))
         aliases = {name: identity.longer_names() for identity, name in named.items()}
+        aliases |= {name: _aliases(fields) for name, fields in readable.items()}
         return ParsedStore(root, registry=registry, refused=refused, aliases=aliases)
+
+
+def _aliases(fields: Sequence[Field]) -> tuple[str, ...]:
+    """Every name that some of the fields may get among those of other files."""
+    identity = fields[0].identity
+    bottoms = {field.bottom for field in fields}
+    windows = {field.window for field in fields if field.timing.period}
+    choices = (
+        identity._replace(layer=layer, single=single, period=period)
+        for layer in {names.layer_word(bottom) for bottom in bottoms}
+        for single in {"" if "number" in fields[0].place else names.SINGLE}
+        for period in ({names.TOTAL, *map(names.period_word, windows)} if windows else {""})
+    )
+    longer = {name for choice in choices for name in choice.longer_names()}
+    return _address(fields), identity.quantity, *sorted(longer)
+
+
+def _address(fields: Sequence[Field]) -> str:
+    return f"{names.ADDRESS}{fields[0].frame.stop}"
 
 
 def _unreadable(found: str) -> UnfitFileError:
@@ -116,9 +123,10 @@ def _refusal(fields: Sequence[Field]) -> str:
 
 
 def _require_no_overlap(name: str, fields: Sequence[Field]) -> None:
-    for alike in grouped(fields, lambda field: (field.valid, *field.place.values())).values():
+    for alike in grouped(fields, lambda f: (f.timing.valid, *f.place.values())).values():
         if len(alike) > 1:
-            valid, first, second = np.array([alike[0].valid, alike[0].run, alike[1].run], "M8[s]")
+            a, b = (field.timing for field in alike[:2])
+            valid, first, second = np.array([a.valid, a.run, b.run], "M8[s]")
             raise UnfitFileError(
                 "Forecast runs overlap",
                 f"the runs of {first} and {second} both reach {valid}",
@@ -145,10 +153,11 @@ class _Frame:
         }
 
     def _place(self, field: Field) -> dict[str, float]:
-        times = (
-            {"time": field.run, "step": field.lead} if self._forecasts else {"time": field.valid}
-        )
-        return {**times, **field.place}
+        if field.is_static:
+            return field.place
+        if self._forecasts:
+            return {"time": field.timing.run, "step": field.lead, **field.place}
+        return {"time": field.timing.valid, **field.place}
 
     def _is_dimension(self, name: str) -> bool:
         return name in ("time", "step") or len(self._positions[name]) > 1
@@ -161,8 +170,8 @@ class _Frame:
         if name == "time":
             remark = {"GRIB_forecast": 1} if self._has_leads else {}
             return {"standard_name": "time", **_SINCE_1970, **remark}
-        level = {"long_name": name, "axis": "Z"} | _LEVELS.get(name, {})
-        return _COORDINATES.get(name, level) | {"_stack": 1}
+        level = {"long_name": name, "axis": "Z"} | names.LEVELS.get(name, {})
+        return names.COORDINATES.get(name, level) | {"_stack": 1}
 
     def coordinates(self) -> dict[str, ManifestArray]:
         arrays = {}
@@ -177,7 +186,7 @@ class _Frame:
         for label, grid in self._grids.items():
             own = partial(names.with_suffix, suffix=self._suffixes[label])
             for name, (dims, values) in grid.coordinates.items():
-                arrays[own(name)] = inlined(values, tuple(map(own, dims)), _COORDINATES[name])
+                arrays[own(name)] = inlined(values, tuple(map(own, dims)), names.COORDINATES[name])
         return arrays
 
     def array(self, url: str, fields: Sequence[Field], attrs: Attrs) -> ManifestArray:
@@ -194,9 +203,11 @@ class _Frame:
             position = tuple(self._positions[dim][place[dim]] for dim in dims)
             spans[position] = frame.start, frame.stop - frame.start
         linked = [name for name in first.place if name not in dims]
-        linked += ["valid_time"] if self._forecasts else []
+        linked += ["valid_time"] if "step" in dims else []
         linked += [own(name) for name in grid.coordinates if name not in grid.dims]
-        attrs = attrs | first.identity.attributes()
+        attrs = attrs | first.identity.attributes() | self._periods(fields)
+        attrs[names.GRIB_MARK] = msgspec.json.encode(self._record(fields)).decode()
+        settings = first.product.codec_settings() if first.product else {}
         if linked:
             attrs["coordinates"] = " ".join(linked)
         layout = Layout(
@@ -205,10 +216,51 @@ class _Frame:
             chunks=(*(1 for _ in dims), *grid.shape),
             time_axis=None,
             time_chunk=1,
-            codecs=(FieldCodec(names.CODEC),),
+            codecs=(FieldCodec.of(names.CODEC, **settings),),
         )
         return referenced(url, spans, layout, (*sizes, *grid.shape), Coding(), attrs)
 
+    def _by_time(self, fields: Sequence[Field], values: Sequence[Any]) -> Array:
+        """A value of each field along time and lead; `UNKNOWN` where none is, or they differ."""
+        dims = ("time", "step") if self._forecasts else ("time",)
+        found = defaultdict(set)
+        for field, value in zip(fields, values, strict=True):
+            place = self._place(field)
+            found[tuple(self._positions[dim][place[dim]] for dim in dims)].add(value)
+        shape = *(len(self._positions[dim]) for dim in dims), *np.shape(values[0])
+        table = np.full(shape, UNKNOWN)
+        for position, own in found.items():
+            if len(own) == 1:
+                table[position] = own.pop()
+        return table
+
+    def _periods(self, fields: Sequence[Field]) -> Attrs:
+        if not (statistic := fields[0].timing.statistic):
+            return {}
+        offsets = [
+            (t.period[0] - t.valid, t.period[1] - t.valid) if t.period else (UNKNOWN, UNKNOWN)
+            for t in (field.timing for field in fields)
+        ]
+        table = self._by_time(fields, offsets)
+        return period_attributes(statistic, table[..., 0], table[..., 1])
+
+    def _record(self, fields: Sequence[Field]) -> GribRecord:
+        first, ages = fields[0], None
+        assert first.grid is not None
+        if not self._forecasts and any(field.lead for field in fields):
+            ages = Ints.pack(self._by_time(fields, [field.lead * 10**6 for field in fields]))
+        level_type = first.identity.level_type
+        sides = {(f.place.get(level_type, 0), f.bottom) for f in fields if f.bottom is not None}
+        return GribRecord(
+            keys=tuple(sorted({field.key for field in fields})[:_KEPT_KEYS]),
+            alias=_address(fields),
+            ages=ages,
+            bottoms=tuple(sorted(sides)),
+            places=first.grid.places,
+            edition=max(field.frame.edition for field in fields),
+            is_repeat=first.identity.period == names.TOTAL,
+        )
+
 
 def _is_decreasing(dim: str) -> bool:
-    return _LEVELS.get(dim, {}).get("stored_direction") == "decreasing"
+    return names.LEVELS.get(dim, {}).get("stored_direction") == "decreasing"

@@ -1,11 +1,16 @@
-"""Sorting a file's fields into variables, so that no two fields of one share a place."""
+"""Sorting a file's fields into variables, so that no two fields of one share a place.
+
+That is all that one file can tell. The planner decides anew, over the whole archive, which
+layers, periods and members are one variable.
+"""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from vstore.builder.sources.grib import names
 from vstore.builder.sources.grib.headers import Field
-from vstore.builder.sources.grib.names import Identity, with_suffix
+from vstore.builder.sources.grib.names import Identity
 
 type Same = Callable[[Field, Field], bool]
 """Whether two fields hold the same values."""
@@ -20,45 +25,46 @@ def grouped[K: Hashable](
     return groups
 
 
+def _moment(field: Field) -> Hashable:
+    return field.identity, field.timing.run, field.timing.valid
+
+
 def _spot(field: Field) -> Hashable:
-    return field.identity, field.run, field.valid, *field.place.items()
+    return _moment(field), *field.place.items()
 
 
-def _as_variant(field: Field, word: str) -> Field:
-    variant = with_suffix(field.identity.variant, word.replace("-", "m").replace(".", "p"))
-    return replace(field, identity=field.identity._replace(variant=variant))
+def _with(field: Field, **aspects: str) -> Field:
+    return replace(field, identity=field.identity._replace(**aspects))
 
 
-def _layers_apart(fields: Sequence[Field]) -> list[Field]:
+def _layers_apart(alike: Sequence[Field]) -> Sequence[Field]:
     """A layer's level is its first side. Layers such as 0-1 km and 0-6 km need the other too."""
-    shared = {
-        alike[0].identity
-        for alike in grouped(fields, _spot).values()
-        if len({field.bottom for field in alike}) > 1
-    }
-    return [
-        _as_variant(field, f"to{field.bottom:g}")
-        if field.identity in shared and field.bottom is not None
-        else field
-        for field in fields
-    ]
+    sides = {(field.place.get(field.identity.level_type), field.bottom) for field in alike}
+    if len(sides) == len({level for level, _ in sides}):
+        return alike
+    return [_with(field, layer=names.layer_word(field.bottom)) for field in alike]
 
 
-def _windows_apart(alike: Sequence[Field]) -> Iterable[Field]:
+def _singles_apart(alike: Sequence[Field]) -> Sequence[Field]:
+    if len({"number" in field.place for field in alike}) == 1:
+        return alike
+    return [f if "number" in f.place else _with(f, single=names.SINGLE) for f in alike]
+
+
+def _periods_apart(alike: Sequence[Field]) -> Iterator[Field]:
     """Of the periods that end at one time, the shortest keeps the plain name.
 
     GFS gives rain both in buckets and since the run's start, also while the two are the same.
     """
-    shortest, *others = sorted(alike, key=lambda field: field.window)
-    yield shortest
-    for field in others:
-        if field.window and field.window == field.lead:
-            yield _as_variant(field, "total")
-        elif field.window != shortest.window:
-            hours, rest = divmod(field.window, 3600)
-            yield _as_variant(field, f"{field.window}s" if rest else f"{hours}h")
-        else:
+    shortest, taken = min(field.window for field in alike), set()
+    for field in alike:
+        place = tuple(field.place.items())
+        is_total = field.timing.period == (field.timing.run, field.timing.valid)
+        if field.window == shortest and not (is_total and field.window and place in taken):
+            taken.add(place)
             yield field
+        else:
+            yield _with(field, period=names.TOTAL if is_total else names.period_word(field.window))
 
 
 def _without_repeats(alike: Sequence[Field], same: Same) -> Field:
@@ -73,6 +79,10 @@ def _without_repeats(alike: Sequence[Field], same: Same) -> Field:
 
 
 def into_variables(fields: Sequence[Field], same: Same) -> dict[Identity, list[Field]]:
-    spots = grouped(_layers_apart(fields), _spot).values()
-    spots = grouped((field for alike in spots for field in _windows_apart(alike)), _spot).values()
+    for apart in (_layers_apart, _singles_apart):
+        fields = [
+            f for alike in grouped(fields, lambda f: f.identity).values() for f in apart(alike)
+        ]
+    fields = [f for alike in grouped(fields, _moment).values() for f in _periods_apart(alike)]
+    spots = grouped(fields, _spot).values()
     return grouped((_without_repeats(alike, same) for alike in spots), lambda f: f.identity)
