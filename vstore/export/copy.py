@@ -14,11 +14,11 @@ from vstore.errors import UsageError, unknown_name
 from vstore.export import zarr2
 from vstore.processes import parallel
 from vstore.processes.progress import tracked
-from vstore.read.archive import Archive
-from vstore.read.arrays import Request
-from vstore.read.blocks import Span
+from vstore.read.archive import Archive, Span
+from vstore.read.plan import Request
 from vstore.schema import codecs
 from vstore.schema.catalog import (
+    FORMAT_VERSION,
     INDEX,
     LEAD_DIM,
     ROOT_SLOT,
@@ -60,8 +60,7 @@ class Choice:
 class _Array:
     """One array of the copy, and where in the store it comes from."""
 
-    snapshot: Snapshot
-    group: str
+    archive: Archive
     name: str
     first: int
     corner: tuple[int, ...]
@@ -120,29 +119,27 @@ def _layout(
 
 
 def _plan_array(
-    fields: Archive,
+    archive: Archive,
     name: str,
     steps: range,
     spans: dict[str, Span],
     chunks: dict[str, int],
     portable: bool,
 ) -> _Array:
-    catalog, variable = fields.snapshot.catalog, fields.variables[name]
-    stored = catalog.stored_form(variable, catalog.groups[fields.group].steps)
-    read_dtype, coding = stored or (fields.dtype(name), Coding())
+    catalog, variable = archive.snapshot.catalog, archive.variables[name]
+    stored = catalog.stored_form(variable, catalog.groups[archive.group].steps)
+    read_dtype, coding = stored or (archive.dtype(name), Coding())
     steps = range(1) if variable.time_axis is None else steps
     dtype = read_dtype
     if portable and dtype == STRING:
         # NCZarr knows text of a fixed length only.
-        texts = fields.read(name, steps, spans).ravel().tolist()
+        texts = archive.read(name, steps, spans).ravel().tolist()
         dtype = np.dtype(f"S{max([2, *(len(text.encode()) for text in texts)])}")
     source = catalog.entries(variable)[0].layout
-    entry = ArrayEntry(source, coding, len(steps), fields.shape(name, spans))
+    entry = ArrayEntry(source, coding, len(steps), archive.shape(name, spans))
     entry = replace(entry, layout=_layout(source, variable, entry, dtype, chunks))
     corner = tuple(spans[dim][0] for dim in variable.dims)
-    return _Array(
-        fields.snapshot, fields.group, name, steps.start, corner, read_dtype.str, not stored, entry
-    )
+    return _Array(archive, name, steps.start, corner, read_dtype.str, not stored, entry)
 
 
 def _plan(
@@ -160,21 +157,23 @@ def _plan(
     chunks = {"time" if dim in times else dim: size for dim, size in choice.chunks.items()}
     groups, arrays = {}, {}
     for path, names in chosen.items():
-        group, fields = catalog.groups[path], Archive(snapshot, path, None, 0)
+        group, archive = catalog.groups[path], Archive(snapshot, path, threads=1, cache_bytes=0)
         steps, axis = range(1), group.axis
         if axis:
-            steps = fields.step_range(choice.start, choice.end)
+            steps = archive.step_range(choice.start, choice.end)
             if not steps:
                 raise UsageError(
                     f"No step lies between {choice.start} and {choice.end}: that is a gap."
                 )
-            axis = replace(axis, ticks=Ints.pack(fields.axis.ticks[steps.start : steps.stop]))
+            axis = replace(axis, ticks=Ints.pack(archive.axis.ticks[steps.start : steps.stop]))
         own = {dim for name in names for dim in group.variables[name].dims}
-        spans = fields.spans(names, {d: part for d, part in choice.region.items() if d in own})
+        spans = archive.spans(names, {d: part for d, part in choice.region.items() if d in own})
+        kept_steps = slice(steps.start, steps.stop)
+        kept_leads = slice(*spans.get(LEAD_DIM, (None,))) if group.leads else slice(None)
         variables = {}
         for name in names:
             key, variable = join_path(path, name), group.variables[name]
-            arrays[key] = _plan_array(fields, name, steps, spans, chunks, portable)
+            arrays[key] = _plan_array(archive, name, steps, spans, chunks, portable)
             presence = _presence(variable, steps, spans)
             variables[name] = replace(
                 variable,
@@ -183,6 +182,7 @@ def _plan(
                 origins=_origins(key, variable, steps, presence),
                 misfit="",
                 presence=presence,
+                periods=variable.periods and variable.periods.part(kept_steps, kept_leads),
             )
         leads = group.leads[slice(*spans[LEAD_DIM])] if LEAD_DIM in spans else ()
         groups[path] = Group(group.attrs, axis, variables, leads)
@@ -227,18 +227,16 @@ def _read_box(array: _Array, box: tuple[slice, ...]) -> Array:
     shape = [(part.stop - part.start) * side for part, side in zip(box, sides, strict=True)]
     block = np.full(shape, entry.coding.blank(array.read_dtype), array.read_dtype)
     inside = block[tuple(slice(0, stop - start) for start, stop in (steps, *region))]
-    fields = Archive(array.snapshot, array.group, threads=1, cache_bytes=0)
-    request = Request(
-        fields.variables[array.name], range(*steps), tuple(region), inside, array.decoded
-    )
-    fields.arrays.get().read([request])
+    starts = [start for start, _ in region]
+    request = Request(array.name, np.arange(*steps), starts, inside.shape[1:])
+    array.archive.fill([request], [inside], decoded=array.decoded)
     if block.dtype == STRING and layout.dtype != STRING:
         return np.char.encode(block.astype(str))
     return block
 
 
 def _write_box(array: _Array, box: tuple[slice, ...], folder: Folder, version: int) -> int:
-    path, written = join_path(array.group, array.name), 0
+    path, written = join_path(array.archive.group, array.name), 0
     for row, column, data in array.entry.encode_box(box, _read_box(array, box)):
         if version == 3:
             folder.set({array.entry.chunk_key(path, row, column): data})
@@ -255,8 +253,7 @@ def _boxes(entry: ArrayEntry) -> Iterator[tuple[slice, ...]]:
 
 def _zarr3_documents(catalog: Catalog) -> dict[str, bytes | None]:
     """With vstore's records, so that a Reader serves the copy. The root's document is last."""
-    version = codecs.format_version(entry.layout for entry in catalog.arrays.values())
-    identity = {"format_version": version, "copy_id": f"copy-{uuid.uuid4().hex}"}
+    identity = {"format_version": FORMAT_VERSION, "copy_id": f"copy-{uuid.uuid4().hex}"}
     documents: dict[str, bytes | None] = {
         slot_key(INDEX, ROOT_SLOT): encode_record(catalog),
         f"{INDEX}/zarr.json": records_document(INDEX, 1),

@@ -3,19 +3,15 @@
 import os
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import (
-    FIRST_COMPLETED,
-    CancelledError,
-    Executor,
-    Future,
-    ThreadPoolExecutor,
-    wait,
-)
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Executor, Future, wait
 from contextlib import contextmanager
 from contextvars import copy_context
+from functools import partial
 from itertools import batched, islice
+from queue import SimpleQueue
 from typing import Any
 
 from vstore.errors import UsageError, VstoreError, require_extra
@@ -34,21 +30,28 @@ def core_count() -> int:
     return os.cpu_count() or 1
 
 
-class Team:
-    """The calling thread, and up to `threads - 1` others that help it."""
+class ThreadPool:
+    """The calling thread, and up to `threads - 1` others that help it.
+
+    The standard library's pools take locks in Python, which Ctrl-C can leave held. Here the caller
+    takes none that another call will need.
+    """
 
     def __init__(self, threads: int) -> None:
-        self._threads = threads
-        self._pool = ThreadPoolExecutor(max(1, threads - 1), "vstore-decode")
-        self._disbanded = threading.Event()
+        self.threads = threads
+        self._helpers: dict[int, threading.Thread] = {}
+        self._queue: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._is_closed = False
+        weakref.finalize(self, self._queue.put, None).atexit = False
 
     def run(self, calls: Sequence[Callable[[], None]], nbytes: int) -> None:
         """Share out calls that handle `nbytes` in all. None is running when this returns."""
-        pending = deque(calls)
+        pending, errors = deque(calls), list[BaseException]()
+        busy: list[threading.Lock] = []
 
         def drain() -> None:
             try:
-                while not self._disbanded.is_set():
+                while not self._is_closed:
                     try:
                         call = pending.popleft()
                     except IndexError:
@@ -58,21 +61,55 @@ class Team:
             finally:
                 pending.clear()
 
-        others = min(self._threads, len(calls), nbytes // _WORTH_A_THREAD) - 1
-        futures = [self._pool.submit(copy_context().run, drain) for _ in range(others)]
+        def assist() -> None:
+            with (lock := threading.Lock()):
+                busy.append(lock)
+                try:
+                    drain()
+                except BaseException as error:
+                    errors.append(error)
+
         try:
+            for number in range(min(self.threads, len(calls), nbytes // _WORTH_A_THREAD) - 1):
+                self._start(number)
+                self._queue.put(partial(copy_context().run, assist))
             drain()
         finally:
-            started = [future for future in futures if not future.cancel()]
-            if started:
-                wait(started)
-        for future in started:
-            future.result()
+            pending.clear()
+            for lock in busy:
+                lock.acquire()
+        try:
+            if errors:
+                raise errors[0]
+        finally:
+            # An error's traceback leads back to this list, and would keep the outputs alive.
+            errors.clear()
 
-    def disband(self, *, join: bool) -> None:
+    def _start(self, number: int) -> None:
+        if number in self._helpers or self._is_closed:
+            return
+        thread = threading.Thread(None, _serve, "vstore-decode", [self._queue], daemon=True)
+        try:
+            if self._helpers.setdefault(number, thread) is thread:
+                thread.start()
+        except BaseException:
+            self._helpers.pop(number, None)
+            raise
+
+    def close(self, *, join: bool) -> None:
         """End the helpers. What is being run raises `CancelledError` after its current call."""
-        self._disbanded.set()
-        self._pool.shutdown(wait=join)
+        self._is_closed = True
+        self._queue.put(None)
+        for thread in list(self._helpers.values()):
+            if join and thread.is_alive():
+                thread.join()
+
+
+def _serve(queue: SimpleQueue[Callable[[], None] | None]) -> None:
+    while call := queue.get():
+        call()
+        del call
+    queue.put(None)
 
 
 def results[K, R](

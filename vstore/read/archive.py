@@ -2,17 +2,18 @@
 
 import operator
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from vstore.errors import UsageError, unknown_name
-from vstore.read.arrays import PerProcess, Request
-from vstore.read.blocks import Job, Span, jobs_of
+from vstore.read.executor import DEFAULT_CACHE_BYTES, Executor
+from vstore.read.index import ChunkIndex
+from vstore.read.memory import machine_memory
+from vstore.read.plan import ChunkPlan, Request, plan_requests
 from vstore.schema import dates
 from vstore.schema.catalog import Catalog, Variable
 from vstore.schema.dimensions import Dimensions, dimensions_of
@@ -22,6 +23,8 @@ from vstore.storage.location import PathLike
 from vstore.storage.snapshot import Snapshot
 
 type Region = Mapping[str, slice]
+type Span = tuple[int, int]
+"""The start and stop of some indices."""
 
 
 def whole_number(value: Any, name: str, least: int) -> int:
@@ -36,7 +39,7 @@ def whole_number(value: Any, name: str, least: int) -> int:
 
 def require_memory(nbytes: int, what: str) -> None:
     """The system may grant such an array, and kill the process once it is half filled."""
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    memory = machine_memory()
     if nbytes > memory:
         raise UsageError(
             f"{what} would take {nbytes / 1e9:,.1f} GB, and this machine has {memory / 1e9:,.1f} "
@@ -73,19 +76,24 @@ def _timed_group(catalog: Catalog, group: str | None) -> str:
 
 
 class Archive:
-    """Pickles as an address and a few settings."""
+    """One group of one snapshot, and the owner of all that is cached about it.
+
+    It pickles as an address and its settings. With `cache_bytes=None` the cache has the default
+    size, and grows where chunks span many steps.
+    """
 
     def __init__(
         self,
         snapshot: Snapshot,
         group: str,
         threads: int | None,
-        cache_bytes: int,
+        cache_bytes: int | None,
         dtype: DTypeLike | None = None,
     ) -> None:
         self._wanted_dtype = None if dtype is None else _float_dtype(dtype)
-        self.snapshot, self.group, self.cache_bytes = snapshot, group, cache_bytes
-        self.arrays = PerProcess(snapshot, threads, cache_bytes)
+        self.snapshot, self.group = snapshot, group
+        self._threads, self._cache_bytes = threads, cache_bytes
+        self._cached: dict[Hashable, Any] = {}
 
     @classmethod
     def open(
@@ -95,14 +103,57 @@ class Archive:
         group: str | None = None,
         source_root: PathLike | None = None,
         threads: int | None = None,
-        cache_bytes: int = 0,
+        cache_bytes: int | None = 0,
         dtype: DTypeLike | None = None,
     ) -> Self:
         snapshot = Snapshot.open(store, ref, source_root)
         return cls(snapshot, _timed_group(snapshot.catalog, group), threads, cache_bytes, dtype)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k not in ("variables", "_dtypes", "axis")}
+    def __reduce__(self) -> tuple[Any, ...]:
+        settings = self._threads, self._cache_bytes, self._wanted_dtype
+        return type(self), (self.snapshot, self.group, *settings)
+
+    def cached[T](self, key: Hashable, make: Callable[[], T]) -> T:
+        """What `make` gave when this key was first asked for. Forks inherit it; pickles do not.
+
+        Threads that ask at the same time may each call `make`, but all get the same value.
+        """
+        if key not in self._cached:
+            self._cached.setdefault(key, make())
+        return cast(T, self._cached[key])
+
+    @cached_property
+    def index(self) -> ChunkIndex:
+        return ChunkIndex(self.snapshot, self.variables)
+
+    @property
+    def executor(self) -> Executor:
+        """Each process has its own, because threads do not survive a fork."""
+        return self.cached(
+            ("executor", os.getpid()),
+            lambda: Executor(self.snapshot, self.index, self._threads, self._cache_bytes),
+        )
+
+    @property
+    def is_remote(self) -> bool:
+        return self.snapshot.is_remote
+
+    @property
+    def cache_bytes(self) -> int:
+        """The size of the cache before it has grown."""
+        return DEFAULT_CACHE_BYTES if self._cache_bytes is None else self._cache_bytes
+
+    def cache_for(self, nbytes: int) -> int:
+        """The size of cache that an order is to assume, if one item's chunks take `nbytes`.
+
+        It does not depend on this machine's memory, since all ranks must find the same order.
+        """
+        wanted = self.executor.make_room(nbytes)
+        return max(self.cache_bytes, wanted if self._cache_bytes is None else 0)
+
+    def warm(self, names: Iterable[str]) -> None:
+        """Load a small index now: forked workers inherit it, and then need no helper."""
+        self.snapshot.warm(self.variables[name] for name in names)
 
     @cached_property
     def axis(self) -> TimeAxis:
@@ -120,15 +171,12 @@ class Archive:
         }
         return inherited | groups[self.group].variables
 
-    @cached_property
-    def _dtypes(self) -> dict[str, np.dtype[Any]]:
-        return {}
-
     def dtype(self, name: str) -> np.dtype[Any]:
-        if name not in self._dtypes:
-            steps = self.snapshot.catalog.groups[self.group].steps
-            self._dtypes[name] = self.snapshot.catalog.decoded_dtype(self.variables[name], steps)
-        return self._dtypes[name]
+        catalog = self.snapshot.catalog
+        return self.cached(
+            ("dtype", name),
+            lambda: catalog.decoded_dtype(self.variables[name], catalog.groups[self.group].steps),
+        )
 
     def served_dtype(self, name: str) -> np.dtype[Any]:
         """The dtype that the caller asked for, unless the variable holds dates or text."""
@@ -140,7 +188,10 @@ class Archive:
 
     def choose(self, names: str | Iterable[str] | None, *, static: bool = False) -> list[str]:
         """Checked names; without any, all numeric fields along time."""
-        available = [n for n, v in self.variables.items() if (v.time_axis is None) == static]
+        available = self.cached(
+            ("available", static),
+            lambda: {n: v for n, v in self.variables.items() if (v.time_axis is None) == static},
+        )
         if names is None:
             names = [n for n in available if self.snapshot.catalog.is_field(self.variables[n])]
         chosen = names_of(names)
@@ -189,43 +240,38 @@ class Archive:
         return tuple(spans[dim][1] - spans[dim][0] for dim in self.variables[name].dims)
 
     def dimensions(self, name: str) -> Dimensions:
-        return dimensions_of(self.snapshot.catalog, self.group, self.variables[name])
+        return self.cached(
+            ("dimensions", name),
+            lambda: dimensions_of(self.snapshot.catalog, self.group, self.variables[name]),
+        )
+
+    def request(
+        self, name: str, steps: Sequence[int] | Array, spans: Mapping[str, Span] | None = None
+    ) -> Request:
+        """The same box at each step; by default the whole field."""
+        variable, steps = self.variables[name], np.asarray(steps, np.int64)
+        if spans is None:
+            return Request(name, steps, 0, variable.shape)
+        starts = [spans[dim][0] for dim in variable.dims]
+        return Request(name, steps, starts, self.shape(name, spans))
+
+    def plan(self, requests: Sequence[Request]) -> ChunkPlan:
+        return plan_requests(self.index, requests)
+
+    def fill(
+        self, requests: Sequence[Request], outs: Sequence[Array], *, decoded: bool = True
+    ) -> None:
+        """Fill an array for each request with physical values, or else with stored ones."""
+        self.executor.run(self.plan(requests), outs, decoded=decoded)
 
     def read(
         self, name: str, steps: Sequence[int] | Array, spans: Mapping[str, Span] | None = None
     ) -> Array:
         """Physical values, time first; a static variable has the one step 0."""
-        read = Read(self, name, steps, self.spans([name], None) if spans is None else spans)
-        reader = self.arrays.get()
-        out = reader.buffers.empty(read.shape, self.dtype(name))
-        reader.read([read.into(out)])
+        request = self.request(name, steps, spans)
+        out = self.executor.buffers.empty(request.out_shape, self.dtype(name))
+        self.fill([request], [out])
         return out
-
-
-@dataclass(frozen=True, eq=False)
-class Read:
-    """Steps of one variable within `spans`; -1 is a lacking step, and a static field has [0]."""
-
-    fields: Archive
-    name: str
-    steps: Sequence[int] | Array
-    spans: Mapping[str, Span]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (len(self.steps), *self.fields.shape(self.name, self.spans))
-
-    @property
-    def jobs(self) -> list[Job]:
-        variable = self.fields.variables[self.name]
-        return jobs_of(self.fields.snapshot.catalog, variable, self.steps, self._region)[0]
-
-    @property
-    def _region(self) -> tuple[Span, ...]:
-        return tuple(self.spans[dim] for dim in self.fields.variables[self.name].dims)
-
-    def into(self, out: Array) -> Request:
-        return Request(self.fields.variables[self.name], self.steps, self._region, out)
 
 
 def _span(dim: str, part: slice, size: int) -> Span:

@@ -1,123 +1,103 @@
-"""The cache of decoded chunks. Those that compress well, such as rain, are kept as LZ4."""
+"""The cache of decoded chunks in memory.
+
+It has no lock, because Ctrl-C can come between any two lines and would leave one held. Each change
+is one operation on a dictionary with integer keys, which the interpreter makes atomic.
+"""
 
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
-from imagecodecs import lz4_decode, lz4_encode
-
-from vstore.read import decode
-from vstore.read.blocks import Key
-from vstore.schema.layout import STRING, Layout
+from vstore.read.tiles import Tiles
+from vstore.read.tiles import may_compress as may_compress
 from vstore.schema.values import Array, Fingerprint
 
 ENTRY_OVERHEAD = 512
 
-_SMALLEST_TO_COMPRESS = 1 << 15
-_LEAST_RATIO = 3
-_BAND_BYTES = 1 << 20
-_STRONGER_THAN_LZ4 = frozenset({"zlib", "gzip", "zstd", "blosc", "bz2"})
-
 
 class Entry(NamedTuple):
-    values: Array | list[bytes]
-    """The chunk itself, or its bytes in compressed bands, of which a crop expands only some."""
-    nbytes: int
+    values: Array | Tiles
     file: Fingerprint | None
+    """The source file, which must be unchanged for the entry to be served."""
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes + ENTRY_OVERHEAD
 
 
-def may_compress(layout: Layout, stored_bytes: int | None) -> bool:
-    """Whether LZ4 is worth a try on a chunk of this size in its file, if that is known."""
-    if layout.dtype == STRING or layout.chunk_bytes < _SMALLEST_TO_COMPRESS:
-        return False
-    if stored_bytes is None or _STRONGER_THAN_LZ4.isdisjoint(layout.codecs):
-        return True
-    return stored_bytes * _LEAST_RATIO <= layout.chunk_bytes
+class Claim:
+    """Tells other threads that some chunks are being decoded, so that they can wait for them."""
 
+    def __init__(self, chunks: Sequence[int]) -> None:
+        self.chunks = chunks
+        self._unfinished = threading.Lock()
+        self._unfinished.acquire()
 
-def compress(chunk: Array) -> list[bytes] | None:
-    """The bands of a C-contiguous chunk, or None if they would save too little."""
-    flat = chunk.reshape(-1).view("u1")
-    room, bands = len(flat) // _LEAST_RATIO, []
-    work = decode.scratch("band", 2 * _BAND_BYTES).data
-    for at in range(0, len(flat), _BAND_BYTES):
-        # A copy of the exact size: shrinking a buffer for the worst case would fragment the heap.
-        bands.append(bytes(lz4_encode(flat[at : at + _BAND_BYTES], out=work)))
-        room -= len(bands[-1])
-        if room < 0:
-            return None
-    return bands
+    def wait(self, seconds: float) -> None:
+        if self._unfinished.acquire(timeout=seconds):
+            self.finish()
 
-
-def restore(entry: Entry, chunk: Array, needed: range | None = None) -> None:
-    """Write an entry into a C-contiguous chunk: at least the `needed` bytes, by default all."""
-    if not isinstance(entry.values, list):
-        chunk[...] = entry.values
-        return
-    flat = chunk.reshape(-1).view("u1")
-    needed = needed or range(len(flat))
-    for band in range(needed.start // _BAND_BYTES, -(-needed.stop // _BAND_BYTES)):
-        lz4_decode(entry.values[band], out=flat[band * _BAND_BYTES : (band + 1) * _BAND_BYTES])
+    def finish(self) -> None:
+        with suppress(RuntimeError):
+            self._unfinished.release()
 
 
 class ChunkCache:
-    """The least recently used entries go first. A thread claims the chunks that it will decode."""
+    """Entries by the number of their chunk. The least recently used go first."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self._entries: OrderedDict[Key, Entry] = OrderedDict()
-        self._bytes = 0
-        self._claimed: dict[Key, object] = {}
-        self._changed = threading.Condition()
+        self._entries: OrderedDict[int, Entry] = OrderedDict()
+        self._claims: dict[int, Claim] = {}
+        self._bytes = self._puts_until_recount = 0
 
     def takes(self, chunk_bytes: int) -> bool:
         return 0 < chunk_bytes <= self.capacity // 2
 
-    def lend(self, keys: Iterable[Key]) -> dict[Key, Entry]:
-        """Those that it holds, which count as used. Should it drop them, they can be `put` back."""
-        with self._changed:
-            return {key: entry for key in keys if (entry := self._use(key)) is not None}
+    def get(self, chunks: Sequence[int]) -> list[Entry | None]:
+        """Those that it holds count as used."""
+        entries = list(map(self._entries.get, chunks))
+        for chunk, entry in zip(chunks, entries, strict=True):
+            if entry is not None:
+                try:  # noqa: SIM105
+                    self._entries.move_to_end(chunk)
+                except KeyError:
+                    pass
+        return entries
 
-    def claim(self, keys: Sequence[Key], owner: object) -> list[Entry | None] | None:
-        """The entries, with None for each that `owner` must now `put` or `release`.
+    def put(self, entries: Iterable[tuple[int, Entry]]) -> None:
+        for chunk, entry in entries:
+            if chunk not in self._entries and self._entries.setdefault(chunk, entry) is entry:
+                size = entry.nbytes
+                self._bytes += size
+                self._puts_until_recount -= 1
+        if self._puts_until_recount < 0:
+            # An interrupt between a change and its count would otherwise be felt for ever.
+            held = list(self._entries.values())
+            self._bytes, self._puts_until_recount = sum(e.nbytes for e in held), len(held)
+        with suppress(KeyError):
+            while self._bytes > self.capacity:
+                size = self._entries.popitem(last=False)[1].nbytes
+                self._bytes -= size
 
-        If another has claimed one of them, the answer is None and nothing is claimed. As nobody
-        waits with a claim in hand, nobody waits for ever.
+    def claim(self, claim: Claim) -> Claim | None:
+        """Take its chunks, or give the claim that is in the way. Either way, `release` it.
+
+        As chunks are claimed in rising order and nobody waits with a claim, one thread can go on.
         """
-        with self._changed:
-            if not self._claimed.keys().isdisjoint(keys):
-                return None
-            entries = [self._use(key) for key in keys]
-            for key, entry in zip(keys, entries, strict=True):
-                if entry is None:
-                    self._claimed[key] = owner
-            return entries
+        for chunk in claim.chunks:
+            if (holder := self._claims.setdefault(chunk, claim)) is not claim:
+                return holder
+        return None
 
-    def wait_for(self, keys: Sequence[Key], seconds: float) -> None:
-        """Return once none of them is claimed, or after `seconds`."""
-        with self._changed:
-            self._changed.wait_for(lambda: self._claimed.keys().isdisjoint(keys), seconds)
+    def holds(self, claim: Claim) -> bool:
+        return claim in map(self._claims.get, claim.chunks)
 
-    def put(self, entries: Iterable[tuple[Key, Entry]]) -> None:
-        with self._changed:
-            for key, entry in entries:
-                if self._use(key) is None:
-                    self._bytes += entry.nbytes + ENTRY_OVERHEAD
-                    self._entries[key] = entry
-            while self._entries and self._bytes > self.capacity:
-                self._bytes -= self._entries.popitem(last=False)[1].nbytes + ENTRY_OVERHEAD
-
-    def release(self, keys: Sequence[Key], owner: object) -> None:
-        with self._changed:
-            if self._claimed:
-                for key in keys:
-                    if self._claimed.get(key) is owner:
-                        del self._claimed[key]
-                self._changed.notify_all()
-
-    def _use(self, key: Key) -> Entry | None:
-        entry = self._entries.get(key)
-        if entry is not None:
-            self._entries.move_to_end(key)
-        return entry
+    def release(self, claim: Claim) -> None:
+        """It may be repeated."""
+        for chunk in claim.chunks:
+            if self._claims.get(chunk) is claim:
+                self._claims.pop(chunk, None)
+        claim.finish()

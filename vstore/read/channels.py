@@ -3,13 +3,10 @@
 import itertools
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
 
-from vstore.read.archive import Archive
-from vstore.read.blocks import Span
+from vstore.read.archive import Archive, Span
 from vstore.schema.coverage import has_place
 from vstore.schema.values import decode_text
-from vstore.storage.snapshot import Snapshot
 
 
 @dataclass(frozen=True)
@@ -42,12 +39,11 @@ def channels_of(
 def labels_of(group: Archive, name: str, dim: str) -> tuple[str, ...]:
     """A different text for each index of a variable's dimension: its coordinate, or the index."""
     variable = group.variables[name]
-    return _labels(group.snapshot, group.group, dim, variable.shape[variable.dims.index(dim)])
+    size = variable.shape[variable.dims.index(dim)]
+    return group.cached(("labels", dim, size), lambda: _labels(group, dim, size))
 
 
-@lru_cache(maxsize=64)
-def _labels(snapshot: Snapshot, path: str, dim: str, size: int) -> tuple[str, ...]:
-    group = Archive(snapshot, path, threads=1, cache_bytes=0)
+def _labels(group: Archive, dim: str, size: int) -> tuple[str, ...]:
     coordinate = group.variables.get(dim)
     if coordinate and coordinate.dims[:1] == (dim,) and coordinate.time_axis is None:
         values = group.read(dim, [0])[0]

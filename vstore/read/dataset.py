@@ -11,7 +11,7 @@ from xarray.core import indexing  # The module that xarray's guide to backends p
 
 from vstore.errors import UsageError
 from vstore.read.archive import Archive
-from vstore.read.arrays import Request
+from vstore.read.plan import Request
 from vstore.schema.catalog import Variable
 from vstore.schema.layout import Coding
 from vstore.schema.values import Array, Attrs
@@ -24,15 +24,10 @@ class LazyVariable(BackendArray):
     """Physical values if `decoded`; else stored ones, for xarray to decode."""
 
     def __init__(
-        self, group_reader: Archive, name: str, steps: int, dtype: np.dtype[Any], decoded: bool
+        self, archive: Archive, name: str, steps: int, dtype: np.dtype[Any], decoded: bool
     ) -> None:
-        self._group_reader, self._name, self._steps, self._decoded = (
-            group_reader,
-            name,
-            steps,
-            decoded,
-        )
-        variable = group_reader.variables[name]
+        self._archive, self._name, self._decoded = archive, name, decoded
+        variable = archive.variables[name]
         self.shape, self.dtype = variable.with_time(steps, variable.shape), dtype
 
     def __getitem__(self, key: indexing.ExplicitIndexer) -> Array:
@@ -40,42 +35,44 @@ class LazyVariable(BackendArray):
         return np.asarray(indexing.explicit_indexing_adapter(key, self.shape, support, self._read))
 
     def _read(self, key: tuple[int | slice | Array, ...]) -> Array:
-        variable = self._group_reader.variables[self._name]
+        variable = self._archive.variables[self._name]
         wanted = [_indices(part, size) for part, size in zip(key, self.shape, strict=True)]
         steps = np.zeros(1, int) if variable.time_axis is None else wanted.pop(variable.time_axis)
         out = np.empty((len(steps), *map(len, wanted)), self.dtype)
         if out.size:
-            self._gather(variable, steps, wanted, out)
+            self._gather(steps, wanted, out)
         out = out[0, ...] if variable.time_axis is None else np.moveaxis(out, 0, variable.time_axis)
         return out[
             (*(0 if isinstance(part, int | np.integer) else slice(None) for part in key), ...)
         ]
 
-    def _gather(self, variable: Variable, steps: Array, wanted: list[Array], out: Array) -> None:
-        reader = self._group_reader.arrays.get()
-        region = tuple((int(indices.min()), int(indices.max()) + 1) for indices in wanted)
+    def _gather(self, steps: Array, wanted: list[Array], out: Array) -> None:
+        starts = [int(indices.min()) for indices in wanted]
         if all((np.diff(indices) == 1).all() for indices in wanted):
-            reader.read([Request(variable, steps, region, out, self._decoded)])
+            self._fill(steps, starts, out)
             return
         # Scattered cells are picked from their bounding box, a few steps at a time.
-        box = [stop - start for start, stop in region]
-        picks = np.ix_(
-            *(indices - start for indices, (start, _) in zip(wanted, region, strict=True))
-        )
+        picks = np.ix_(*(indices - indices.min() for indices in wanted))
+        box = [int(pick.max()) + 1 for pick in picks]
         batch = max(1, _MOST_BYTES_AT_ONCE // (int(np.prod(box)) * self.dtype.itemsize))
         for at in range(0, len(steps), batch):
-            part = reader.buffers.empty((len(steps[at : at + batch]), *box), self.dtype)
-            reader.read([Request(variable, steps[at : at + batch], region, part, self._decoded)])
+            own = steps[at : at + batch]
+            part = self._archive.executor.buffers.empty((len(own), *box), self.dtype)
+            self._fill(own, starts, part)
             out[at : at + batch] = part[(slice(None), *picks)]
+
+    def _fill(self, steps: Array, starts: list[int], out: Array) -> None:
+        request = Request(self._name, steps, starts, out.shape[1:])
+        self._archive.fill([request], [out], decoded=self._decoded)
 
 
 def _indices(part: int | slice | Array, size: int) -> Array:
     return np.arange(*part.indices(size)) if isinstance(part, slice) else np.atleast_1d(part) % size
 
 
-def _time_chunks(group_reader: Archive, variable: Variable, steps: int) -> int | tuple[int, ...]:
+def _time_chunks(archive: Archive, variable: Variable, steps: int) -> int | tuple[int, ...]:
     """Dask's chunks follow the stored ones, across segments and the holes between them."""
-    entries = group_reader.snapshot.catalog.entries(variable)
+    entries = archive.snapshot.catalog.entries(variable)
     if entries[0].steps == steps:
         return entries[0].layout.time_chunk
     edges = {0, steps}
@@ -85,12 +82,12 @@ def _time_chunks(group_reader: Archive, variable: Variable, steps: int) -> int |
     return tuple(np.diff(sorted(edges)).tolist())
 
 
-def _lazy(group_reader: Archive, name: str, dim: str, steps: int, unmask: bool) -> Any:
-    variable, catalog = group_reader.variables[name], group_reader.snapshot.catalog
+def _lazy(archive: Archive, name: str, dim: str, steps: int, unmask: bool) -> Any:
+    variable, catalog = archive.variables[name], archive.snapshot.catalog
     layout, uniform = catalog.entries(variable)[0].layout, catalog.stored_form(variable, steps)
-    stored, coding = uniform or (group_reader.dtype(name), Coding())
+    stored, coding = uniform or (archive.dtype(name), Coding())
     own = dict(variable.attrs)
-    if unmask and own.get("dtype") == "bool" and group_reader.dtype(name).kind == "f":
+    if unmask and own.get("dtype") == "bool" and archive.dtype(name).kind == "f":
         del own["dtype"]  # As a boolean, what is missing would be true.
     # Dates and durations are masked by xarray, which keeps their integers exact.
     is_plain = stored.kind in "iuf" and not coding.time_units and "dtype" not in own
@@ -104,15 +101,13 @@ def _lazy(group_reader: Archive, name: str, dim: str, steps: int, unmask: bool) 
     attrs: Attrs = own | coding.time_attributes() | ({} if decoded else packing)
     chunks = dict(zip(layout.dims, layout.chunks, strict=True))
     time_chunks = (
-        {} if variable.time_axis is None else {dim: _time_chunks(group_reader, variable, steps)}
+        {} if variable.time_axis is None else {dim: _time_chunks(archive, variable, steps)}
     )
     encoding: Attrs = {"preferred_chunks": chunks | time_chunks}
     if decoded and uniform:
         encoding |= packing | {"dtype": stored}
         encoding.pop("missing_value", None)  # xarray writes no variable with two fill values.
-    array = LazyVariable(
-        group_reader, name, steps, group_reader.dtype(name) if decoded else stored, decoded
-    )
+    array = LazyVariable(archive, name, steps, archive.dtype(name) if decoded else stored, decoded)
     dims = variable.with_time(dim, variable.dims)
     return xr.Variable(dims, indexing.LazilyIndexedArray(array), attrs, encoding)
 
@@ -122,12 +117,12 @@ def open_group(
 ) -> xr.Dataset:
     group = snapshot.catalog.groups[path]
     # Dask's chunks and xarray's own cache do the keeping here.
-    group_reader = Archive(snapshot, path, threads=None, cache_bytes=0)
+    archive = Archive(snapshot, path, threads=None, cache_bytes=0)
     dim, steps = group.axis.dim if group.axis else "", group.steps
     dropped = decoding.pop("drop_variables", None)
     dropped = {dropped} if isinstance(dropped, str) else set(dropped or ())
     variables = {
-        name: _lazy(group_reader, name, dim, steps, _choice(mask_and_scale, name))
+        name: _lazy(archive, name, dim, steps, _choice(mask_and_scale, name))
         for name in group.variables
         if name not in dropped
     }

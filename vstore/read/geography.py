@@ -2,17 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 
 import numpy as np
 
 from vstore.errors import UsageError
-from vstore.read.archive import Archive
-from vstore.read.blocks import Span
+from vstore.read.archive import Archive, Span
 from vstore.schema.coverage import held_steps
 from vstore.schema.dimensions import geographic_coordinate, kind_of
 from vstore.schema.values import Array
-from vstore.storage.snapshot import Snapshot
 
 type Interval = tuple[float, float]
 type Box = tuple[Interval, Interval]
@@ -123,7 +121,11 @@ class Grid:
 
 def grid_of(group: Archive, name: str) -> Grid:
     """Coordinates that vary along time, as WRF's may, must be the same at steps all over it."""
-    return _grid(group.snapshot, group.group, name)
+    variable = group.variables[name]
+    coordinates = group.cached(("coordinates", name), lambda: coordinates_of(group, name))
+    # Variables on one grid share one object, however many they are.
+    source = coordinates or str(variable.attrs.get("grid_mapping"))
+    return group.cached(("grid", group.dimensions(name).grid, source), lambda: _grid(group, name))
 
 
 def located_grid(group: Archive, name: str) -> Grid | None:
@@ -175,9 +177,7 @@ def coordinate_of(group: Archive, dim: str) -> Array | None:
     return group.read(dim, [0])[0] if group.dtype(dim).kind in "iuf" else None
 
 
-@lru_cache(maxsize=8)
-def _grid(snapshot: Snapshot, path: str, name: str) -> Grid:
-    group = Archive(snapshot, path, threads=1, cache_bytes=0)
+def _grid(group: Archive, name: str) -> Grid:
     variable = group.variables[name]
     dims = group.dimensions(name).grid
     shape = [variable.shape[variable.dims.index(dim)] for dim in dims]

@@ -1,10 +1,12 @@
-"""Recycled buffers."""
+"""How much memory there is, and recycled buffers."""
 
 import math
+import os
 import weakref
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,25 @@ import numpy as np
 from vstore.schema.values import Array
 
 _WORTH_RECYCLING = 1 << 18
+
+
+def machine_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def usable_memory() -> int:
+    """The machine's memory, or the lower limit that Slurm or a container sets by a cgroup."""
+    limits = [machine_memory()]
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            name = "memory.limit_in_bytes" if controllers else "memory.max"
+            for group in (Path(path), *Path(path).parents):
+                with suppress(OSError, ValueError):
+                    limits.append(
+                        int(Path(f"/sys/fs/cgroup/{controllers}{group}", name).read_text())
+                    )
+    return min(limits)
 
 
 class _Lease:

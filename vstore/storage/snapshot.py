@@ -1,11 +1,14 @@
 """One pinned state of a store: its records, and the compressed bytes of its chunks."""
 
 import math
-from collections import defaultdict
+from bisect import bisect_left
+from collections import OrderedDict
 from collections.abc import Buffer, Callable, Iterable, Sequence
-from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple, Self
+from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
@@ -23,11 +26,13 @@ from vstore.schema.catalog import (
 )
 from vstore.schema.timeaxis import TimeAxis
 from vstore.schema.values import Array, Fingerprint
-from vstore.storage import files, sessions
+from vstore.storage import sessions
+from vstore.storage.files import ByteSource, Range, byte_source
 from vstore.storage.location import Location, PathLike
 from vstore.storage.sessions import Address
 
-_CACHED_PAGES = 320
+_CACHED_PAGE_BYTES = 1 << 26
+_LEAST_PAGE_BYTES, _FINGERPRINT_BYTES = 1 << 14, 300
 _WARMED_PAGES = 32
 
 
@@ -41,11 +46,21 @@ type Chunk = Reference | str | None
 """Bytes in a source file, the key of a chunk in the store, or a chunk that does not exist."""
 
 
+class _LoadedPage(NamedTuple):
+    files: tuple[Fingerprint, ...]
+    table: Array
+    nbytes: int
+
+
 @dataclass(frozen=True)
 class Snapshot:
-    """Holds only an address, so it pickles small and crosses forks; the rest is cached by it."""
+    """It keeps the records that it has read, but pickles as its address alone."""
 
     address: Address
+    _axes: dict[str, TimeAxis] = field(default_factory=dict, compare=False, repr=False)
+    _pages: OrderedDict[int, _LoadedPage] = field(
+        default_factory=OrderedDict, compare=False, repr=False
+    )
 
     @classmethod
     def open(cls, store: PathLike, ref: str = "main", source_root: PathLike | None = None) -> Self:
@@ -66,14 +81,28 @@ class Snapshot:
         return snapshot
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Snapshot, (self.address,)
+        return _unpickle, (self.address,)
 
     @cached_property
     def catalog(self) -> Catalog:
-        return _catalog(self)
+        return self.record(INDEX, ROOT_SLOT, Catalog)
+
+    @cached_property
+    def source(self) -> ByteSource | None:
+        """An exported copy has none."""
+        return self.address.source and byte_source(self.address.source)
+
+    @cached_property
+    def is_remote(self) -> bool:
+        """Whether any of its chunks may have to come over a network."""
+        return not self.address.store.is_local or bool(self.source and self.source.is_remote)
 
     def axis(self, group: str) -> TimeAxis:
-        return _axis(self, group)
+        if group not in self._axes:
+            axis = self.catalog.groups[group].axis
+            assert axis is not None
+            self._axes.setdefault(group, axis.unpack())
+        return self._axes[group]
 
     def _call[T](self, function: Callable[..., T], *args: Any) -> T:
         if self.address.source is None:
@@ -89,42 +118,67 @@ class Snapshot:
     def record[T](self, array: str, slot: int, kind: type[T]) -> T:
         return decode_record(self.get([slot_key(array, slot)])[0], kind)
 
-    def page(self, slot: int) -> tuple[tuple[Fingerprint, ...], Array]:
-        return _page(self, slot)
+    def _page(self, slot: int) -> _LoadedPage:
+        """The dictionary is changed by single operations only, so that it needs no lock."""
+        with suppress(KeyError):
+            self._pages.move_to_end(slot)
+            return self._pages[slot]
+        record = self.record(INDEX, slot, Page)
+        for file in record.files:
+            require_inside_source(file.path)
+        table = record.table.unpack()
+        nbytes = max(table.nbytes + _FINGERPRINT_BYTES * len(record.files), _LEAST_PAGE_BYTES)
+        page = self._pages[slot] = _LoadedPage(record.files, table, nbytes)
+        # One item may need two pages of every variable, and those must not push each other out.
+        least = 2 * sum(len(group.variables) for group in self.catalog.groups.values())
+        if len(self._pages) > least:
+            held = sum(other.nbytes for other in list(self._pages.values()))
+            with suppress(KeyError):
+                while held > _CACHED_PAGE_BYTES and len(self._pages) > least:
+                    held -= self._pages.popitem(last=False)[1].nbytes
+        return page
 
     def locate(self, path: str, row: int, columns: Sequence[int]) -> list[Chunk]:
-        """Where some chunks of one row of an array are."""
-        entry = self.catalog.arrays[path]
-        if self.address.source is None:
-            return [entry.chunk_key(path, row, column) for column in columns]
-        number, row_in_page = divmod(row, entry.rows_per_page)
-        fingerprints, table = self.page(entry.pages[number].slot)
-        width = math.prod(entry.grid)
-        lines = table[row_in_page * width : (row_in_page + 1) * width]
-        lines = lines if len(columns) == width else lines[list(columns)]
-        return [
-            Reference(fingerprints[file], offset, length)
-            if file >= 0
-            else (entry.chunk_key(path, row, column) if file == NATIVE else None)
-            for column, (file, offset, length) in zip(columns, lines.tolist(), strict=True)
-        ]
+        """Where some chunks of one row of an array are. The columns must rise."""
+        first = row * math.prod(self.catalog.arrays[path].grid)
+        return self.locate_numbers(path, [first + column for column in columns])
 
-    def is_direct(self, chunks: Sequence[Chunk]) -> bool:
+    def locate_numbers(self, path: str, numbers: Sequence[int]) -> list[Chunk]:
+        """Where some chunks of an array are. They are counted row by row, and must rise."""
+        entry = self.catalog.arrays[path]
+        width = math.prod(entry.grid)
+        if self.source is None:
+            return [entry.chunk_key(path, *divmod(number, width)) for number in numbers]
+        length = entry.rows_per_page * width
+        found: list[Chunk] = []
+        while len(found) < len(numbers):
+            page = numbers[len(found)] // length
+            files, table, _ = self._page(entry.pages[page].slot)
+            own = numbers[len(found) : bisect_left(numbers, (page + 1) * length)]
+            lines = table.take([number % length for number in own], axis=0).tolist()
+            found += [
+                Reference(files[file], offset, size)
+                if file >= 0
+                else (entry.chunk_key(path, *divmod(number, width)) if file == NATIVE else None)
+                for number, (file, offset, size) in zip(own, lines, strict=True)
+            ]
+        return found
+
+    def is_direct(self, chunks: Iterable[Chunk]) -> bool:
         """Whether fetching them takes plain local reads only, which gain nothing from batching."""
-        source = self.address.source
-        return source is None or (source.is_local and str not in map(type, chunks))
+        return self.source is None or not (self.source.is_remote or str in map(type, chunks))
 
     def fetch(self, chunks: Sequence[Chunk]) -> list[Buffer | None]:
         """The bytes of each chunk. None stands only for a chunk that never existed."""
         found: list[Buffer | None] = [None] * len(chunks)
         keys: dict[int, str] = {}
-        by_file: dict[Fingerprint, dict[int, files.Range]] = defaultdict(dict)
-        file, ranges = None, {}
+        by_file: dict[Fingerprint, dict[int, Range]] = {}
+        file, ranges = None, dict[int, Range]()
         for index, chunk in enumerate(chunks):
             if isinstance(chunk, Reference):
                 # Hashing the fingerprint for each of many tiny chunks would show in a profile.
                 if chunk.file is not file:
-                    file, ranges = chunk.file, by_file[chunk.file]
+                    file, ranges = chunk.file, by_file.setdefault(chunk.file, {})
                 ranges[index] = chunk[1:]
             elif chunk is not None:
                 keys[index] = chunk
@@ -136,24 +190,12 @@ class Snapshot:
                         "Restore the store, or make it anew."
                     )
                 found[index] = data
-        source = self.address.source
-        parts: list[Buffer] = []
-        if source and source.is_local:
-            for file, ranges in by_file.items():
-                parts += files.read_local(source, file, list(ranges.values()))
-        elif source and by_file:
-            wanted = [(file, span) for file, ranges in by_file.items() for span in ranges.values()]
-            parts += files.read_remote(source, wanted)
-        indices = (index for ranges in by_file.values() for index in ranges)
-        for index, part in zip(indices, parts, strict=True):
-            found[index] = part
+        if self.source and by_file:
+            parts = self.source.read_ranges([(f, [*own.values()]) for f, own in by_file.items()])
+            indices = (index for own in by_file.values() for index in own)
+            for index, part in zip(indices, parts, strict=True):
+                found[index] = part
         return found
-
-    def require_unchanged(self, file: Fingerprint) -> None:
-        """Check a local file whose chunks are served from a cache."""
-        source = self.address.source
-        if source and source.is_local:
-            files.require_unchanged(source, file)
 
     def warm(self, variables: Iterable[Variable]) -> None:
         """Load a small index now: forked workers inherit it, and then need no helper."""
@@ -161,7 +203,7 @@ class Snapshot:
         slots = [page.slot for entry in entries for page in entry.pages]
         if self.address.source and len(slots) <= _WARMED_PAGES:
             for slot in slots:
-                self.page(slot)
+                self._page(slot)
 
     def describe(self, chunk: Chunk) -> str:
         if isinstance(chunk, Reference) and self.address.source:
@@ -171,24 +213,12 @@ class Snapshot:
         return f"the chunk {chunk} of {self.address.store}"
 
 
-@lru_cache(maxsize=16)
-def _catalog(snapshot: Snapshot) -> Catalog:
-    return snapshot.record(INDEX, ROOT_SLOT, Catalog)
+_unpickled: WeakValueDictionary[Address, Snapshot] = WeakValueDictionary()
 
 
-@lru_cache(maxsize=16)
-def _axis(snapshot: Snapshot, group: str) -> TimeAxis:
-    axis = snapshot.catalog.groups[group].axis
-    assert axis is not None
-    return axis.unpack()
-
-
-@lru_cache(maxsize=_CACHED_PAGES)
-def _page(snapshot: Snapshot, slot: int) -> tuple[tuple[Fingerprint, ...], Array]:
-    page = snapshot.record(INDEX, slot, Page)
-    for file in page.files:
-        require_inside_source(file.path)
-    return page.files, page.table.unpack()
+def _unpickle(address: Address) -> Snapshot:
+    """The tasks on a worker of Dask or Ray share one object while any of them is alive."""
+    return _unpickled.setdefault(address, Snapshot(address))
 
 
 def require_inside_source(path: str) -> None:

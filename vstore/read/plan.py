@@ -1,0 +1,181 @@
+"""Which chunks some boxes touch, and where their values go.
+
+All requests of a batch are planned together, as flat arrays with a row for each dimension, time
+first. A *piece* is what one chunk gives to one box, or to a run of boxes at consecutive steps.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from vstore.read.index import ChunkIndex
+from vstore.schema.values import Array
+
+type Piece = tuple[Array, tuple[slice, ...]]
+"""A view of an output, and the part of a chunk that fills it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """Boxes of one shape in one variable.
+
+    `steps` has any shape but (), such as (item, frame). A step of -1 is lacking, and a static
+    variable has the step 0. `starts` broadcasts to (*steps.shape, len(shape)), in the order of the
+    variable's dimensions. A box that reaches past either end of a dimension wraps round it.
+    """
+
+    name: str
+    steps: ArrayLike
+    starts: ArrayLike
+    shape: tuple[int, ...]
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        return (*np.shape(self.steps), *self.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class ChunkPlan:
+    """The pieces of some requests, sorted by chunk.
+
+    The outputs are seen as one list of *rows*, each of the shape (frame, *box).
+    """
+
+    requests: Sequence[Request]
+    chunks: Array
+    """The numbers of the chunks, rising, each once."""
+    arrays: Array
+    """For each chunk, the number of its array in the index."""
+    edges: Array
+    """Chunk n has the pieces from `edges[n]` up to `edges[n + 1]`."""
+    rows: Array
+    """For each piece, the row that it goes to."""
+    bounds: Array
+    """As (dimension, 4, piece): its start and stop in the chunk, and those in the row."""
+    lacking: Array
+    """As (2, box): the row and the frame of each box that no array holds."""
+
+    def rows_of(self, outs: Sequence[Array]) -> list[Array]:
+        """The rows of the outputs, with the lacking boxes already filled."""
+        rows: list[Array] = []
+        for request, out in zip(self.requests, outs, strict=True):
+            if out.shape != request.out_shape:
+                raise ValueError(f"{request.name} needs {request.out_shape}, not {out.shape}")
+            own = [out] if out.size else []
+            for _ in range(out.ndim - len(request.shape) - 1):
+                own = list(itertools.chain.from_iterable(own))
+            rows += own
+        for row, frame in zip(*self.lacking.tolist(), strict=True):
+            rows[row][frame] = "" if rows[row].dtype.kind in "SO" else np.nan
+        return rows
+
+    def pieces(self, start: int, stop: int, rows: Sequence[Array]) -> list[list[Piece]]:
+        """Those of each of the chunks from `start` to `stop`, which belong to one array."""
+        edges = self.edges[start : stop + 1].tolist()
+        own = list(map(rows.__getitem__, self.rows[edges[0] : edges[-1]].tolist()))
+        bounds = self.bounds[: own[0].ndim, :, edges[0] : edges[-1]].tolist()
+        # Chained iterators keep the loop over pieces in C.
+        sources = zip(*[map(slice, dim[0], dim[1]) for dim in bounds], strict=True)
+        targets = zip(*[map(slice, dim[2], dim[3]) for dim in bounds], strict=True)
+        pieces = list(zip(map(np.ndarray.__getitem__, own, targets), sources, strict=True))
+        return [pieces[a - edges[0] : b - edges[0]] for a, b in itertools.pairwise(edges)]
+
+    def taken_cells(self) -> Array:
+        """For each chunk, how many cells its pieces have together."""
+        cells = (self.bounds[:, 1] - self.bounds[:, 0]).prod(axis=0)
+        return np.add.reduceat(cells, self.edges[:-1])
+
+
+def plan_requests(index: ChunkIndex, requests: Sequence[Request]) -> ChunkPlan:
+    """Plan without reading anything. The cost hardly depends on the number of boxes."""
+    rank = 1 + max((len(request.shape) for request in requests), default=0)
+    boxes = _boxes(index, requests, rank)
+    steps = boxes[0]
+    arrays = index.starts.searchsorted(steps, "right") - 1
+    is_held = steps < index.stops[arrays]
+    lacking = boxes[rank : rank + 2, ~is_held]
+
+    # A box goes on the run of the one before if it has the next step, and all else is equal.
+    change = boxes[: rank + 1, 1:] - boxes[: rank + 1, :-1]
+    change[0] -= 1
+    begins = np.ones(len(steps) + 1, bool)
+    begins[1:-1] = change.any(axis=0) | (arrays[1:] != arrays[:-1]) | ~is_held[1:]
+    (edges,) = begins.nonzero()
+    is_held = is_held[edges[:-1]]
+    heads, lengths = edges[:-1][is_held], (edges[1:] - edges[:-1])[is_held]
+    runs, arrays = boxes[:, heads], arrays[heads]
+
+    low, rows, extent = runs[:rank], runs[rank], runs[rank + 1 :]
+    target = np.zeros_like(low)
+    target[0], extent[0] = extent[0], lengths
+    low[0] -= index.starts[arrays]
+    sizes = index.sizes[:rank, arrays]
+    if (low < 0).any() or (low + extent > sizes).any():
+        parents, _, low, extent, target = _split(low, extent, target, sizes)
+        rows, arrays = rows[parents], arrays[parents]
+    parents, places, low, extent, target = _split(low, extent, target, index.sides[:rank, arrays])
+    rows, arrays = rows[parents], arrays[parents]
+
+    chunks = index.first_chunks[arrays] + (places * index.strides[:rank, arrays]).sum(axis=0)
+    order = chunks.argsort(kind="stable")
+    chunks = chunks[order]
+    begins = np.ones(len(chunks) + 1, bool)
+    begins[1:-1] = chunks[1:] != chunks[:-1]
+    (edges,) = begins.nonzero()
+    bounds = np.array([low, low + extent, target, target + extent]).take(order, 2).swapaxes(0, 1)
+    firsts = edges[:-1]
+    return ChunkPlan(
+        requests, chunks[firsts], arrays[order[firsts]], edges, rows[order], bounds, lacking
+    )
+
+
+def _boxes(index: ChunkIndex, requests: Sequence[Request], rank: int) -> Array:
+    """A column for each box: its step on the index's line, its starts, row, frame and shape."""
+    filled = [(r, steps) for r in requests if (steps := np.asarray(r.steps)).size and all(r.shape)]
+    boxes = np.zeros((2 * rank + 1, sum(steps.size for _, steps in filled)), np.int64)
+    at = row = 0
+    constants = []
+    for request, steps in filled:
+        dims, frames = len(request.shape), steps.shape[-1]
+        own = boxes[:, at : at + steps.size].T.reshape(*steps.shape, -1)
+        own[..., 0] = steps
+        own[..., 1 : 1 + dims] = request.starts
+        shape = (*request.shape, *[1] * (rank - 1 - dims))
+        constants.append((index.offsets[request.name], at, row, frames, *shape))
+        at, row = at + steps.size, row + steps.size // frames
+    if filled:
+        table = np.array(constants).T.repeat([steps.size for _, steps in filled], axis=1)
+        boxes[0] += table[0]
+        np.divmod(np.arange(at) - table[1], table[3], boxes[rank], boxes[rank + 1])
+        boxes[rank] += table[2]
+        boxes[rank + 2 :] = table[4:]
+    return boxes
+
+
+def _split(
+    low: Array, extent: Array, target: Array, sides: Array
+) -> tuple[Array | slice, Array, Array, Array, Array]:
+    """Cut boxes along a grid of cells with these sides.
+
+    For each part, give the box that it is of, the place of its cell, its start within that cell,
+    its extent and its start in the target.
+    """
+    places, within = np.divmod(low, sides)
+    ends = within + extent
+    if (ends <= sides).all():
+        return slice(None), places, within, extent, target
+    counts = -(-ends // sides)
+    inner = counts[::-1].cumprod(axis=0)[::-1]
+    parents = np.arange(low.shape[1]).repeat(inner[0])
+    number = np.arange(len(parents)) - (inner[0].cumsum() - inner[0])[parents]
+    inner, counts, sides, places, within, ends, target = np.array(
+        [inner, counts, sides, places, within, ends, target]
+    ).take(parents, 2)
+    moved = number % inner * counts // inner
+    skipped = moved * sides
+    start = np.maximum(within - skipped, 0)
+    extent = np.minimum(ends - skipped, sides) - start
+    return parents, places + moved, start, extent, target + skipped + start - within
