@@ -13,7 +13,7 @@ from support.oracle import same
 from support.processes import cli, cli_json
 
 import vstore
-from vstore.stats import compute
+from vstore.stats import reading
 
 
 def assert_by_level(stats, arrays):
@@ -47,8 +47,8 @@ def test_forecasts_by_level_over_all_leads_and_members_as_they_arrive(tmp_path):
 
 @pytest.mark.parametrize("most_cells", [1, 1 << 24])
 def test_levels_anywhere_and_members_pooled(most_cells, tmp_path, monkeypatch):
-    monkeypatch.setattr(compute, "_MOST_STEP_CELLS", most_cells)
-    monkeypatch.setattr("vstore.schema.statistics._CELLS_AT_ONCE", 6 + most_cells)
+    monkeypatch.setattr(reading, "_BOX_CELLS", most_cells)
+    monkeypatch.setattr("vstore.stats.moments._BAND_CELLS", 6 + most_cells)
     field = marked(range(3)).a * xr.DataArray([1, 5], {"band": [1, 2]})
     field = field + xr.DataArray([0, 10, 30], {"member": [1, 2, 3]})
     orders = {

@@ -232,7 +232,7 @@ class Frames:
         return ids[skipped:], fields, numbers.reshape(places.shape) - skipped
 
     def totals(self, rows: Array) -> Array:
-        """As (anchor, tile): the amounts of all frames. A difference counts where it is positive."""
+        """As (anchor, tile): the amounts of all frames. A difference counts if it is positive."""
         places, factors = self.places[rows], self.factors[rows]
         totals = np.zeros((len(rows), self.amounts.shape[1]), "f4")
         for frame in range(places.shape[1]):

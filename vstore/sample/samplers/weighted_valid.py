@@ -59,7 +59,7 @@ class Kinds:
 
 
 class Validity:
-    """Corners are numbered from the first that is allowed, and graded in blocks of a tile's size."""
+    """Corners count from the first that is allowed, and are graded in blocks of a tile's size."""
 
     def __init__(self, sources: Sequence[Source], placement: Placement, min_valid: float) -> None:
         self._placement, self._most_missing = placement, 1 - min_valid + _ROUNDING

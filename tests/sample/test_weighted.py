@@ -1,0 +1,207 @@
+"""`min_valid` and `weight_by`, against judging every crop of the files' values with NumPy."""
+
+import pickle
+
+import numpy as np
+import pytest
+import xarray as xr
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.testing import assert_allclose, assert_array_equal
+from support.marked import forecast
+from support.streams import EAST, NORTH, at_hours, in_hours, reader_of
+
+import vstore
+from vstore.sample.samplers import weighted
+from vstore.sample.streams.stream import Stream
+
+GLOBE = {
+    "lat": ("lat", np.linspace(80, -80, 44), NORTH),
+    "lon": ("lon", np.arange(0, 360, 7.2), EAST),
+}
+
+
+def dataset(dims, coords=(), **arrays):
+    hours = range(len(next(iter(arrays.values()))))
+    variables = {name: (("time", *dims), own.astype("f4")) for name, own in arrays.items()}
+    return xr.Dataset(variables, {"time": at_hours(hours), **dict(coords)})
+
+
+def served(samples, key="x"):
+    """Lines of the anchor's hour and the corner."""
+    lines = [
+        np.column_stack([in_hours(batch[f"{key}_times"][:, 0]), batch["corner"]])
+        for batch in vstore.Loader(samples, 4096, shuffle=False)
+    ]
+    return np.concatenate(lines).astype(int)
+
+
+def crop_means(frames, crop):
+    """From (anchor, frame, *grid) to (anchor, *corners)."""
+    windows = sliding_window_view(frames.mean(axis=1), crop, axis=range(1, 1 + len(crop)))
+    return windows.mean(axis=tuple(range(-len(crop), 0)))
+
+
+def counts_of(lines, shape):
+    counts = np.zeros(shape, int)
+    np.add.at(counts, tuple(lines.T), 1)
+    return counts
+
+
+def in_pairs(values):
+    return np.stack([values[:-1], values[1:]], axis=1)
+
+
+@pytest.fixture(scope="module")
+def radar(tmp_path_factory):
+    """Tiles have 4 x 4 cells. The cover is a disc with holes that move, and step 4 is empty."""
+    rng, (y, x) = np.random.default_rng(0), np.ogrid[:44, :50]
+    rain = np.kron(rng.integers(0, 4, (6, 11, 13)) ** 2, np.ones((4, 4)))[..., :50]
+    showers = np.where(rng.random(rain.shape) < 0.004, 5, 0)
+    holed = np.where((np.hypot(y - 20, x - 24) > 17) | (rng.random(rain.shape) < 0.03), np.nan, 1)
+    holed[4] = np.nan
+    data = dataset(GLOBE, GLOBE, rain=rain, showers=showers, holed=holed, wet=holed * rain)
+    data["land"] = ("lat", "lon"), np.where(x + 0 * y < 22, np.nan, 1)
+    data["total"] = data.showers.cumsum("time") + 1000
+    folder = tmp_path_factory.mktemp("radar")
+    return reader_of(folder, data.isel(time=[0]), data.isel(time=slice(1, None)), stats=True), data
+
+
+@pytest.mark.parametrize("count", [300, 1500])
+@pytest.mark.parametrize("weight_by", [None, "v"])
+def test_every_complete_station_is_served_and_no_other(count, weight_by, tmp_path):
+    values = np.ones((2, count))
+    values[:, np.random.default_rng(0).random(count) < 0.7] = np.nan
+    values[1, : count // 2] = np.nan
+    stream = reader_of(tmp_path, dataset(["station"], v=values), stats=True).stream("v")
+    options = {"min_valid": 1, "weight_by": weight_by, "crops_per_window": 4 * count}
+    samples = vstore.samples({"x": stream}, crop={"station": 1}, **options)
+    assert_array_equal(counts_of(served(samples), values.shape) > 0, np.isfinite(values))
+
+
+@pytest.mark.parametrize(("side", "min_valid"), [(5, 1), (3, 0.5), (16, 0.8), (24, 0.955)])
+def test_just_the_valid_crops_are_served(radar, side, min_valid):
+    reader, data = radar
+    valid = crop_means(in_pairs(np.isfinite(data.holed.values)), (side, side)) >= min_valid - 1e-9
+    per_anchor = 14 * int(valid.sum(axis=(1, 2)).max())
+    samples = vstore.samples(
+        {"x": reader.stream("holed", at=["0h", "1h"])},
+        crop={"lat": side, "lon": side},
+        min_valid=min_valid,
+        crops_per_window=per_anchor,
+    )
+    assert_array_equal(counts_of(served(samples), valid.shape) > 0, valid)
+
+
+@pytest.mark.parametrize("candidates", [(), weighted._CANDIDATES])
+def test_crops_come_in_proportion_to_their_rain(radar, candidates, monkeypatch):
+    monkeypatch.setattr(weighted, "_CANDIDATES", candidates)
+    reader, data = radar
+    streams = {"x": reader.stream("rain"), "y": reader.stream("rain", at="1h")}
+    options = {"crop": {"lat": 7, "lon": 30}, "weight_by": "rain", "crops_per_window": 1500}
+    weights = crop_means(in_pairs(data.rain.values), (7, 30))
+    counts = counts_of(served(vstore.samples(streams, **options)), weights.shape)
+    expected = weights / weights.sum() * counts.sum()
+    assert_allclose(counts.sum(axis=(1, 2)), expected.sum(axis=(1, 2)), atol=2)
+    for axis in (1, 2):
+        found, wanted = counts.sum(axis), expected.sum(axis)
+        assert ((found - wanted) ** 2 / wanted).mean() < 1.35
+
+
+@pytest.mark.parametrize("candidates", [(), weighted._CANDIDATES])
+def test_every_crop_with_rain_is_served_and_no_dry_one(radar, candidates, monkeypatch):
+    monkeypatch.setattr(weighted, "_CANDIDATES", candidates)
+    reader, data = radar
+    options = {"crop": {"lat": 2, "lon": 3}, "weight_by": "showers", "crops_per_window": 600}
+    samples = vstore.samples({"x": reader.stream("showers")}, **options)
+    is_wet = crop_means(data.showers.values[:, None], (2, 3)) > 0
+    assert_array_equal(counts_of(served(samples), is_wet.shape) > 0, is_wet)
+
+
+def test_a_difference_of_totals_is_weighed_by_what_fell(radar):
+    reader, data = radar
+    stream = reader.stream("total", over="1h", reduce="diff")
+    options = {"crop": {"lat": 4, "lon": 4}, "weight_by": "total", "crops_per_window": 200}
+    hours, y, x = served(vstore.samples({"x": stream}, **options)).T
+    # The patches of a total are wet all over, so a crop is only sure to touch a wet tile.
+    tiles = data.showers.coarsen(lat=4, lon=4, boundary="pad").sum().values > 0
+    touched = [tiles[hours, (y + dy) // 4, (x + dx) // 4] for dy in (0, 3) for dx in (0, 3)]
+    assert np.any(touched, axis=0).all()
+
+
+def test_sums_static_fields_and_crops_of_their_own_count(radar):
+    reader, data = radar
+    streams = {
+        "x": reader.stream("holed", over="2h", reduce="sum"),
+        "land": reader.stream("land", at=None, crop={"lat": 6, "lon": 10}),
+    }
+    options = {"crop": {"lat": 6, "lon": 6}, "min_valid": 0.9, "crops_per_window": 3000}
+    valid = np.zeros((6, 39, 45), bool)
+    sums = in_pairs(data.holed.values).sum(axis=1, keepdims=True)
+    valid[1:] = crop_means(np.isfinite(sums), (6, 6)) >= 0.9
+    valid[..., :23] = False
+    assert_array_equal(
+        counts_of(served(vstore.samples(streams, **options)), valid.shape) > 0, valid
+    )
+
+
+def test_across_the_seam_and_on_a_transposed_grid(radar, tmp_path):
+    reader, data = radar
+    rolled = data.holed.copy(data=np.roll(data.holed, 25, axis=2))
+    other = reader_of(tmp_path, rolled.transpose("time", "lon", "lat"), stats=True)
+    region = reader.region(lat=(-60, 60), lon=(-70, 70))
+    streams = {"x": reader.stream("rain", region=region), "holed": other.stream()}
+    options = {"crop": {"lat": 5, "lon": 6}, "min_valid": 1, "crops_per_window": 4000}
+    wrapped = np.concatenate([rolled, rolled[..., :5]], axis=2)
+    valid = crop_means(np.isfinite(wrapped)[:, None], (5, 6)) == 1
+    rows = np.flatnonzero(np.abs(data.lat) <= 60)
+    valid[:, : rows[0]] = valid[:, rows[-1] - 3 :] = valid[..., 5:41] = False
+    samples = vstore.samples(streams, **options)
+    assert_array_equal(counts_of(served(samples), valid.shape) > 0, valid)
+    rainy = served(samples.replace(weight_by="rain", crops_per_window=500))
+    assert valid[*rainy.T].all()
+    assert set(rainy[:, 2]) == {*range(5), *range(41, 50)}
+
+
+def test_a_draw_depends_on_neither_its_batch_nor_its_process(radar):
+    options = {"crop": {"lat": 9, "lon": 9}, "min_valid": 0.98, "crops_per_window": 12}
+    samples = vstore.samples({"x": radar[0].stream("wet")}, weight_by="wet", **options)
+    assert len(text := pickle.dumps(samples)) < 10_000
+    single = [item["corner"] for item in pickle.loads(text)]
+    assert_array_equal(served(samples)[:, 1:], single)
+
+
+@pytest.mark.parametrize("chosen", [slice(0, 12), slice(None, None, -11), [25, 3, 3, 14]])
+def test_a_part_draws_only_its_own_anchors(radar, chosen):
+    drawn = vstore.samples({"x": radar[0].stream("rain")}, weight_by="rain", crops_per_window=5)
+    part = drawn[chosen]
+    hours = {in_hours(part.get(at, epoch)["x_times"])[0] for at in range(3) for epoch in range(9)}
+    assert 1 < len(hours) and hours <= set(in_hours(part.times)) < set(range(6))
+
+
+def test_channels_that_are_not_stored_are_judged_by_their_values(radar, monkeypatch):
+    options = {"crop": {"lat": 9, "lon": 9}, "min_valid": 0.97, "weight_by": "wet"}
+
+    def draw():
+        stream = radar[0].stream("wet", at=["0h", "1h"])
+        return served(vstore.samples({"x": stream}, crops_per_window=20, **options))
+
+    expected, inputs = draw(), Stream.inputs
+    computed = lambda stream: [own._replace(stored=None) for own in inputs.__get__(stream)]  # noqa: E731
+    monkeypatch.setattr(Stream, "inputs", property(computed))
+    assert_array_equal(draw(), expected)
+
+
+def test_leads_levels_and_members_are_judged_one_by_one(tmp_path):
+    runs = [forecast(start, [6, 12], member) for start in (0, 24) for member in (0, 1)]
+    runs[1].a[1, :, :4, 0] = np.nan
+    reader = reader_of(tmp_path, *runs, forecasts=True, stats=True)
+
+    def columns(channel, member, hour):
+        stream = reader.stream(channel, member=member)
+        options = {"crop": {"lon": 2}, "min_valid": 1, "crops_per_window": 80}
+        lines = served(vstore.samples({"x": stream}, start=at_hours([6])[0], every="6h", **options))
+        return set(lines[lines[:, 0] == hour, 2])
+
+    assert columns("a_850", 1, 12) == columns("a_850", "random", 12) == {4, 5, 6}
+    assert columns("a_850", 1, 6) == columns("a_500", 1, 12) == set(range(7))
+    assert columns("a_850", 0, 12) == columns("a_850", "each", 12) == set(range(7))
