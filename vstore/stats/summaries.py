@@ -23,7 +23,8 @@ BY_MASK: tuple[ColumnName, ...] = ("missing", "masks")
 COMPLETE = 0
 """The id of the mask in which nothing is missing."""
 
-_PIECE_CELLS = 1 << 20
+_PIECE_CELLS = 1 << 18
+_BAND_CELLS = 1 << 17
 _LARGEST_AMOUNT = 1e30
 """Leaves room to add amounts in float32, even those of an undeclared fill value."""
 
@@ -86,6 +87,13 @@ def first_uses(ids: Array) -> tuple[Array, Array]:
     return firsts[order], np.argsort(order)[places]
 
 
+def _positive_sums(values: Array, corner: Sequence[int], size: int) -> Array:
+    sums = group_sums(np.fmax(values, np.zeros(values.shape[-1], values.dtype)), corner, size, "f4")
+    if np.isinf(sums).any():
+        return group_sums(np.where((values > 0) & (values < np.inf), values, 0), corner, size, "f4")
+    return sums
+
+
 class Summariser:
     """Takes fields box by box, so that chunks of any shape need be read only once."""
 
@@ -111,22 +119,33 @@ class Summariser:
             numbers[own] = distinct_rows(np.packbits(np.isfinite(cells), axis=1), known)
             self._add_amounts(own, corner, piece)
 
+    def _patch_sums(self, corner: Sequence[int], values: Array) -> Array:
+        """Band by band, which keeps the positive values in the processor's cache."""
+        size = self._tiling.patch
+        if size == 1:
+            return _positive_sums(values, corner, size)
+        height = size * max(1, _BAND_CELLS // (size * values[:, 0].size))
+        cuts = range(height - corner[0] % size, values.shape[1], height)
+        bands = zip(np.split(values, cuts, axis=1), [0, *cuts], strict=True)
+        sums = [_positive_sums(own, [corner[0] + at, *corner[1:]], size) for own, at in bands]
+        return np.concatenate(sums, axis=1)
+
     def _add_amounts(self, fields: Array, corner: Sequence[int], values: Array) -> None:
         tiling, rank = self._tiling, len(corner)
+        first, size = [at // tiling.patch for at in corner], tiling.patches_a_side
         with np.errstate(over="ignore"):
-            patches = group_sums(np.fmax(values, 0), corner, tiling.patch, "f4")
-            if np.isinf(patches).any():
-                finite = np.where(np.isfinite(values), np.fmax(values, 0), 0)
-                patches = group_sums(finite, corner, tiling.patch, "f4")
-            first, size = [at // tiling.patch for at in corner], tiling.patches_a_side
+            patches = self._patch_sums(corner, values)
             amounts = group_sums(patches, first, size, "f4")
             sides = zip(first, amounts.shape[1:], strict=True)
             place = (fields, *(slice(at // size, at // size + n) for at, n in sides))
             self._amounts[place] += amounts
         if tiling.tile == 1:
             return
-        by_tile = (0, *range(1, 2 * rank, 2), *range(2, 2 * rank + 1, 2))
-        flags = grouped(patches > 0, first, size).transpose(by_tile).reshape(*amounts.shape, -1)
+        flags = patches > 0
+        for axis, start in enumerate(first):
+            flags = grouped(flags, 1 + 2 * axis, start, size)
+        flags = flags.transpose(0, *range(1, 2 * rank, 2), *range(2, 2 * rank + 1, 2))
+        flags = flags.reshape(*amounts.shape, -1)
         octets = np.zeros((*amounts.shape, 8), "u1")
         octets[..., : -(-flags.shape[-1] // 8)] = np.packbits(flags, axis=-1, bitorder="little")
         self._wet[place] |= octets.view("<u8")[..., 0]

@@ -62,27 +62,26 @@ class Tiling:
         return np.unpackbits(octets, axis=-1, count=count, bitorder="little")
 
 
-def grouped(values: Array, corner: Sequence[int], size: int) -> Array:
-    """From (field, y, x) to (field, group, y, group, x), and alike in other dimensions.
+def grouped(values: Array, axis: int, start: int, size: int) -> Array:
+    """Split an axis into (group, member), where groups begin at the multiples of `size`.
 
-    The values start at `corner`, and the groups at multiples of `size`. Zeros fill them up.
+    The values begin at `start` along it, and zeros fill up the groups at both ends.
     """
-    box = [slice(at % size, at % size + n) for at, n in zip(corner, values.shape[1:], strict=True)]
-    counts = [-(-part.stop // size) for part in box]
-    shape = (len(values), *(count * size for count in counts))
-    if shape != values.shape:
-        padded = np.zeros(shape, values.dtype)
-        padded[:, *box] = values
+    before, (length, *after) = values.shape[:axis], values.shape[axis:]
+    count = -(-(start % size + length) // size)
+    if count * size != length:
+        padded = np.zeros((*before, count * size, *after), values.dtype)
+        padded[(slice(None),) * axis + (slice(start % size, start % size + length),)] = values
         values = padded
-    return values.reshape(len(values), *(n for count in counts for n in (count, size)))
+    return values.reshape(*before, count, size, *after)
 
 
 def group_sums(values: Array, corner: Sequence[int], size: int, dtype: str) -> Array:
-    """The sums of the groups that `grouped` makes."""
-    if size == 1:
-        return values.astype(dtype, copy=False)
-    values = grouped(values, corner, size)
-    # Adding whole rows first is several times as fast as adding along both axes at once.
-    for axis in range(2, 2 + len(corner)):
-        values = values.sum(axis=axis, dtype=dtype)
-    return values
+    """From (any, *cells) from `corner` on, to the sums of groups of `size` cells a side."""
+    for axis, start in enumerate(corner if size > 1 else (), 1):
+        groups = grouped(values, axis, start, size)
+        axes = list(range(groups.ndim))
+        # Along a short last axis, einsum is several times as fast as sum.
+        kept = axes[: axis + 1] + axes[axis + 2 :]
+        values = np.einsum(groups, axes, kept, dtype=dtype, casting="unsafe")
+    return values.astype(dtype, copy=False)

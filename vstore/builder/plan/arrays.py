@@ -1,9 +1,7 @@
 """The plan: the Zarr arrays and groups of the store, and laying merged variables out in them."""
 
 import re
-from collections import defaultdict
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
 
 import numpy as np
 
@@ -11,12 +9,12 @@ from vstore.builder.plan.agreement import merged_attributes
 from vstore.builder.plan.axes import Axes
 from vstore.builder.plan.fit import Fit
 from vstore.builder.plan.merge import Merged
+from vstore.builder.plan.origins import origins_of
 from vstore.builder.plan.pieces import Form
 from vstore.builder.plan.timeline import Timeline
 from vstore.errors import Problem
 from vstore.schema.catalog import (
     SEGMENTS_GROUP,
-    STEPS_PER_ORIGIN,
     VALID_TIME,
     ArrayEntry,
     Axis,
@@ -28,7 +26,7 @@ from vstore.schema.catalog import (
 from vstore.schema.layout import Coding, native_layout
 from vstore.schema.records import DISPLACED
 from vstore.schema.timeaxis import TimeAxis
-from vstore.schema.values import Array, Attrs, Ints, join_path, signature
+from vstore.schema.values import Array, Attrs, Ints, join_path
 
 type Fits = dict[str, tuple[list[Fit], str]]
 """By variable: its arrays, and the reason for any copies or segments."""
@@ -116,36 +114,6 @@ def without_names(attrs: Attrs, absent: frozenset[str]) -> Attrs:
     return kept
 
 
-def _origins(variable: Merged) -> Ints:
-    lines = []
-    for piece in variable.pieces:
-        # Spans along dimensions that only the file has say which of its fields is meant.
-        origin = piece.file.content, piece.variable.source, variable.form.dims, *piece.spans
-        for skip in range(0, piece.count, STEPS_PER_ORIGIN):
-            count = min(STEPS_PER_ORIGIN, piece.count - skip)
-            lines.append((piece.start + skip, count, signature(origin, piece.first + skip, count)))
-    return Ints.pack(np.array(lines, np.int64))
-
-
-def _joint_origins(variable: Merged) -> Ints:
-    """Where steps have several files: a line for each series of steps that share them."""
-    cuts = {piece.stop for piece in variable.pieces}
-    for piece in variable.pieces:
-        cuts.update(range(piece.start, piece.stop, STEPS_PER_ORIGIN))
-    edges = sorted(cuts)
-    number = {edge: at for at, edge in enumerate(edges)}
-    parts: dict[tuple[int, int], list[object]] = defaultdict(list)
-    for piece in variable.pieces:
-        origin = piece.file.content, piece.variable.source, piece.spans
-        for start, stop in pairwise(edges[number[piece.start] : number[piece.stop] + 1]):
-            parts[start, stop - start].append((origin, piece.first + start - piece.start))
-    lines = [
-        (start, count, signature(variable.form.dims, variable.form.shape, count, own))
-        for (start, count), own in sorted(parts.items())
-    ]
-    return Ints.pack(np.array(lines, np.int64))
-
-
 def lay_out(path: str, group: MergedGroup, fits: Fits, plan: Plan) -> None:
     axis, dim = group.timeline.axis, group.timeline.dim
     time_attrs = without_names(merged_attributes(group.timeline.attrs), group.left_out)
@@ -177,10 +145,9 @@ def lay_out(path: str, group: MergedGroup, fits: Fits, plan: Plan) -> None:
             segments.append(Segment(join_path(home, name), fit.origin))
         if is_whole:
             form = Form(entry.layout.dims, entry.shape, entry.layout.time_axis)
-        origins = None
+        origins = former_origins = None
         if not is_side(variable):
-            laid_out = replace(variable, form=form)
-            origins = _joint_origins(laid_out) if variable.presence else _origins(laid_out)
+            origins, former_origins = origins_of(replace(variable, form=form))
         variables[name] = Variable(
             role=variable.role,
             dims=form.dims,
@@ -189,6 +156,7 @@ def lay_out(path: str, group: MergedGroup, fits: Fits, plan: Plan) -> None:
             attrs=variable.attrs,
             segments=tuple(segments),
             origins=origins,
+            former_origins=former_origins,
             is_side=origins is None,
             misfit=misfit,
             presence=variable.presence,
