@@ -2,6 +2,7 @@
 
 import operator
 import os
+import time
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Self, cast
@@ -11,6 +12,7 @@ from numpy.typing import DTypeLike
 
 from vstore.errors import UsageError, unknown_name
 from vstore.read.executor import DEFAULT_CACHE_BYTES, Executor
+from vstore.read.folder import DiskSettings
 from vstore.read.index import ChunkIndex
 from vstore.read.memory import machine_memory
 from vstore.read.plan import ChunkPlan, Request, plan_requests
@@ -19,7 +21,7 @@ from vstore.schema.catalog import Catalog, Variable
 from vstore.schema.dimensions import Dimensions, dimensions_of
 from vstore.schema.timeaxis import TimeAxis
 from vstore.schema.values import Array, lineage
-from vstore.storage.location import PathLike
+from vstore.storage.location import Location, PathLike
 from vstore.storage.snapshot import Snapshot
 
 type Region = Mapping[str, slice]
@@ -75,6 +77,28 @@ def _timed_group(catalog: Catalog, group: str | None) -> str:
     return path
 
 
+def _portable(given: PathLike) -> str:
+    """A URL as it was typed, or a path that does not depend on the working directory."""
+    location = Location.parse(given)
+    return location.path if location.is_local else os.fspath(given)
+
+
+def _disk_settings(folder: PathLike | None, limit: float | None) -> DiskSettings | None:
+    if folder is None:
+        if limit is not None:
+            raise UsageError("cache_dir_bytes is the size of a disk cache, so give cache_dir too.")
+        return None
+    if not isinstance(folder, str | os.PathLike) or not folder or "://" in os.fspath(folder):
+        raise UsageError(f"cache_dir must be the path of a local folder, not {folder!r}.")
+    path = Location.parse(folder).path
+    if os.path.isfile(path):
+        raise UsageError(f"cache_dir must be a folder, but {path} is a file.")
+    if limit is None:
+        return DiskSettings(path, None, time.time())
+    limit = int(limit) if isinstance(limit, float) and limit.is_integer() else limit
+    return DiskSettings(path, whole_number(limit, "cache_dir_bytes", 0), time.time())
+
+
 class Archive:
     """One group of one snapshot, and the owner of all that is cached about it.
 
@@ -89,10 +113,13 @@ class Archive:
         threads: int | None,
         cache_bytes: int | None,
         dtype: DTypeLike | None = None,
+        disk: DiskSettings | None = None,
     ) -> None:
         self._wanted_dtype = None if dtype is None else _float_dtype(dtype)
         self.snapshot, self.group = snapshot, group
-        self._threads, self._cache_bytes = threads, cache_bytes
+        self._threads, self._cache_bytes, self._disk = threads, cache_bytes, disk
+        self.keywords: dict[str, Any] = {}
+        """Those of `open` that decide which samples it serves, as plain values."""
         self._cached: dict[Hashable, Any] = {}
 
     @classmethod
@@ -105,13 +132,24 @@ class Archive:
         threads: int | None = None,
         cache_bytes: int | None = 0,
         dtype: DTypeLike | None = None,
+        cache_dir: PathLike | None = None,
+        cache_dir_bytes: float | None = None,
     ) -> Self:
+        disk = _disk_settings(cache_dir, cache_dir_bytes)
         snapshot = Snapshot.open(store, ref, source_root)
-        return cls(snapshot, _timed_group(snapshot.catalog, group), threads, cache_bytes, dtype)
+        path = _timed_group(snapshot.catalog, group)
+        archive = cls(snapshot, path, threads, cache_bytes, dtype, disk)
+        archive.keywords = {
+            "store": _portable(store),
+            "source_root": None if source_root is None else _portable(source_root),
+            "cache_bytes": cache_bytes,
+            "dtype": None if dtype is None else np.dtype(dtype).name,
+        }
+        return archive
 
     def __reduce__(self) -> tuple[Any, ...]:
-        settings = self._threads, self._cache_bytes, self._wanted_dtype
-        return type(self), (self.snapshot, self.group, *settings)
+        settings = self._threads, self._cache_bytes, self._wanted_dtype, self._disk
+        return type(self), (self.snapshot, self.group, *settings), {"keywords": self.keywords}
 
     def cached[T](self, key: Hashable, make: Callable[[], T]) -> T:
         """What `make` gave when this key was first asked for. Forks inherit it; pickles do not.

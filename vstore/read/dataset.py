@@ -11,6 +11,7 @@ from xarray.core import indexing  # The module that xarray's guide to backends p
 
 from vstore.errors import UsageError
 from vstore.read.archive import Archive
+from vstore.read.lazy_dates import with_missing_dates
 from vstore.read.plan import Request
 from vstore.schema.catalog import Variable
 from vstore.schema.layout import Coding
@@ -129,6 +130,16 @@ def open_group(
     indexed = {
         name: variables.pop(name) for name in list(variables) if variables[name].dims == (name,)
     }
+    options = {key: decoding[key] for key in ("decode_times", "use_cftime") if key in decoding}
+    bounds = {str(variable.attrs.get("bounds")) for variable in group.variables.values()}
+    for name in variables.keys() - bounds:
+        coding = _coding_of_dates(archive, name, variables[name])
+        if (
+            coding
+            and _choice(mask_and_scale, name)
+            and _choice(options.get("decode_times", True), name)
+        ):
+            variables[name] = with_missing_dates(name, variables[name], coding, options)
     raw = xr.Dataset(variables, xr.Coordinates(indexed, indexes={}), dict(group.attrs))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Unable to decode time axis into full numpy.datetime64")
@@ -137,6 +148,15 @@ def open_group(
         # decode_cf records the dtype that it was given, which for decoded values is not the file's.
         decoded.variables[name].encoding |= variable.encoding
     return decoded
+
+
+def _coding_of_dates(archive: Archive, name: str, stored: xr.Variable) -> Coding | None:
+    """None unless the variable holds dates, of which some may be missing."""
+    coding = archive.snapshot.catalog.entries(archive.variables[name])[0].coding
+    is_dates = coding.time_units and stored.attrs.get("units") == coding.time_units
+    return (
+        coding if is_dates and stored.size and (coding.fills or stored.dtype.kind == "f") else None
+    )
 
 
 def _choice(option: Any, name: str) -> bool:
