@@ -1,8 +1,7 @@
-"""The reader inside a real WeatherGenerator checkout, which $WEATHERGENERATOR names."""
+"""The reader inside the checkout that $WEATHERGENERATOR names, or else inside a stand-in."""
 
 import multiprocessing
 import os
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +14,7 @@ from support.processes import cli, python
 import vstore
 
 CHECKOUT = os.environ.get("WEATHERGENERATOR")
+STAND_IN = Path(__file__).parent / "support" / "weathergen_stand_in"
 CONFIG = Path(__file__).parents[1] / "configs" / "weathergen-radklim.yaml"
 
 
@@ -24,23 +24,36 @@ def test_without_a_checkout_the_import_says_what_it_needs():
 
 
 @pytest.fixture
-def host():
-    if not CHECKOUT:
-        pytest.skip("set WEATHERGENERATOR to a checkout of ecmwf/WeatherGenerator")
-    sys.path.append(f"{CHECKOUT}/src")
+def host(monkeypatch):
+    monkeypatch.syspath_prepend(f"{CHECKOUT}/src" if CHECKOUT else STAND_IN)
     from weathergen.datasets import data_reader_base
 
     return data_reader_base
 
 
-@pytest.fixture
-def make(host, source, store):
-    """Makes readers of three days of rain, of which the second is lacking."""
-    from vstore.weathergen import DataReaderVstore
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """Three days of rain, of which the second is lacking."""
+    folder = tmp_path_factory.mktemp("source")
+    rain_file(folder, 0), rain_file(folder, 2)
+    return folder
 
-    rain_file(source, 0), rain_file(source, 2)
+
+def store_of(source, tmp_path_factory):
+    store = tmp_path_factory.mktemp("built") / "store"
     vstore.build(source, store)
     cli("stats", store)
+    return store
+
+
+@pytest.fixture(scope="module")
+def store(source, tmp_path_factory):
+    return store_of(source, tmp_path_factory)
+
+
+@pytest.fixture
+def make(host, store):
+    from vstore.weathergen import DataReaderVstore
 
     def make(start="2009-12-31T12:00", end="2010-01-05T00:00", **stream):
         info = yaml.safe_load(CONFIG.read_text())["RADKLIM"] | {"thin": 1} | stream
@@ -133,12 +146,10 @@ def test_region_and_thin(make, source, keys, rows, columns):
     same(data.coords, np.stack([expected.lat, expected.lon], 1).astype("f4"))
 
 
-@pytest.fixture
-def coast(host, source, store):
-    """Makes readers of four cells: air and sea, air alone, sea alone, and nothing."""
-    from vstore.weathergen import DataReaderVstore
-
-    nan = np.nan
+@pytest.fixture(scope="module")
+def coast_store(tmp_path_factory):
+    """Four cells: air and sea, air alone, sea alone, and nothing."""
+    source, nan = tmp_path_factory.mktemp("coast"), np.nan
     variables = {
         "time": Var(("time",), [0.0], {"units": HOURS}),
         "lat": Var(("lat",), [50.0], {"units": "degrees_north"}),
@@ -148,10 +159,15 @@ def coast(host, source, store):
         "depth": Var(("lat", "lon"), [[10, nan, 30, nan]]),
     }
     write(source / "coast.nc", variables)
-    vstore.build(source, store)
-    cli("stats", store)
+    return store_of(source, tmp_path_factory)
+
+
+@pytest.fixture
+def coast(host, coast_store):
+    from vstore.weathergen import DataReaderVstore
+
     handler = host.TimeWindowHandler("2010-01-01T00:00", "2010-01-02T00:00", 6, 6)
-    return lambda **keys: DataReaderVstore(handler, store, {"name": "coast", **keys})
+    return lambda **keys: DataReaderVstore(handler, coast_store, {"name": "coast", **keys})
 
 
 @pytest.mark.parametrize(
@@ -201,6 +217,7 @@ def test_the_keys_of_the_host_do_not_warn(coast):
         ({"frequency": "90min"}, "multiple of the data's cadence"),
         ({"frequency": 21600}, "in quotes"),
         ({"drop_missing": "some"}, "drop_missing"),
+        ({"drop_missing": True}, "drop_missing"),
         ({"region": [50, 52]}, "Give degrees"),
         ({"region": {"row": [0, 2]}}, "row"),
         ({"thin": 0}, "thin"),

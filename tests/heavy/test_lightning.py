@@ -5,12 +5,14 @@ import os
 import subprocess
 import sys
 from contextlib import ExitStack
+from itertools import islice
 from pathlib import Path
 
 import lightning
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from support.files import rain_file
 from support.loading import SMALL_CACHE, hourly_rain, own_threads, served
 from support.processes import running
 
@@ -45,8 +47,8 @@ def samples_of(store):
     return vstore.Reader(store, cache_bytes=SMALL_CACHE).samples(3, 1)
 
 
-def fit(store, *, saving=None, resume=None, validate=False, **options):
-    samples, model = samples_of(store), Recorder()
+def fit(store, *, samples=None, saving=None, resume=None, validate=False, **options):
+    samples, model = samples_of(store) if samples is None else samples, Recorder()
     checkpoints = [ModelCheckpoint(filename="{step}", save_top_k=-1, **saving)] if saving else []
     trainer = lightning.Trainer(
         accelerator="cpu",
@@ -99,6 +101,30 @@ def test_epochs_that_are_cut_short_differ_and_leave_no_thread(store):
     model = fit(store, limit_train_batches=2, validate=True, limit_val_batches=1)
     assert model.trained == whole[0:2] + whole[6:8] + whole[12:14]
     assert own_threads() <= before
+
+
+@pytest.mark.parametrize("when", [{"every_n_train_steps": 6}, {}])
+@pytest.mark.parametrize("change", ["longer rollouts", "a grown store"])
+def test_a_finished_epoch_goes_on_with_other_items(tmp_path, change, when):
+    rain = hourly_rain(tmp_path, days=2)
+    fit(rain.store, saving={"dirpath": tmp_path, **when})
+    if change == "a grown store":
+        rain_file(rain.source, 2)
+        vstore.build(rain.source, rain.store)
+    samples = vstore.Reader(rain.store).samples(3, 12 if change == "longer rollouts" else 1)
+    rest = fit(rain.store, samples=samples, resume=tmp_path / "step=6.ckpt").trained
+    epochs = [samples.shuffled(epoch=epoch).indices for epoch in (1, 2)]
+    assert [index for batch in rest for index in batch] == [*epochs[0], *epochs[1]]
+
+
+def test_epochs_that_every_rank_cuts_short_are_dealt_anew_despite_a_look(store):
+    loaders = [vstore.torch.Loader(samples_of(store), 4, rank=1, world_size=2) for _ in range(2)]
+    next(iter(loaders[0]))
+    for epoch in range(3):
+        share = set(samples_of(store).shuffled(0, epoch, 1, 2).indices)
+        for loader in loaders:
+            loader.sampler.set_epoch(epoch)
+            assert set(served(islice(loader, 4))) < share
 
 
 def test_prediction(store):

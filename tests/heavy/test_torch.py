@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 
 import vstore
 from vstore.processes.parallel import core_count
-from vstore.read.arrays import default_threads
+from vstore.read.executor import default_threads
 from vstore.torch import MapDataset, ShuffledDataset
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(fork|worker processes)")
@@ -75,7 +75,10 @@ def indices(loader):
 
 @pytest.mark.parametrize(("workers", "method"), [(0, None), (3, "fork"), (2, "spawn")])
 def test_epochs_with_persistent_workers(workers, method, source, built):
-    dataset, expected = ShuffledDataset(vstore.Reader(built).windows(3)), truth(source)
+    dataset, expected = (
+        ShuffledDataset(vstore.Reader(built).windows(3), batch_size=4),
+        truth(source),
+    )
     options = {"persistent_workers": True, "timeout": 120, "multiprocessing_context": method}
     loader = DataLoader(dataset, 4, num_workers=workers, **(options if workers else {}))
     orders = []

@@ -9,14 +9,15 @@ import pytest
 import torch
 from support.docs import run_page
 from support.files import CUBE, ROOT, Var, cube, noise
-from support.loading import SMALL_CACHE, hourly_rain, served
+from support.loading import SMALL_CACHE, count_decodes, hourly_rain, served
 from support.oracle import same
+from support.states import first_cells, released_items, released_states
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import vstore
-from vstore.torch import Loader, ShuffledDataset
+from vstore.torch import Loader, MapDataset, ShuffledDataset
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(fork|worker processes|set_vital)")
 
@@ -140,16 +141,60 @@ def test_with_its_batch_size_a_dataset_resumes_with_any_workers(windows, workers
     assert served(batches_of(dataset, workers)) == order_of(windows, 2)
 
 
-def test_without_it_other_workers_are_refused_or_warned_of(windows):
-    dataset = ShuffledDataset(windows)
-    whole = served(batches_of(dataset, 2))
-    dataset.set_epoch(0, batches_done=5, batch_size=4)
-    with pytest.raises(vstore.UsageError, match="begun with 2 workers"):
-        list(batches_of(dataset, 3))
-    fresh = ShuffledDataset(windows)
-    with pytest.warns(UserWarning, match="as many workers as before"):
-        fresh.set_epoch(0, batches_done=5, batch_size=4)
-    assert served(batches_of(fresh, 2)) == whole[20:]
+def test_without_it_counting_batches_is_refused(windows):
+    with pytest.raises(vstore.UsageError, match=r"ShuffledDataset\(\.\.\., batch_size=\)"):
+        ShuffledDataset(windows).set_epoch(0, batches_done=5, batch_size=4)
+
+
+@pytest.mark.parametrize(
+    ("workers", "persistent", "batch_size"),
+    [(0, False, None), (0, False, 4), (2, False, 4), (2, True, None)],
+)
+def test_a_look_at_a_batch_leaves_a_rank_its_share(windows, workers, persistent, batch_size):
+    dataset = ShuffledDataset(windows, rank=1, world_size=2, batch_size=batch_size)
+    loader = batches_of(dataset, workers, persistent_workers=persistent)
+    next(iter(loader))
+    for epoch in range(3):
+        assert sorted(served(loader)) == sorted(order_of(windows, epoch, 1, 2))
+
+
+def test_masked_cells_become_nan_in_tensors(rain):
+    samples = vstore.Reader(rain.store).samples(1)
+    wet = samples.map(lambda item: {"wet": np.ma.masked_less(item["input"], 1)})
+    for loader in (Loader(wet, 3, shuffle=False), DataLoader(MapDataset(wet), 3)):
+        same(next(iter(loader))["wet"][:, 0, 0], rain.values[:3].where(rain.values[:3] >= 1))
+    with pytest.raises(vstore.UsageError, match="masked array of int64"):
+        list(Loader(samples.map(lambda item: np.ma.masked_less(item["corner"], 1)), 3))
+
+
+def test_a_map_dataset_reads_a_batch_at_once_unless_a_subclass_changes_items(rain, monkeypatch):
+    class Doubled(MapDataset):
+        def __getitem__(self, index):
+            return 2 * super().__getitem__(index)["RR"]
+
+    windows, decodes = (
+        vstore.Reader(rain.store, cache_bytes=0).windows(3),
+        count_decodes(monkeypatch),
+    )
+    (batch,) = DataLoader(MapDataset(windows), batch_sampler=[[2, 0, -1, 1]])
+    assert (batch["index"].tolist(), set(decodes.values())) == ([2, 0, 69, 1], {1})
+    same(batch["RR"][:, 0], rain.values[[2, 0, 69, 1]])
+    same(next(iter(DataLoader(Doubled(windows), 2)))[:, 0], 2 * rain.values[:2])
+
+
+@released_states("ShuffledDataset")
+def test_a_released_state_of_a_dataset_resumes(case):
+    dataset = ShuffledDataset(released_items(case["items"]), rank=1, world_size=2, batch_size=3)
+    dataset.load_state_dict(case["state"])
+    assert first_cells(batches_of(dataset, 2, 3)) == case["rest"]
+
+
+@released_states("StatefulDataLoader")
+def test_a_released_state_of_torchdata_resumes(case):
+    dataset = ShuffledDataset(released_items(case["items"]), batch_size=case["batch_size"])
+    loader = batches_of(dataset, case["workers"], 4, StatefulDataLoader)
+    loader.load_state_dict(case["state"])
+    assert first_cells(loader) == case["rest"]
 
 
 def test_the_state_of_a_dataset_or_a_loader_resumes_with_any_workers(windows):

@@ -16,6 +16,8 @@ from support.oracle import same, truth
 from support.processes import python, wait_until
 
 import vstore
+from vstore.read.prefetch import Prefetch
+from vstore.sample.loading import feed
 from vstore.storage.snapshot import Snapshot
 
 pytestmark = pytest.mark.timeout(120)
@@ -239,3 +241,34 @@ def test_ctrl_c_ends_the_wait_for_a_silent_bucket(remote):
     # Well before the requests would time out.
     wait_until(lambda: own_threads() <= before, seconds=15)
     assert loader.state_dict()["position"] == 0
+
+
+def test_a_batch_that_has_failed_leaves_its_other_items(rain):
+    calls = []
+
+    def fail_once(item):
+        calls.append(1)
+        if item["input_times"][0] == first:
+            raise KeyError("the first window")
+
+    samples = vstore.Reader(rain.store, threads=2).samples(
+        1, crop={"y": 2, "x": 2}, crops_per_window=200
+    )
+    first = samples[0]["input_times"][0]
+    with pytest.raises(KeyError, match="the first window"):
+        next(iter(vstore.Loader(samples.map(fail_once), len(samples), shuffle=False)))
+    assert len(calls) < 100
+
+
+def test_an_outage_is_reported_before_all_items_have_waited_it_out(remote, monkeypatch):
+    bucket, store, _ = remote
+    loader = vstore.Loader(vstore.Reader(store, cache_bytes=0).windows(1), 72)
+    monkeypatch.setenv("VSTORE_RETRY_SECONDS", "0.3")
+    asked, fetch = [], Prefetch.fetch
+    monkeypatch.setattr(Prefetch, "fetch", lambda own: asked.append(1) or fetch(own))
+    monkeypatch.setattr(feed, "_REMOTE_FETCHERS", 2)
+    bucket.reset()
+    bucket.set(busy=10**6)
+    with pytest.raises(vstore.OutageError):
+        next(iter(loader))
+    assert len(asked) <= 3

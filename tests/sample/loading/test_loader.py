@@ -245,3 +245,28 @@ def test_without_a_shuffle_every_item_comes_once_and_in_order(rain, count):
 def test_bad_arguments(rain, options, message):
     with pytest.raises(vstore.UsageError, match=message):
         list(vstore.Loader(**{"items": windows_of(rain)} | options))
+
+
+@pytest.mark.parametrize("repeats", [1, 20])
+def test_masked_arrays_keep_their_masks(rain, repeats):
+    def mask(item):
+        frames = np.tile(item["input"], repeats)
+        is_odd = item["input_times"][0] // 3_600_000_000 % 2
+        return {"wet": np.ma.masked_less(frames, 1) if is_odd else frames}
+
+    samples = vstore.Reader(rain.store).samples(1).map(mask)
+    wet = next(iter(vstore.Loader(samples, 4, shuffle=False)))["wet"][:, 0, 0]
+    frames = np.tile(rain.values.values[:4], repeats)
+    same(wet.data, frames)
+    same(wet.mask[1::2], frames[1::2] < 1)
+    assert wet.mask[1::2].any()
+    assert not wet.mask[::2].any()
+
+
+def test_a_batch_that_no_memory_holds_is_refused(rain):
+    samples = vstore.Reader(rain.store).samples(48, crop={"y": 11}, crops_per_window=10**6)
+    with pytest.raises(vstore.UsageError, match="Lower batch_size"):
+        vstore.Loader(samples, 10**30)
+    huge = np.broadcast_to(np.float64(0), (10**6, 10**6))
+    with pytest.raises(vstore.UsageError, match="Lower batch_size"):
+        next(iter(vstore.Loader(samples[:99].map(lambda _: huge), 99)))

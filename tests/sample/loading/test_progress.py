@@ -151,3 +151,30 @@ def test_after_an_update_the_error_names_the_snapshot_that_resumes(tmp_path):
     (batch,) = resumed
     assert len(batch["index"]) == 15
     same(batch["RR"][:, 0], rain.values.values[batch["index"]])
+
+
+def test_other_statistics_are_refused(rain):
+    reader = vstore.Reader(rain.store)
+    before, after = (
+        vstore.Loader(vstore.samples({"x": reader.stream("RR", normalize={"RR": (1, std)})}), 4)
+        for std in (2, 3)
+    )
+    with pytest.raises(vstore.UsageError, match="statistics"):
+        after.load_state_dict(state_after(before, 1))
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_a_finished_epoch_goes_on_with_other_items_of_a_grown_store(tmp_path, drop_last):
+    rain = hourly_rain(tmp_path, days=1)
+    before = vstore.Loader(vstore.Reader(rain.store).samples(2, 1), 8, drop_last=drop_last)
+    at_last_batch = state_after(before, len(before))
+    before.set_epoch(0)
+    list(before)
+    rain_file(rain.source, 1)
+    vstore.build(rain.source, rain.store)
+    longer = vstore.Reader(rain.store).samples(2, 4)
+    following = longer.shuffled(epoch=1).indices.tolist()
+    for state, passes in [(at_last_batch, [[], following]), (before.state_dict(), [following])]:
+        after = vstore.Loader(longer, 3)
+        after.load_state_dict(state)
+        assert [served(after) for _ in passes] == passes
