@@ -24,7 +24,7 @@ from bench_peers import BATCH, LENGTH, Setup
 
 import vstore
 from vstore.sample.epochs import shuffled_order
-from vstore.sample.locality import grouping_of
+from vstore.sample.locality import cache_use
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.bucket import serve_bucket
@@ -237,12 +237,14 @@ def order(bench: Bench) -> Iterator[Target]:
     pairs = {}
     for name, reader in readers.items():
         windows = reader.windows(LENGTH)
-        grouping = grouping_of(
+        grouping, _ = cache_use(
             count,
-            windows._footprints(),  # noqa: SLF001
-            lambda index, own=windows: own._plan(index % len(own), 0).reads,  # noqa: SLF001
+            windows._locality(),  # noqa: SLF001
+            windows._archives(),  # noqa: SLF001
+            lambda some, own=windows: own._plan(some % len(own), 0).chunks,  # noqa: SLF001
+            "cache",
         )
-        indices = shuffled_order(count, *grouping, np.random.default_rng(0))
+        indices = shuffled_order(np.arange(count), grouping, np.random.default_rng(0))
         rows = indices[: count // batch * batch].reshape(-1, batch)
         close = (np.abs(rows[:, :, None] - rows[:, None]) < LENGTH).sum() - rows.size
         pairs[name] = close / (rows.size * (batch - 1))

@@ -1,6 +1,7 @@
 """How far an epoch can be shuffled while overlapping items still share decoded chunks."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -193,21 +194,26 @@ def _layout(archive: Archive, name: str) -> Layout:
 
 def _demands(footprints: Sequence[Footprint]) -> dict[str, _Demand]:
     """By variable, uncompressed. Streams of one variable pass through the same chunks."""
-    demands: dict[str, _Demand] = {}
+    boxes: dict[str, dict[object, _Demand]] = defaultdict(dict)
     for footprint in footprints:
         for name in footprint.names:
             layout = _layout(footprint.archive, name)
-            sides = zip((footprint.spans[dim] for dim in layout.dims), layout.chunks, strict=True)
+            box = tuple(footprint.spans[dim] for dim in layout.dims)
+            sides = zip(box, layout.chunks, strict=True)
             chunks = math.prod(-(-stop // side) - start // side for (start, stop), side in sides)
             step_bytes = chunks * (layout.chunk_bytes + ENTRY_OVERHEAD) / layout.time_chunk
             reach = footprint.length + layout.time_chunk - 1
             new = min(abs(footprint.advance), reach)
-            known = demands.get(name, _Demand(0, 0))
-            demands[name] = _Demand(
-                max(known.per_window, step_bytes * new),
-                known.per_stretch + step_bytes * (reach - new),
-            )
-    return demands
+            demand = _Demand(step_bytes * new, step_bytes * (reach - new))
+            # The parts of a concatenation repeat a box, and a stretch lies in only one of them.
+            boxes[name][box] = _Demand(*map(max, demand, boxes[name].get(box, demand)))
+    return {
+        name: _Demand(
+            max(demand.per_window for demand in own.values()),
+            sum(demand.per_stretch for demand in own.values()),
+        )
+        for name, own in boxes.items()
+    }
 
 
 def _room(archive: Archive, demands: Mapping[str, _Demand]) -> float:

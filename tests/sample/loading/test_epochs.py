@@ -122,7 +122,7 @@ def test_selections_and_concatenations_keep_an_order_that_suits_the_cache(rain, 
     if kind == "scrambled":
         samples = samples[np.random.default_rng(0).permutation(len(samples))]
     else:
-        samples = vstore.concat([samples[45:], samples[:45]])
+        samples = vstore.concat([samples[first : first + 10] for first in range(0, 93, 10)])
     decodes, counts = count_decodes(monkeypatch), []
     for mixing in ("cache", "full"):
         decodes.clear()
