@@ -13,7 +13,7 @@ from vstore.schema.periods import UNKNOWN
 from vstore.schema.records import AxisRecord, FileRecord, GribRecord, Label, VariableRecord
 from vstore.schema.values import Array
 
-type Period = tuple[int, int]
+type StepRange = tuple[int, int]
 """Start and end, in microseconds from the start of the run."""
 type Numbering = Literal["none", "control", "perturbed"]
 """Whether fields have a member's number, and whether 0 is among the numbers."""
@@ -32,7 +32,7 @@ class Traits(NamedTuple):
     edition: int
     is_repeat: bool
     has_members: bool
-    periods: frozenset[Period]
+    periods: frozenset[StepRange]
 
 
 @dataclass
@@ -41,7 +41,7 @@ class Census:
 
     traits: set[Traits] = field(default_factory=set)
     members: set[Label | None] = field(default_factory=set)
-    companies: Counter[frozenset[tuple[Identity, Numbering]]] = field(default_factory=Counter)
+    combinations: Counter[frozenset[tuple[Identity, Numbering]]] = field(default_factory=Counter)
     """The sets of fields that occur at one time stamp, with the number of such stamps."""
     eras: dict[Traits, tuple[int, int]] = field(default_factory=dict)
     """For fields with periods along valid time: the first and last stamp of their files."""
@@ -49,7 +49,7 @@ class Census:
     def update(self, other: "Census") -> None:
         self.traits |= other.traits
         self.members |= other.members
-        self.companies += other.companies
+        self.combinations += other.combinations
         for traits, era in other.eras.items():
             self.add_era(traits, *era)
 
@@ -72,7 +72,7 @@ def axis_of(variable: VariableRecord, kind: str) -> AxisRecord | None:
 
 
 def periods_in_run(variable: VariableRecord) -> Array:
-    """By step and lead of its file, a `Period`, or `UNKNOWN` twice."""
+    """By step and lead of its file, a `StepRange`, or `UNKNOWN` twice."""
     assert variable.periods is not None
     offsets, ages = variable.periods.offsets(), np.zeros((1, 1), np.int64)
     if leads := axis_of(variable, "lead"):
@@ -96,7 +96,7 @@ class TraitFinder:
         key = variable.attrs, own, timing
         if (traits := self._known.get(key)) is None:
             identity = Identity.from_attributes(json.loads(variable.attrs))
-            periods: frozenset[Period] = frozenset()
+            periods: frozenset[StepRange] = frozenset()
             # MRMS's products have periods by their table, and each is a parameter of its own.
             if variable.periods and identity.step_type != "instant":
                 pairs = periods_in_run(variable).reshape(-1, 2).tolist()
@@ -128,5 +128,5 @@ def take_census(records: Iterable[FileRecord], finder: TraitFinder) -> Census:
             by_stamp[stamp].add(number)
     parts = list(numbers)
     for files, count in Counter(map(frozenset, by_stamp.values())).items():
-        census.companies[frozenset().union(*(parts[number] for number in files))] += count
+        census.combinations[frozenset().union(*(parts[number] for number in files))] += count
     return census

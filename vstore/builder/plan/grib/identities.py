@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vstore.builder.plan.grib.census import Census, Numbering, Period, Traits
+from vstore.builder.plan.grib.census import Census, Numbering, StepRange, Traits
 from vstore.builder.plan.grib.patterns import split_patterns
 from vstore.builder.sources.grib import names
 from vstore.builder.sources.grib.names import Identity
@@ -23,7 +23,7 @@ class Share(NamedTuple):
 
     identity: Identity
     levels: frozenset[float] | None
-    periods: frozenset[Period] | None
+    periods: frozenset[StepRange] | None
     takes_unknown: bool
     """It also takes the fields whose period is not known."""
     is_control: bool
@@ -140,15 +140,15 @@ def _spellings(everything: Iterable[Traits]) -> dict[str, list[str]]:
     return spellings
 
 
-def _companies(
+def _combinations(
     identities: Mapping[Traits, Identity], census: Census
 ) -> Iterable[tuple[set[tuple[Identity, Numbering]], int]]:
     """The census's, with the identities that fields have now."""
     now = defaultdict(set)
     for traits, identity in identities.items():
         now[traits.identity].add(identity)
-    for company, stamps in census.companies.items():
-        yield {(identity, how) for stated, how in company for identity in now[stated]}, stamps
+    for combination, stamps in census.combinations.items():
+        yield {(identity, how) for stated, how in combination for identity in now[stated]}, stamps
 
 
 def _on_usual_grids(identities: dict[Traits, Identity], census: Census) -> dict[Traits, Identity]:
@@ -158,8 +158,8 @@ def _on_usual_grids(identities: dict[Traits, Identity], census: Census) -> dict[
     """
     stamps_by_grid: dict[tuple[str, ...], Counter[str]] = defaultdict(Counter)
     on_several = set()
-    for company, stamps in _companies(identities, census):
-        present = {identity for identity, _ in company}
+    for combination, stamps in _combinations(identities, census):
+        present = {identity for identity, _ in combination}
         on_several |= {kind for kind, n in Counter(i[:-1] for i in present).items() if n > 1}
         for identity in present:
             stamps_by_grid[identity[:-1]][identity.grid] += stamps
@@ -174,9 +174,9 @@ def _with_two_controls(identities: Mapping[Traits, Identity], census: Census) ->
     """Those with a member 0 and fields without a number at one time, which so are two runs."""
     return {
         identity
-        for company, _ in _companies(identities, census)
-        for identity, numbering in company
-        if numbering == "none" and (identity, "control") in company
+        for combination, _ in _combinations(identities, census)
+        for identity, numbering in combination
+        if numbering == "none" and (identity, "control") in combination
     }
 
 
@@ -222,8 +222,8 @@ def _share_out(
     return fullest
 
 
-def _eras(alike: Iterable[Traits], census: Census) -> dict[Period, tuple[int, int]]:
-    eras: dict[Period, tuple[int, int]] = {}
+def _eras(alike: Iterable[Traits], census: Census) -> dict[StepRange, tuple[int, int]]:
+    eras: dict[StepRange, tuple[int, int]] = {}
     for traits in filter(census.eras.__contains__, alike):
         first, last = census.eras[traits]
         for period in traits.periods:
