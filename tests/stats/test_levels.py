@@ -49,6 +49,7 @@ def test_forecasts_by_level_over_all_leads_and_members_as_they_arrive(tmp_path):
 def test_levels_anywhere_and_members_pooled(most_cells, tmp_path, monkeypatch):
     monkeypatch.setattr(reading, "_BOX_CELLS", most_cells)
     monkeypatch.setattr("vstore.stats.moments._BAND_CELLS", 6 + most_cells)
+    monkeypatch.setattr("vstore.stats.moments._LONG_ROW", 2 + most_cells)
     field = marked(range(3)).a * xr.DataArray([1, 5], {"band": [1, 2]})
     field = field + xr.DataArray([0, 10, 30], {"member": [1, 2, 3]})
     orders = {

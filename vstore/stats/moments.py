@@ -13,6 +13,7 @@ NO_VALUES = (0.0, np.nan, 0.0, np.nan, np.nan)
 
 _BAND_CELLS = 1 << 17
 """So many cells stay in the processor's cache as float64."""
+_LONG_ROW = 1 << 13
 
 
 @dataclass(frozen=True)
@@ -62,37 +63,54 @@ def _attributes(moments: Array) -> list[Any]:
 def moments_of(values: Array) -> Array:
     """From (..., cell) to (..., moment), in float64."""
     rows = values.reshape(-1, values.shape[-1])
-    height = max(1, _BAND_CELLS // rows.shape[1])
-    cuts = range(0, rows.shape[1], _BAND_CELLS)
-    bands = np.empty((len(cuts), len(rows), 5))
-    for top in range(0, len(rows), height):
-        for band, left in zip(bands, cuts, strict=True):
-            _fill(rows[top : top + height, left : left + _BAND_CELLS], band[top : top + height].T)
-    return (joined(bands) if len(cuts) > 1 else bands[0]).reshape(*values.shape[:-1], 5)
-
-
-def _fill(values: Array, moments: Array) -> None:
-    """Fill (moment, row) from (row, cell)."""
-    valid = np.isfinite(values)
-    missing, count = None, values.shape[1]
-    if not valid.all():
-        if len(values) == 1 and valid.any():
-            values = values[valid][None]
-            count = values.shape[1]
-        else:
-            missing, count = ~valid, np.count_nonzero(valid, axis=1)
-            values = np.where(valid, values, np.nan)
-    least, greatest = np.fmin.reduce(values, axis=1), np.fmax.reduce(values, axis=1)
-    wide = values.astype("f8")
-    if missing is not None:
-        np.copyto(wide, 0, where=missing)
     with np.errstate(invalid="ignore", over="ignore"):
-        mean = np.clip(wide.sum(axis=1) / count, least, greatest)
-        wide -= mean[:, None]
-    if missing is not None:
-        np.copyto(wide, 0, where=missing)
-    moments[COUNT], moments[MEAN], moments[LEAST], moments[GREATEST] = count, mean, least, greatest
-    moments[SQUARES] = np.einsum("ij,ij->i", wide, wide)
+        if rows.shape[1] > _LONG_ROW:
+            cuts = range(0, rows.shape[1], _BAND_CELLS)
+            wide = np.empty(min(rows.shape[1], _BAND_CELLS))
+            bands = [[_of_band(row[at : at + _BAND_CELLS], wide) for row in rows] for at in cuts]
+            moments = joined(np.concatenate(np.array(bands).transpose(0, 2, 1, 3)))
+        else:
+            height = _BAND_CELLS // rows.shape[1]
+            cuts = range(0, len(rows), height)
+            moments = np.concatenate([_of_short_rows(rows[at : at + height]) for at in cuts])
+    return moments.reshape(*values.shape[:-1], 5)
+
+
+def _of_band(values: Array, scratch: Array) -> list[tuple[float, ...]]:
+    """The moments of some zeros and those of the other values. Zeros, as in rain, need no sums."""
+    valid, zeros = np.isfinite(values), 0
+    if not valid.all() or values[0] == 0:
+        count = np.count_nonzero(valid)
+        valid &= values != 0
+        values = values[valid]
+        zeros = count - len(values)
+    of_zeros = (zeros, 0.0, 0.0, 0.0, 0.0) if zeros else NO_VALUES
+    if not len(values):
+        return [of_zeros, NO_VALUES]
+    least, greatest, wide = float(values.min()), float(values.max()), scratch[: len(values)]
+    wide[...] = values
+    mean = min(max(wide.sum() / len(wide), least), greatest)
+    wide -= mean
+    # BLAS is the quickest, and for short rows it starts no threads that would take the cores.
+    rows, rest = np.split(wide, [len(wide) - len(wide) % _LONG_ROW])
+    rows = rows.reshape(-1, _LONG_ROW)
+    return [of_zeros, (len(wide), mean, np.vecdot(rows, rows).sum() + rest @ rest, least, greatest)]
+
+
+def _of_short_rows(values: Array) -> Array:
+    valid, wide = np.isfinite(values), values.astype("f8")
+    missing = None if valid.all() else ~valid
+    count = np.full(len(values), values.shape[1]) if missing is None else valid.sum(axis=1)
+
+    def with_missing_as(number: float) -> Array:
+        if missing is not None:
+            np.copyto(wide, number, where=missing)
+        return wide
+
+    least, greatest = np.fmin.reduce(with_missing_as(np.nan), axis=1), np.fmax.reduce(wide, axis=1)
+    mean = np.clip(with_missing_as(0).sum(axis=1) / count, least, greatest)
+    wide -= mean[:, None]
+    return np.stack([count, mean, np.vecdot(with_missing_as(0), wide), least, greatest], axis=1)
 
 
 def joined(moments: Array) -> Array:

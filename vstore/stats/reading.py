@@ -12,7 +12,7 @@ from vstore.stats.fields import Fields
 from vstore.stats.summaries import Summaries, Summariser
 from vstore.stats.tiling import Tiling
 
-_BOX_CELLS = 1 << 22
+_BOX_CELLS = 1 << 20
 _TASK_CELLS = 1 << 26
 _TASK_FIELDS = 1 << 14
 
