@@ -4,8 +4,9 @@ import math
 import os
 import re
 import shlex
+import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import asdict
 from datetime import UTC, datetime
@@ -17,9 +18,9 @@ import icechunk
 from msgspec.structs import replace
 from zarr.buffer import default_buffer_prototype
 
-from vstore.errors import StoreError, UsageError, unknown_name
+from vstore.errors import AccessError, StoreError, UsageError, unknown_name
 from vstore.processes.waiting import all_of, wait_for
-from vstore.storage.credentials import current_keys, keys_in_environment, web_headers
+from vstore.storage.credentials import ca_bundle, current_keys, keys_in_environment, web_headers
 from vstore.storage.location import Location
 from vstore.storage.remote.limits import timeout_seconds
 from vstore.storage.remote.retries import retrying, wait_for_server
@@ -35,6 +36,7 @@ _ENDPOINT_KEYS = {"gs": "google_base_url", "az": "endpoint"}
 _REQUEST_BYTES = 12 << 20
 
 _store_in_use: ContextVar[Location | None] = ContextVar("store_in_use", default=None)
+_changing_environment = threading.Lock()
 
 
 @cache
@@ -219,6 +221,27 @@ def _set_containers(
         config.set_virtual_chunk_container(icechunk.VirtualChunkContainer(prefix, store, name=name))
 
 
+@contextmanager
+def _trusting_ca_bundle(place: Location) -> Iterator[None]:
+    """Icechunk knows only `SSL_CERT_FILE`, which it reads at a process's first request to S3."""
+    if not _has_own_authority(place):
+        yield
+        return
+    with _changing_environment:
+        before = os.environ.get("SSL_CERT_FILE")
+        os.environ["SSL_CERT_FILE"] = ca_bundle() or ""
+        try:
+            yield
+        finally:
+            del os.environ["SSL_CERT_FILE"]
+            if before is not None:
+                os.environ["SSL_CERT_FILE"] = before
+
+
+def _has_own_authority(place: Location) -> bool:
+    return place.scheme == "s3" and ca_bundle() not in (None, os.environ.get("SSL_CERT_FILE"))
+
+
 def exists(store: Location) -> bool:
     store.require_fit_for_urls()
     if store.is_web:
@@ -228,7 +251,8 @@ def exists(store: Location) -> bool:
         )
     if store.is_local and not os.path.isfile(store.child("repo")):
         return False
-    return ask(icechunk.Repository.exists_async, _storage(store), _storage_settings())
+    with _trusting_ca_bundle(store):
+        return ask(icechunk.Repository.exists_async, _storage(store), _storage_settings())
 
 
 def create(store: Location, source: Location) -> icechunk.Repository:
@@ -273,6 +297,10 @@ def session_through_manifests(
 ) -> icechunk.Session:
     """A session in which Icechunk itself fetches from `source`, as it does without vstore."""
     config = open_repository(store).config
+    if _has_own_authority(source):
+        # Any request will do to make Icechunk load the certificates now.
+        with suppress(icechunk.IcechunkError, AccessError):
+            exists(source)
     host = urlsplit(source.bucket_url).hostname or ""
     _set_containers(config, source, web_headers(source.scheme, host) if source.is_web else None)
     access = dict.fromkeys(container_prefixes(source), _source_credentials(source))

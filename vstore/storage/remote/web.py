@@ -25,6 +25,7 @@ from vstore.storage.remote.objects import shrunken
 from vstore.storage.remote.retries import retrying
 
 _REDIRECTS = 10
+_NO_HEAD = (405, 501)
 _LARGEST_INDEX = 1 << 28
 
 type _Answer = urllib3.BaseHTTPResponse
@@ -87,7 +88,9 @@ async def _request[T](
     method: str,
     take: Callable[[_Answer, str], T],
     headers: dict[str, str] | None = None,
+    passed: tuple[int, ...] = (),
 ) -> T:
+    """`take` gets a successful answer, or one whose status is among those `passed`."""
     url = root.show(path)
 
     def checked(answer: _Answer, final_url: str) -> T:
@@ -95,7 +98,7 @@ async def _request[T](
             raise MissingFileError.of(url)
         if answer.status == 416:
             raise shrunken(root, path)
-        if answer.status not in (200, 206):
+        if answer.status not in (200, 206, *passed):
             raise StatusError(answer.status)
         return take(answer, final_url)
 
@@ -124,13 +127,27 @@ def _is_page(answer: _Answer) -> bool:
 async def head(root: Location, path: str) -> Fingerprint:
     """A folder, which a server shows as a page, is a missing file."""
 
-    def take(answer: _Answer, url: str) -> Fingerprint:
+    def take(answer: _Answer, url: str) -> Fingerprint | None:
+        if answer.status in _NO_HEAD:
+            return None
         file = _fingerprint(root, path, answer)
         if url.endswith("/") or (_is_page(answer) and not file.etag):
             raise MissingFileError.of(root.show(path))
-        return file
+        return file if answer.status == 206 or "Content-Length" in answer.headers else None
 
-    return await _request(root, path, "HEAD", take)
+    file = await _request(root, path, "HEAD", take, passed=_NO_HEAD)
+    file = file or await _request(root, path, "GET", take, {"Range": "bytes=0-0"})
+    if file is None:
+        raise _without_ranges(root, path)
+    return file
+
+
+def _without_ranges(root: Location, path: str) -> AccessError:
+    return AccessError(
+        f"The server {root.bucket_url} does not serve byte ranges (HTTP Range requests), so "
+        f"{root.show(path)} cannot be read in place. Download the files, and build from their "
+        "folder."
+    )
 
 
 async def get(root: Location, path: str, start: int, end: int) -> tuple[Fingerprint, bytes]:
@@ -150,11 +167,7 @@ async def get(root: Location, path: str, start: int, end: int) -> tuple[Fingerpr
         served = re.match(r"bytes (\d+)-", answer.headers.get("Content-Range", ""))
         is_whole = answer.status == 200 and not start and 0 < file.size <= end
         if not is_whole and not (answer.status == 206 and served and int(served[1]) == start):
-            raise AccessError(
-                f"{server} does not serve byte ranges (HTTP Range requests), so "
-                f"{root.show(path)} cannot be read in place. Download the files, and build from "
-                "their folder."
-            )
+            raise _without_ranges(root, path)
         if not file.etag:
             raise AccessError(
                 f"{server} gives neither an ETag nor a date for {root.show(path)}, so a change of "
