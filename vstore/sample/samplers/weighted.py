@@ -13,7 +13,12 @@ from vstore.sample.placement import Placement
 from vstore.sample.samplers.base import Anchors, Indices, Keys, Sampler, as_array, pick
 from vstore.sample.samplers.draws import Draws
 from vstore.sample.samplers.weighted_amounts import Proposals, anchor_amounts, choose, crop_amounts
-from vstore.sample.samplers.weighted_inputs import ComputedSource, Frames, Source, StoredSource
+from vstore.sample.samplers.weighted_inputs import (
+    ComputedInput,
+    Frames,
+    SummarisedInput,
+    StoredInput,
+)
 from vstore.sample.samplers.weighted_valid import INVALID, VALID, Kinds, Validity, batches
 from vstore.sample.streams.stream import Stream
 from vstore.schema.values import Array
@@ -45,13 +50,15 @@ class CropWeights:
     ) -> None:
         self._settings = streams, placement, min_valid, weight_by
         self._min_valid, self.weight_by, self._placement = min_valid, weight_by, placement
-        inputs = [(name, own) for name in placement.sides for own in streams[name].inputs]
+        # The order reaches the draws, and YAML writers reorder the streams of a config.
+        names = sorted(placement.sides.keys() & streams.keys())
+        inputs = [(name, own) for name in names for own in streams[name].inputs]
         timed = {own.name for _, own in inputs if own.stored is None or own.stored.is_timed}
         if weight_by is not None and weight_by not in timed:
             kind = "variable for weight_by, among those on the first stream's grid,"
             raise UsageError(unknown_name(kind, weight_by, timed))
-        self._sources: list[Source] = [
-            (StoredSource if own.stored else ComputedSource)(name, streams[name], own, placement)
+        self._sources: list[SummarisedInput] = [
+            (StoredInput if own.stored else ComputedInput)(name, streams[name], own, placement)
             for name, own in inputs
             if min_valid or own.name == weight_by
         ]
@@ -138,7 +145,7 @@ class CropWeights:
         return corners
 
     @cached_property
-    def _proposals(self) -> dict[Source, Proposals]:
+    def _proposals(self) -> dict[SummarisedInput, Proposals]:
         return {own: Proposals(own) for own in self._sources if own.name == self.weight_by}
 
     def _candidates(

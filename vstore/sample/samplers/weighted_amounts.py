@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from vstore.sample.samplers.weighted_inputs import Frames, Source
+from vstore.sample.samplers.weighted_inputs import Frames, SummarisedInput
 from vstore.sample.samplers.weighted_valid import Validity, along_each_axis, batches
 from vstore.schema.values import Array
 
@@ -52,7 +52,7 @@ def anchor_amounts(frames: Frames, validity: Validity, shares: Array, kinds: Arr
 
 
 def crop_amounts(frames: Frames, rows: Array) -> Array:
-    """For a few anchors, the amount in every crop, as `Source.by_corner` gives it."""
+    """For a few anchors, the amount in every crop, as `SummarisedInput.by_corner` gives it."""
     tiling, rank = frames.summaries.tiling, len(frames.source.sweeps)
     cells = frames.totals(rows).reshape(len(rows), *tiling.tiles).astype("f8")
     if tiling.tile > 1:
@@ -78,7 +78,7 @@ class Proposals:
     the cell. Cells near an edge lie in fewer crops, and so are drawn less often.
     """
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: SummarisedInput) -> None:
         self._source, self._tiling = source, source.summaries.tiling
         tiling = self._tiling
         self._totals: list[Array] = []

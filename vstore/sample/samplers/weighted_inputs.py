@@ -1,6 +1,7 @@
 """What `min_valid` and `weight_by` look at: the fields behind anchors, and the crops on them."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -57,7 +58,7 @@ class Sweep:
         return np.asarray(cells / np.outer(np.diff(starts), np.diff(edges)))
 
 
-class Source:
+class SummarisedInput(ABC):
     """Neighbouring channels of one variable of a stream, by the summaries of their fields."""
 
     summaries: FieldSummaries
@@ -74,9 +75,9 @@ class Source:
             self.sweeps.append(Sweep(axis, int(first), high - low, side.size, length))
         self.crop_cells = math.prod(sweep.size for sweep in self.sweeps)
 
+    @abstractmethod
     def _fields(self, times: Array, member: int | None) -> tuple[Array, Array]:
         """Fields and their factors as (anchor, frame and channel, term), padded with -1."""
-        raise NotImplementedError
 
     def frames(self, anchors: Anchors) -> Iterator["Frames"]:
         """For each member that some of the anchors have, or may draw."""
@@ -112,7 +113,7 @@ class Source:
         return self.by_corner(cells)
 
 
-class StoredSource(Source):
+class StoredInput(SummarisedInput):
     """Channels whose cells are those of stored fields."""
 
     def __init__(self, name: str, stream: Stream, given: Input, placement: Placement) -> None:
@@ -136,7 +137,7 @@ class StoredSource(Source):
         return fields.reshape(len(times), -1, found.shape[2]), factors.repeat(len(layers), axis=1)
 
 
-class ComputedSource(Source):
+class ComputedInput(SummarisedInput):
     """Derived or regridded channels, which are summarised by computing them on the whole grid."""
 
     def __init__(self, name: str, stream: Stream, given: Input, placement: Placement) -> None:
@@ -202,7 +203,7 @@ class Frames:
         As (anchor, frame, term): the place in `fields` or -1, and by what that field is multiplied.
     """
 
-    def __init__(self, source: Source, fields: Array, factors: Array) -> None:
+    def __init__(self, source: SummarisedInput, fields: Array, factors: Array) -> None:
         self.source, self.summaries, self.factors = source, source.summaries, factors
         self.fields, self.places = _distinct(fields)
 

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from vstore.sample.placement import Placement
-from vstore.sample.samplers.weighted_inputs import Frames, Source, padded
+from vstore.sample.samplers.weighted_inputs import Frames, SummarisedInput, padded
 from vstore.schema.values import Array
 from vstore.stats.cache import Recent
 from vstore.stats.tiling import Tiling, group_sums
@@ -61,19 +61,21 @@ class Kinds:
 class Validity:
     """Corners count from the first that is allowed, and are graded in blocks of a tile's size."""
 
-    def __init__(self, sources: Sequence[Source], placement: Placement, min_valid: float) -> None:
+    def __init__(
+        self, sources: Sequence[SummarisedInput], placement: Placement, min_valid: float
+    ) -> None:
         self._placement, self._most_missing = placement, 1 - min_valid + _ROUNDING
         self.lowest = np.array([low for low, _ in placement.corners.values()], np.int64)
         shape = tuple(high - low for low, high in placement.corners.values())
         tiles = [source.summaries.tiling.tile for source in sources]
         self.blocks = Tiling(shape, max(tiles, default=Tiling.of(shape).tile))
         self.cells = max([self.blocks.cells, *(s.summaries.tiling.cells for s in sources)])
-        self._covers: dict[Source, list[Array]] = {}
+        self._covers: dict[SummarisedInput, list[Array]] = {}
         self._grades = Recent[int, Array](_CACHED_GRADES)
         self.lacking: dict[str, None] = {}
         """The variables and streams that may have ruled out a crop so far."""
 
-    def covers(self, source: Source) -> list[Array]:
+    def covers(self, source: SummarisedInput) -> list[Array]:
         """For each dimension of a source, as `Sweep.cover` gives it."""
         if source not in self._covers:
             tiles = self.blocks.tile, source.summaries.tiling.tile
@@ -194,7 +196,7 @@ class Validity:
         return valid
 
 
-def _crop_bits(source: Source, mask: Array, corners: Array) -> Array:
+def _crop_bits(source: SummarisedInput, mask: Array, corners: Array) -> Array:
     """The cells of a mask in some crops, packed as (crop, byte)."""
     starts = []
     for axis, sweep in enumerate(source.sweeps):
