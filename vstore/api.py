@@ -49,7 +49,8 @@ def build(
     Parameters
     ----------
     source
-        A folder, glob or file, local or such as "s3://bucket/radar"; or Kerchunk references.
+        A folder, glob or file, local or such as "s3://bucket/radar" or "https://host/radar/";
+        a Zarr store; or Kerchunk references.
     store
         The folder or URL of the store, such as "radar.icechunk".
     config

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 import icechunk
 import msgspec
 
-from vstore.builder.legacy import inherited_namings
 from vstore.builder.options import Options
 from vstore.builder.plan.planner import Plan, make_plan
+from vstore.builder.released import inherited_namings
 from vstore.builder.scan.sharing import EncodedRecord, RecordPool
 from vstore.builder.workers import Workers
 from vstore.builder.write.compare import FileComparer

@@ -24,7 +24,7 @@ def describe_pattern(table: PeriodTable, has_runs: bool) -> str:
         start, end = np.unique(np.stack([start, end], 1), axis=0).T
     words = CF_METHODS.get(table.statistic, table.statistic.replace("_", " "))
     if not len(start):
-        return f"{words} over periods of no length"
+        return f"{words} over periods that are not known"
     pattern = _pattern(start, end, has_runs)
     if not offsets[:, 0].any():
         pattern += ", stamped at the start"

@@ -241,3 +241,30 @@ def test_a_parameter_that_only_the_code_table_knows(source, store):
     field = message(cells(0), None, tablesVersion=4, parameterCategory=0, parameterNumber=7)
     (variable,) = built(source, store, [field]).data_vars.values()
     assert (variable.units, variable.long_name[:20]) == ("K", "Dew point depression")
+
+
+def test_a_period_without_a_length_and_one_of_nested_ranges(source, store, tmp_path):
+    ends_at_run = (2020).to_bytes(2) + bytes([1, 2, 0, 0, 0])
+    lacking = patched(rain(0, 6, run=24), 4, _19=(6).to_bytes(4), _35=ends_at_run, _50=b"\xff" * 4)
+    built(source, store, [lacking])
+    assert periods(store, "tp") == [[18, 24]]
+    # A mean of 124 analyses, as NCEP counts them, up to the first of February.
+    keys = {"productDefinitionTemplateNumber": 8, "stepType": "avg", "stepRange": "0-124"}
+    mean = patched(message(cells(0), **keys), 4, _37=bytes([2, 1, 0]), _42=b"\2")
+    parts = sections(mean)
+    parts[4] = (len(parts[4]) + 12).to_bytes(4) + parts[4][4:] + parts[4][-12:]
+    body = b"".join(parts.values())
+    nested = mean[:8] + (len(body) + 20).to_bytes(8) + body + b"7777"
+    vstore.build(write(tmp_path / "month.grib", nested), tmp_path / "month", jobs=1)
+    (name,) = vstore.open_dataset(tmp_path / "month").data_vars
+    assert periods(tmp_path / "month", name) == [[0, 744]]
+
+
+def test_a_period_of_one_calendar_month(source, store):
+    keys = {"productDefinitionTemplateNumber": 8, "stepType": "avg", "stepRange": "0-1"}
+    months = (
+        patched(message(cells(n), **keys, month=n), 4, _37=bytes([n + 1, 1, 0]), _49=b"\3")
+        for n in (1, 2)
+    )
+    (name,) = built(source, store, months).data_vars
+    assert periods(store, name) == [[0, 744], [744, 744 + 29 * 24]]

@@ -133,3 +133,17 @@ def test_iso_durations():
     assert parse_duration("P1DT30M") == parse_duration("1d 30min")
     with pytest.raises(vstore.UsageError):
         parse_duration("P1M")
+
+
+def test_other_periods_for_one_time_get_advice_that_drops_nothing(source, store):
+    series(source / "hour.nc", [24], [[23, 24]])
+    series(source / "day.nc", [24], [[0, 24]])
+    with pytest.raises(vstore.BuildError, match="a store for each length") as refusal:
+        vstore.build(source, store)
+    assert "--on-overlap" not in str(refusal.value)
+
+
+def test_one_step_has_no_stamp_before_it(source, store):
+    series(source / "a.nc", [24])
+    vstore.build(source, store, accumulated={"v": "step"})
+    assert periods(store) == ("sum", [None])

@@ -205,10 +205,11 @@ def _add_periods(groups: dict[str, MergedGroup], accumulated: dict[str, str], pl
             timed[name] = timed[key] = pieces[0].file.path
             since = accumulated.get(key) or accumulated.get(name)
             try:
-                if since:
-                    periods = declared_periods(since, pieces, path, axis, group.axes)
-                else:
-                    periods = stated_periods(pieces, axis, group.axes)
+                periods = (
+                    declared_periods(since, pieces, path, axis, group.axes)
+                    if since
+                    else stated_periods(pieces, axis, group.axes)
+                )
                 group.variables[name] = changed(variable, periods=periods)
             except ValueError as error:
                 if since:

@@ -52,8 +52,8 @@ class PeriodFinder:
             return Periods.pack(statistic, np.broadcast_to(offsets, (*shape, 2)))
         for parent in dated:
             if (key := (parent.path, statistic)) not in self._known:
-                offsets = self._bounded(parent, dims, shape[0])
-                self._known[key] = None if offsets is None else Periods.pack(statistic, offsets)
+                bounds = self._bounded(parent, dims, shape[0])
+                self._known[key] = None if bounds is None else Periods.pack(statistic, bounds)
             if self._known[key]:
                 return self._known[key]
         return None

@@ -196,10 +196,12 @@ def _share_out(
             single=names.SINGLE if has_single and not traits.has_members else ""
         )
         bottoms = {bottom for _, bottom in traits.bottoms} if by_layer else set()
-        for bottom in sorted(bottoms) or [None]:
-            levels = frozenset(level for level, other in traits.bottoms if other == bottom)
+        if not bottoms:
+            parts[own].append((traits, None))
+        for bottom in sorted(bottoms):
+            tops = frozenset(level for level, other in traits.bottoms if other == bottom)
             part = own._replace(layer=names.layer_word(bottom))
-            parts[part].append((traits, levels if len(bottoms) > 1 else None))
+            parts[part].append((traits, tops if len(bottoms) > 1 else None))
     only_bottom = {bottom for _, bottom in sides}
     only_layer = names.layer_word(only_bottom.pop()) if len(only_bottom) == 1 else ""
     fullest = {}

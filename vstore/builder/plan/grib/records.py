@@ -139,8 +139,9 @@ class Rewriter:
             self._attrs[key] = json.dumps(attrs | ({"units": units} if units else {}))
         axes = (*variable.axes, _CONTROL) if share.is_control else variable.axes
         members = axis_of(variable, "member")
-        if members and not self._identities.keeps_signs and min(members.labels) < 0:
-            positive = replace(members, labels=tuple(abs(label) for label in members.labels))
+        numbers = [int(label or 0) for label in members.labels] if members else [0]
+        if members and not self._identities.keeps_signs and min(numbers) < 0:
+            positive = replace(members, labels=tuple(map(abs, numbers)))
             axes = tuple(positive if axis is members else axis for axis in axes)
         if (self._attrs[key], axes, units) != (variable.attrs, variable.axes, variable.units):
             variable = replace(variable, axes=axes, units=units)

@@ -121,14 +121,16 @@ def _variant(message: Message) -> str:
     """What the product's template adds to its parameter."""
     values = {word: _stated(message, key) for key, word in _VARIANT_KEYS.items()}
     parts = [f"{word}{value:g}" for word, value in values.items() if value is not None]
-    process = message.integer("typeOfGeneratingProcess")
-    if process in _PROCESSES:
-        parts.append(_PROCESSES[process])
-    elif process in _LOCAL_CODES and message.integer("centre") == _NCEP:
-        parts.append(f"process{process}")  # Such as the probability matched mean.
     if not parts and (kind := message.text("dataType")) in _SUMMARY_TYPES:
         return kind
     return _word("_".join(parts).replace("-", "m").replace(".", "p"))
+
+
+def _process(message: Message) -> str:
+    code = message.integer("typeOfGeneratingProcess") or 0
+    if code in _LOCAL_CODES and message.integer("centre") == _NCEP:
+        return f"process{code}"  # Such as the probability matched mean.
+    return _PROCESSES.get(code, "")
 
 
 def _is_in_ensemble(message: Message) -> bool:
@@ -198,6 +200,7 @@ def _describe(message: Message, frame: Frame, read: Read) -> Field:
         level_type=level_type,
         step_type=_word(timing.step_type),
         variant=_word(message.text("packingType")) if refusal else _variant(message),
+        process=_process(message),
         parameter=str(message.integer("paramId") or 0),
         grid=grid.label if grid else "",
     )

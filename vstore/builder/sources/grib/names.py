@@ -24,6 +24,7 @@ _ATTRIBUTES = {
     "level_type": "GRIB_typeOfLevel",
     "step_type": "GRIB_stepType",
     "variant": "GRIB_variant",
+    "process": "GRIB_process",
     "parameter": "GRIB_paramId",
     "grid": "GRIB_grid",
 }
@@ -57,6 +58,7 @@ class Identity(NamedTuple):
     level_type: str
     step_type: str
     variant: str = ""
+    process: str = ""
     layer: str = ""
     single: str = ""
     """Marks a forecast without a member's number, beside an ensemble."""

@@ -22,7 +22,8 @@ _UNIT_SECONDS = {
     14: 900,
     15: 1800,
 }
-_UNIT_MONTHS = {3: 1, 4: 12}
+_MONTH, _YEAR = 3, 4
+_UNIT_MONTHS = {_MONTH: 1, _YEAR: 12}
 _NO_DATE = 255
 _NEGATIVE = 1 << 31
 
@@ -80,7 +81,7 @@ def _stated_end(message: Message) -> int | None:
 
 def timing_of(message: Message, edition: int) -> Timing:
     """May change the message's seconds. ecCodes' dates drop them."""
-    if all(message.integer(key) in (None, _NO_DATE) for key in ("month", "day")):
+    if all(message.integer(key) in (None, 0, _NO_DATE) for key in ("month", "day")):
         return Timing(0, 0, STATIC)
     if (second := message.integer("second") or 0) > 60:
         raise ValueError(f"a GRIB message has the impossible second {second}")
@@ -115,7 +116,10 @@ def timing_of(message: Message, edition: int) -> Timing:
     if indicator == _BETWEEN and message.text("name").lower().startswith("minimum"):
         statistic = "min"  # The indicator names no statistic, and ecCodes calls them all "max".
     period = _in_months(message, run, edition) or (valid - (end - start) * unit, valid)
-    if period[0] == period[1] and statistic == "mean":
+    if (message.integer("numberOfTimeRange") or 0) > 1:
+        # Centres disagree on what the lengths of nested ranges count.
+        period = run + start * unit, _stated_end(message) or run + start * unit
+    elif period[0] == period[1] and statistic == "mean":
         period = valid, max(valid, _stated_end(message) or valid)
     # A period of no length means something only at the start of a run.
     is_known = period[0] < period[1] or period == (run, run)
@@ -131,7 +135,7 @@ def _backwards(message: Message, run: int) -> tuple[int, int] | None:
         return None
     unit = message.integer("indicatorOfUnitOfTimeRange")
     start = _later(run, message.integer("forecastTime") or 0, unit)
-    if length is None:
+    if length is None or length == 2 * _NEGATIVE - 1:
         if (end := _stated_end(message)) is None:
             raise ValueError("damaged: a GRIB message has a period without a length or an end")
     else:
@@ -160,4 +164,11 @@ def _of_runs(message: Message, run: int, indicator: int) -> tuple[int, int] | No
     first, second = (message.integer(key) or 0 for key in ("P1", "P2"))
     start = _later(run, first, unit)
     distance = _DAY if indicator in _RUNS_A_DAY_APART else _later(start, second, unit) - start
-    return (start, start + count * distance) if count and distance else None
+    if not (count and distance):
+        return None
+    # The runs of a monthly mean of forecasts begin up to a day before its month.
+    date = _EPOCH + (start + _DAY) * _SECOND
+    month = _seconds(date.year, date.month, 1)
+    is_month = date.day == 1 and _later(month, 1, _MONTH) - month == count * distance
+    start = month if is_month else start
+    return start, start + count * distance
