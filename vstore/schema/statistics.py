@@ -14,7 +14,7 @@ class Column(Struct, frozen=True, array_like=True):
     slots: tuple[int, ...]
 
 
-class Block(Struct, frozen=True):
+class StatsBlock(Struct, frozen=True):
     """The summaries of some steps that follow each other, however files cut them."""
 
     start: int
@@ -35,7 +35,7 @@ class Block(Struct, frozen=True):
 class VariableStats(Struct, frozen=True):
     tile: int
     """The number of cells along each side of a tile."""
-    blocks: tuple[Block, ...] = ()
+    blocks: tuple[StatsBlock, ...] = ()
 
 
 class StatsIndex(Struct, frozen=True):

@@ -11,7 +11,7 @@ from vstore.processes import parallel
 from vstore.processes.progress import tracked
 from vstore.read.archive import Archive
 from vstore.schema.catalog import ROOT_SLOT, STATS, decode_record, slot_key
-from vstore.schema.statistics import Block, Column, StatsIndex, VariableStats
+from vstore.schema.statistics import Column, StatsBlock, StatsIndex, VariableStats
 from vstore.schema.values import Array, Floats, join_path
 from vstore.stats.fields import Fields
 from vstore.stats.moments import NO_VALUES
@@ -55,7 +55,7 @@ class _Update:
         blocks = stored.block_of[stored.steps]
         self.tasks = list(tasks_of(fields, stored.steps[blocks == LACKING]))
         self._is_due = (blocks != RELEASED) & ~np.isin(blocks, list(stored.intact))
-        self.kept: list[Block] = []
+        self.kept: list[StatsBlock] = []
         is_due = np.pad(self._is_due, 1)
         for number, place in sorted(stored.intact.items()):
             # A short block is filled up, so that hourly updates do not leave a block for each hour.
@@ -75,7 +75,7 @@ class _Update:
         held = fields.held(steps)
         return partial(summarise_steps, fields.archive, fields.name, tiling, steps, held)
 
-    def blocks(self, results: Iterator[Summaries], records: RecordArray) -> Iterator[Block]:
+    def blocks(self, results: Iterator[Summaries], records: RecordArray) -> Iterator[StatsBlock]:
         """Write the new blocks. `results` are those of `tasks`, in their order."""
         stored, fields, fresh = self.stored, self.fields, _Queue(results)
         runs = np.flatnonzero(np.diff(self._is_due, prepend=False, append=False)).reshape(-1, 2)
@@ -94,7 +94,7 @@ class _Update:
 
     def _write(
         self, steps: Array, keys: Array, summaries: Summaries, records: RecordArray
-    ) -> Block:
+    ) -> StatsBlock:
         fields = self.fields
         moments = np.full((len(steps), fields.layers, 5), NO_VALUES)
         moments[fields.held(steps)] = summaries.by_field["moments"]
@@ -103,7 +103,7 @@ class _Update:
             "mask_rows": summaries.mask_rows.astype("i4"),
             **{str(name): own for name, own in (summaries.by_field | summaries.by_mask).items()},
         }
-        return Block(
+        return StatsBlock(
             start=int(fields.archive.axis.in_microseconds.ticks[steps[0]]),
             count=len(steps),
             signature=fields.block_signature(steps, keys),

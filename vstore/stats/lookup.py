@@ -13,9 +13,9 @@ from vstore.stats.fields import Fields
 from vstore.stats.moments import GREATEST, LEAST
 from vstore.stats.stored import RELEASED, is_summarised, stored_summaries
 from vstore.stats.summaries import ColumnName, Summaries
-from vstore.stats.tiling import Tiling
+from vstore.stats.tiling import TileGrid
 
-type Range = tuple[float, float]
+type ValidRange = tuple[float, float]
 
 _READ_CELLS = 1 << 24
 _MEASURED_FIELDS = 1 << 14
@@ -33,7 +33,7 @@ class FieldSummaries:
     has_masks = True
     """Whether masks come at no more cost than their ids."""
 
-    def __init__(self, tiling: Tiling, read: Callable[[Array], Array]) -> None:
+    def __init__(self, tiling: TileGrid, read: Callable[[Array], Array]) -> None:
         self.tiling, self._read = tiling, read
         self._measured = Recent[int, dict[str, bytes]](_MEASURED_FIELDS)
         self._masks = Recent[int, Array](min(_UNPACKED_CELLS // tiling.cells, _MEASURED_FIELDS))
@@ -95,7 +95,7 @@ class FieldSummaries:
 class _StoredFields(FieldSummaries):
     """Reads only the fields in which `valid` masks something, and what releases did not store."""
 
-    def __init__(self, fields: Fields, valid: Range | None) -> None:
+    def __init__(self, fields: Fields, valid: ValidRange | None) -> None:
         self._stored, self._valid = stored_summaries(fields.archive, fields.name), valid
         super().__init__(self._stored.tiling, partial(_read_fields, fields, valid))
         self.has_masks = not (self._stored.block_of == RELEASED).any()
@@ -124,7 +124,7 @@ class _StoredFields(FieldSummaries):
         return out
 
 
-def _read_fields(fields: Fields, valid: Range | None, own: Array) -> Array:
+def _read_fields(fields: Fields, valid: ValidRange | None, own: Array) -> Array:
     """As (field, *grid), with NaN for values outside `valid`."""
     archive, dims, grid = fields.archive, fields.variable.dims, fields.grid
     steps, layers = np.divmod(own, fields.layers)
@@ -140,14 +140,14 @@ def _read_fields(fields: Fields, valid: Range | None, own: Array) -> Array:
     return values.reshape(len(own), *fields.shape_of(grid))
 
 
-def field_summaries(fields: Fields, valid: Range | None) -> FieldSummaries:
+def field_summaries(fields: Fields, valid: ValidRange | None) -> FieldSummaries:
     """Of a variable, by the numbers that `fields` gives."""
     archive, name = fields.archive, fields.name
 
     def make() -> FieldSummaries:
         if is_summarised(archive, name) and fields.grid == fields.dimensions.grid:
             return _StoredFields(fields, valid)
-        tiling = Tiling.of(fields.shape_of(fields.grid))
+        tiling = TileGrid.of(fields.shape_of(fields.grid))
         return FieldSummaries(tiling, partial(_read_fields, fields, valid))
 
     return archive.cached(("field summaries", name, fields.grid, valid), make)

@@ -10,7 +10,7 @@ from vstore.read.archive import Archive
 from vstore.schema.values import Array, boxes
 from vstore.stats.fields import Fields
 from vstore.stats.summaries import Summaries, Summariser
-from vstore.stats.tiling import Tiling
+from vstore.stats.tiling import TileGrid
 
 _BOX_CELLS = 1 << 20
 _TASK_CELLS = 1 << 26
@@ -42,7 +42,7 @@ def tasks_of(fields: Fields, steps: Array) -> Iterator[Array]:
 
 
 def summarise_steps(
-    archive: Archive, name: str, tiling: Tiling, steps: Array, held: Array
+    archive: Archive, name: str, tiling: TileGrid, steps: Array, held: Array
 ) -> Summaries:
     """Of one task's fields that are `held`, as (step, layer). Reads boxes of whole chunks."""
     fields = Fields(archive, name)

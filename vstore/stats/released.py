@@ -16,7 +16,7 @@ from vstore.stats.cache import Recent
 from vstore.stats.fields import Fields
 from vstore.stats.hashing import mixed
 from vstore.stats.summaries import COMPLETE
-from vstore.stats.tiling import TILES_A_SIDE, Tiling, tile_size
+from vstore.stats.tiling import TILES_A_SIDE, TileGrid, tile_size
 
 # The first summaries knew levels by these marks alone.
 _FIRST_LEVEL_NAMES = {"level", "lev", "plev", "depth", "height", "pressure_level", "isobaricinhpa"}
@@ -73,7 +73,7 @@ class ReleasedSummaries:
             lines = lines[[key in entries for key in lines[:, 2].tolist()]]
         self._starts, self._counts, self.keys = lines.T
         shape = fields.shape_of(fields.grid)
-        self.tiling = Tiling(shape, tile_size(shape, TILES_A_SIDE))
+        self.tiling = TileGrid(shape, tile_size(shape, TILES_A_SIDE))
 
     def _lines_of(self, steps: Array) -> Array:
         return np.searchsorted(self._starts, steps, "right") - 1

@@ -10,14 +10,14 @@ import numpy as np
 from vstore.errors import UsageError, VstoreError
 from vstore.read.archive import Archive
 from vstore.schema.catalog import ROOT_SLOT, STATS, decode_record, slot_key
-from vstore.schema.statistics import Block, StatsIndex, VariableStats
+from vstore.schema.statistics import StatsBlock, StatsIndex, VariableStats
 from vstore.schema.values import Array, Floats, join_path
 from vstore.stats.cache import Recent
 from vstore.stats.fields import Fields
 from vstore.stats.moments import NO_VALUES, Stats, joined
 from vstore.stats.released import ReleasedSummaries
 from vstore.stats.summaries import BY_FIELD, BY_MASK, Summaries, first_uses
-from vstore.stats.tiling import Tiling
+from vstore.stats.tiling import TileGrid
 from vstore.storage.snapshot import Snapshot
 
 NOT_HELD, LACKING, RELEASED = -1, -2, -3
@@ -46,11 +46,11 @@ class StoredSummaries:
     def __init__(self, fields: Fields, index: StatsIndex, load: LoadPages) -> None:
         self.fields, self._load, self._has_any = fields, load, bool(index.slots)
         self.released = ReleasedSummaries(fields, index.released)
-        self.tiling = Tiling.of(fields.shape_of(fields.grid))
+        self.tiling = TileGrid.of(fields.shape_of(fields.grid))
         # Old and new summaries of one variable must have the same tiles.
         tile = (self.released.tiling if len(self.released.keys) else self.tiling).tile
         stored = index.variables.get(self.path, VariableStats(tile))
-        self.tiling, self.blocks = Tiling(self.tiling.shape, stored.tile), stored.blocks
+        self.tiling, self.blocks = TileGrid(self.tiling.shape, stored.tile), stored.blocks
         self.steps, self.keys = fields.keys()
         self.block_of = np.full(len(fields.archive.axis), NOT_HELD, np.int32)
         self.first_row = np.zeros_like(self.block_of)
@@ -184,7 +184,7 @@ class StoredSummaries:
             parts.append(fields.pooled(moments)[None])
         return Stats.from_moments(joined(np.concatenate(parts)).reshape(*shape, 5))
 
-    def _total(self, block: Block, steps: Array) -> Array:
+    def _total(self, block: StatsBlock, steps: Array) -> Array:
         if self.fields.variable.presence is None:
             return block.total.unpack()
         is_held = self.fields.held_levels(steps).any(axis=0)
@@ -234,8 +234,7 @@ def stored_summaries(archive: Archive, name: str) -> StoredSummaries:
 
 def stats_between(archive: Archive, name: str, steps: range) -> Stats:
     """The statistics of some steps. No data is read."""
-    key = "statistics", name, steps
-    return archive.cached(key, lambda: stored_summaries(archive, name).between(steps))
+    return stored_summaries(archive, name).between(steps)
 
 
 def training_stats(archive: Archive, name: str, period: Any) -> Stats:
@@ -245,7 +244,10 @@ def training_stats(archive: Archive, name: str, period: Any) -> Stats:
         raise UsageError(
             f"normalize takes the (start, end) of the training period, not {period!r}."
         )
-    stats = stats_between(archive, name, archive.step_range(*period))
+    steps = archive.step_range(*period)
+    stats = archive.cached(
+        ("statistics", name, steps), partial(stats_between, archive, name, steps)
+    )
     if not stats.count:
         raise UsageError(
             f"{name} has no value from {period[0] or 'the start'} to {period[1] or 'the end'} to "

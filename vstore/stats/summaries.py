@@ -14,7 +14,7 @@ import xxhash
 from vstore.schema.values import Array
 from vstore.stats.hashing import distinct_rows
 from vstore.stats.moments import NO_VALUES, joined, moments_of
-from vstore.stats.tiling import Tiling, group_sums, grouped
+from vstore.stats.tiling import TileGrid, group_sums, grouped
 
 type ColumnName = Literal["moments", "mask_ids", "amounts", "wet", "missing", "masks"]
 
@@ -52,7 +52,7 @@ class Summaries:
         return len(self.mask_rows)
 
     @classmethod
-    def of(cls, values: Array, tiling: Tiling) -> "Summaries":
+    def of(cls, values: Array, tiling: TileGrid) -> "Summaries":
         """Of whole fields, as (field, *grid)."""
         summariser = Summariser(tiling, len(values))
         summariser.add(np.arange(len(values)), (0,) * len(tiling.shape), values)
@@ -97,7 +97,7 @@ def _positive_sums(values: Array, corner: Sequence[int], size: int) -> Array:
 class Summariser:
     """Takes fields box by box, so that chunks of any shape need be read only once."""
 
-    def __init__(self, tiling: Tiling, count: int) -> None:
+    def __init__(self, tiling: TileGrid, count: int) -> None:
         self._tiling = tiling
         self._moments = np.full((count, 5), NO_VALUES)
         self._amounts = np.zeros((count, *tiling.tiles), "f4")

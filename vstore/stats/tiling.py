@@ -20,7 +20,7 @@ def tile_size(shape: Sequence[int], most: int) -> int:
 
 
 @dataclass(frozen=True)
-class Tiling:
+class TileGrid:
     """A tile has up to 64 patches, so that one integer says which of them have positive values."""
 
     shape: tuple[int, ...]

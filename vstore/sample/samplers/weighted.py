@@ -15,9 +15,9 @@ from vstore.sample.samplers.draws import Draws
 from vstore.sample.samplers.weighted_amounts import Proposals, anchor_amounts, choose, crop_amounts
 from vstore.sample.samplers.weighted_inputs import (
     ComputedInput,
-    Frames,
-    SummarisedInput,
+    FrameFields,
     StoredInput,
+    SummarisedInput,
 )
 from vstore.sample.samplers.weighted_valid import INVALID, VALID, Kinds, Validity, batches
 from vstore.sample.streams.stream import Stream
@@ -67,7 +67,7 @@ class CropWeights:
     def __reduce__(self) -> tuple[Any, ...]:
         return CropWeights, self._settings
 
-    def _look_up(self, anchors: Anchors) -> tuple[Kinds, list[Frames]]:
+    def _look_up(self, anchors: Anchors) -> tuple[Kinds, list[FrameFields]]:
         """What `min_valid` and what `weight_by` go by."""
         frames = [own for source in self._sources for own in source.frames(anchors)]
         kinds = Kinds(frames if self._min_valid else [], len(anchors))
@@ -94,7 +94,7 @@ class CropWeights:
                 at, length = at + length, self._next_length(length, [*kinds.frames, *weighed])
         return weights
 
-    def _next_length(self, length: int, frames: Sequence[Frames]) -> int:
+    def _next_length(self, length: int, frames: Sequence[FrameFields]) -> int:
         """As many anchors as fit memory, going by what the last ones took."""
         cells = sum(own.places.size + len(own.fields) * self._anchor_cells for own in frames)
         return int(np.clip((1 << 23) * length // (cells + 1), 1, min(4 * length, _MOST_ANCHORS)))
@@ -149,7 +149,7 @@ class CropWeights:
         return {own: Proposals(own) for own in self._sources if own.name == self.weight_by}
 
     def _candidates(
-        self, weighed: Sequence[Frames], rows: Array, seeds: Array, count: int
+        self, weighed: Sequence[FrameFields], rows: Array, seeds: Array, count: int
     ) -> tuple[Array, Array]:
         """Corners as (anchor, candidate, dimension), valid or not; and which of them are any."""
         shape = self._validity.blocks.shape

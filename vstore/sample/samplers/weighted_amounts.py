@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from vstore.sample.samplers.weighted_inputs import Frames, SummarisedInput
+from vstore.sample.samplers.weighted_inputs import FrameFields, SummarisedInput
 from vstore.sample.samplers.weighted_valid import Validity, along_each_axis, batches
 from vstore.schema.values import Array
 
@@ -24,7 +24,7 @@ def choose(weights: Array, shares: Array) -> Array:
     return np.asarray((totals[..., :-1] <= shares[..., None] * totals[..., -1:]).sum(axis=-1))
 
 
-def anchor_amounts(frames: Frames, validity: Validity, shares: Array, kinds: Array) -> Array:
+def anchor_amounts(frames: FrameFields, validity: Validity, shares: Array, kinds: Array) -> Array:
     """For each anchor, the mean amount in a cell of its crops, where an invalid crop has none.
 
     `shares` are (kind, *blocks), the share of valid corners; `kinds` is each anchor's row.
@@ -51,7 +51,7 @@ def anchor_amounts(frames: Frames, validity: Validity, shares: Array, kinds: Arr
     )
 
 
-def crop_amounts(frames: Frames, rows: Array) -> Array:
+def crop_amounts(frames: FrameFields, rows: Array) -> Array:
     """For a few anchors, the amount in every crop, as `SummarisedInput.by_corner` gives it."""
     tiling, rank = frames.summaries.tiling, len(frames.source.sweeps)
     cells = frames.totals(rows).reshape(len(rows), *tiling.tiles).astype("f8")
@@ -92,11 +92,11 @@ class Proposals:
             self._by_tile = np.multiply.outer(self._by_tile, by_tile)
         self._by_tile = (self._by_tile / tiling.tile_cells()).ravel()
 
-    def tile_weights(self, frames: Frames, rows: Array) -> Array:
+    def tile_weights(self, frames: FrameFields, rows: Array) -> Array:
         return np.asarray(frames.totals(rows) * self._by_tile)
 
     def corners(
-        self, frames: Frames, rows: Array, tiles: Array, shares: Sequence[Array], out: Array
+        self, frames: FrameFields, rows: Array, tiles: Array, shares: Sequence[Array], out: Array
     ) -> Array:
         """Fill in the corners for anchors and their drawn tiles, and say which of them are any.
 

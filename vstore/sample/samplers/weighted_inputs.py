@@ -16,7 +16,7 @@ from vstore.schema.values import Array, signature
 from vstore.stats.fields import Fields
 from vstore.stats.hashing import mixed
 from vstore.stats.lookup import FieldSummaries, field_summaries
-from vstore.stats.tiling import Tiling
+from vstore.stats.tiling import TileGrid
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class SummarisedInput(ABC):
     def _fields(self, times: Array, member: int | None) -> tuple[Array, Array]:
         """Fields and their factors as (anchor, frame and channel, term), padded with -1."""
 
-    def frames(self, anchors: Anchors) -> Iterator["Frames"]:
+    def frames(self, anchors: Anchors) -> Iterator["FrameFields"]:
         """For each member that some of the anchors have, or may draw."""
         members: Sequence[int | None] = self._stream.members
         if self.stream_name in anchors.members:
@@ -91,11 +91,13 @@ class SummarisedInput(ABC):
             applies = self._stream.available(times)[:, places]
         for member, rows in zip(members, applies, strict=True):
             if rows.all():
-                yield Frames(self, *self._fields(anchors.times, member))
+                yield FrameFields(self, *self._fields(anchors.times, member))
             elif rows.any():
                 own, factors = self._fields(anchors.times[rows], member)
                 places = np.maximum(np.cumsum(rows) - 1, 0)
-                yield Frames(self, np.where(rows[:, None, None], own[places], -1), factors[places])
+                yield FrameFields(
+                    self, np.where(rows[:, None, None], own[places], -1), factors[places]
+                )
 
     def by_corner(self, values: Array) -> Array:
         """From (any, *own dimensions) to (any, *dimensions of the first grid), to broadcast."""
@@ -143,7 +145,7 @@ class ComputedInput(SummarisedInput):
     def __init__(self, name: str, stream: Stream, given: Input, placement: Placement) -> None:
         super().__init__(name, stream, given, placement, stream.grid.dims)
         shape = tuple(sweep.length for sweep in self.sweeps)
-        self.summaries = FieldSummaries(Tiling.of(shape), self._read)
+        self.summaries = FieldSummaries(TileGrid.of(shape), self._read)
         frames = stream.shape(stream.grid.sizes)[0] if stream.has_steps else 1
         self._per_item = frames * len(stream.channels[given.channels])
         self._counter, self._numbers = count(), dict[tuple[int, int | None], int]()
@@ -192,7 +194,7 @@ def padded(rows: Array) -> Array:
     return np.concatenate([rows, np.zeros((1, *rows.shape[1:]), rows.dtype)])
 
 
-class Frames:
+class FrameFields:
     """The frames of one source and member for some anchors. A frame is made from its terms.
 
     Attributes

@@ -12,10 +12,10 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from vstore.sample.placement import Placement
-from vstore.sample.samplers.weighted_inputs import Frames, SummarisedInput, padded
+from vstore.sample.samplers.weighted_inputs import FrameFields, SummarisedInput, padded
 from vstore.schema.values import Array
 from vstore.stats.cache import Recent
-from vstore.stats.tiling import Tiling, group_sums
+from vstore.stats.tiling import TileGrid, group_sums
 
 INVALID, UNLIKELY, LIKELY, VALID = range(4)
 """The grades of a block of corners. The first and the last are certain for all of them."""
@@ -52,7 +52,7 @@ class Kinds:
         The number of each anchor's kind.
     """
 
-    def __init__(self, frames: Sequence[Frames], count: int) -> None:
+    def __init__(self, frames: Sequence[FrameFields], count: int) -> None:
         self.frames = [own for own in frames if own.mask_ids.any()]
         hashes = sum((own.mask_hashes() for own in self.frames), np.zeros(count, "u8"))
         self.hashes, self.rows, self.of_anchor = np.unique(hashes, True, True)
@@ -68,7 +68,7 @@ class Validity:
         self.lowest = np.array([low for low, _ in placement.corners.values()], np.int64)
         shape = tuple(high - low for low, high in placement.corners.values())
         tiles = [source.summaries.tiling.tile for source in sources]
-        self.blocks = Tiling(shape, max(tiles, default=Tiling.of(shape).tile))
+        self.blocks = TileGrid(shape, max(tiles, default=TileGrid.of(shape).tile))
         self.cells = max([self.blocks.cells, *(s.summaries.tiling.cells for s in sources)])
         self._covers: dict[SummarisedInput, list[Array]] = {}
         self._grades = Recent[int, Array](_CACHED_GRADES)
@@ -110,7 +110,7 @@ class Validity:
                     self.lacking[f"{source.name} in the stream {source.stream_name!r}"] = None
         return grades
 
-    def _graded(self, frames: Frames, rows: Array) -> Array:
+    def _graded(self, frames: FrameFields, rows: Array) -> Array:
         source, (_, fields, numbers) = frames.source, frames.masks_of(rows)
         tile_cells, count = frames.summaries.tiling.tile_cells(), numbers.shape[1]
         missing = padded(frames.summaries.missing(fields))
