@@ -169,7 +169,9 @@ class Archive:
         """Each process has its own, because threads do not survive a fork."""
         return self.cached(
             ("executor", os.getpid()),
-            lambda: Executor(self.snapshot, self.index, self._threads, self._cache_bytes),
+            lambda: Executor(
+                self.snapshot, self.index, self._threads, self._cache_bytes, self._disk
+            ),
         )
 
     @property

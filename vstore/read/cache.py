@@ -15,6 +15,8 @@ from vstore.read.tiles import may_compress as may_compress
 from vstore.schema.values import Array, Fingerprint
 
 ENTRY_OVERHEAD = 512
+_FEWEST_MISSES_TO_JUDGE = 256
+_MISSES_A_HIT = 4
 
 
 class Entry(NamedTuple):
@@ -52,9 +54,33 @@ class ChunkCache:
         self._entries: OrderedDict[int, Entry] = OrderedDict()
         self._claims: dict[int, Claim] = {}
         self._bytes = self._puts_until_recount = 0
+        self.hits = 0
+        """How many entries were served lately. Those who serve them add to it."""
+        self._missed: set[int] = set()
+        self._is_full, self._is_worth_filling = False, True
 
     def takes(self, chunk_bytes: int) -> bool:
         return 0 < chunk_bytes <= self.capacity // 2
+
+    def wants(self, missed: Sequence[int]) -> bool:
+        """Whether to keep some chunks that it lacks, which costs more than decoding them.
+
+        A full cache that seldom hits keeps what it has. It still takes chunks that come again, and
+        if many do, it takes all again.
+        """
+        if not self._is_full:
+            return True
+        repeated = len(self._missed.intersection(missed))
+        self.hits += repeated
+        self._missed.update(missed)
+        if len(self._missed) >= max(len(self._entries), _FEWEST_MISSES_TO_JUDGE):
+            self._is_worth_filling = self.hits * _MISSES_A_HIT >= len(self._missed)
+            self.hits, self._missed = 0, set()
+        return self._is_worth_filling or repeated > 0
+
+    def grow(self, capacity: int) -> None:
+        if capacity > self.capacity:
+            self.capacity, self._is_full = capacity, False
 
     def get(self, chunks: Sequence[int]) -> list[Entry | None]:
         """Those that it holds count as used."""
@@ -80,7 +106,7 @@ class ChunkCache:
         with suppress(KeyError):
             while self._bytes > self.capacity:
                 size = self._entries.popitem(last=False)[1].nbytes
-                self._bytes -= size
+                self._bytes, self._is_full = self._bytes - size, True
 
     def claim(self, claim: Claim) -> Claim | None:
         """Take its chunks, or give the claim that is in the way. Either way, `release` it.

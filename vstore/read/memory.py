@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import weakref
 from collections import deque
 from collections.abc import Sequence
@@ -20,7 +21,7 @@ def machine_memory() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
-def usable_memory() -> int:
+def _memory_limit() -> int:
     """The machine's memory, or the lower limit that Slurm or a container sets by a cgroup."""
     limits = [machine_memory()]
     with suppress(OSError):
@@ -33,6 +34,15 @@ def usable_memory() -> int:
                         int(Path(f"/sys/fs/cgroup/{controllers}{group}", name).read_text())
                     )
     return min(limits)
+
+
+def spare_memory() -> int:
+    """What caches may take: half of the job's memory, or less if others are using the machine."""
+    spare = _memory_limit() // 2
+    with suppress(OSError):
+        if found := re.search(r"MemAvailable:\s*(\d+) kB", Path("/proc/meminfo").read_text()):
+            spare = min(spare, int(found[1]) * 1024 * 3 // 4)
+    return spare
 
 
 class _Lease:

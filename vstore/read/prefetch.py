@@ -5,7 +5,9 @@ from collections.abc import Buffer, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from vstore.read.cache import ChunkCache, Entry
+from vstore.read.disk import DiskCache
 from vstore.read.index import ChunkIndex
+from vstore.read.memory import Buffers
 from vstore.storage.snapshot import Chunk, Reference, Snapshot
 
 type Stored = tuple[Chunk, Buffer | None]
@@ -26,28 +28,42 @@ class Download:
     arrived: threading.Event = field(default_factory=threading.Event)
 
 
+@dataclass(frozen=True)
+class Resources:
+    """What all reads of one archive in one process share."""
+
+    snapshot: Snapshot
+    index: ChunkIndex
+    cache: ChunkCache
+    disk: DiskCache | None
+    buffers: Buffers
+    downloads: dict[int, Download] = field(default_factory=dict)
+    """By chunk, those that plans under way have claimed, so that no chunk comes twice."""
+
+    def not_on_disk(self, places: dict[int, Chunk]) -> dict[int, Chunk]:
+        """Those that must be fetched. The remote files of the others are checked now, together."""
+        if self.disk is None:
+            return places
+        holds, array_of = self.disk.holds, self.index.array_of
+        wanted = {n: place for n, place in places.items() if not holds(array_of(n), place)}
+        if self.snapshot.has_remote_source:
+            held = (place for chunk, place in places.items() if chunk not in wanted)
+            self.disk.require_unchanged(p.file for p in held if isinstance(p, Reference))
+        return wanted
+
+
 class Prefetch:
-    """The chunks that a plan will need: `claim` and `fetch` them, run the plan, then `close`.
+    """The chunks that a plan will need: `claim` and `fetch` them, run the plan, then `close`."""
 
-    `downloads` has those that other plans have claimed, so that no chunk comes twice.
-    """
-
-    def __init__(
-        self,
-        snapshot: Snapshot,
-        index: ChunkIndex,
-        cache: ChunkCache,
-        downloads: dict[int, Download],
-        chunks: Sequence[int],
-    ) -> None:
-        self._snapshot, self._index, self._cache = snapshot, index, cache
-        self._downloads, self._own = downloads, Download()
+    def __init__(self, resources: Resources, chunks: Sequence[int]) -> None:
+        self._snapshot, self._index = resources.snapshot, resources.index
+        self._cache, self._downloads, self._own = resources.cache, resources.downloads, Download()
         self._awaited = {self._own}
         self.entries: dict[int, Entry] = {}
         """Cached chunks that it holds on to."""
         missing = self._not_cached(chunks)
-        self.places = dict(zip(missing, index.locate(missing), strict=True))
-        self._wanted = self.places
+        self.places = dict(zip(missing, self._index.locate(missing), strict=True))
+        self._wanted = resources.not_on_disk(self.places)
 
     def _not_cached(self, chunks: Sequence[int]) -> list[int]:
         found = list(zip(chunks, self._cache.get(chunks), strict=True))

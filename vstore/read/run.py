@@ -3,26 +3,28 @@
 import itertools
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
 from vstore.processes.parallel import ThreadPool
-from vstore.read.cache import ChunkCache, Claim, Entry
+from vstore.read.cache import Claim, Entry
 from vstore.read.chunks import compressed, copy_pieces, decode_stack, direct_output
-from vstore.read.index import ChunkIndex, StoredArray
-from vstore.read.memory import Buffers
+from vstore.read.index import StoredArray
 from vstore.read.plan import ChunkPlan, Piece
-from vstore.read.prefetch import Prefetch, Stored, fetch
+from vstore.read.prefetch import Prefetch, Resources, Stored, fetch
+from vstore.read.tiles import Tiles
 from vstore.schema.values import Array, Fingerprint
-from vstore.storage.snapshot import Chunk, Reference, Snapshot
+from vstore.storage.snapshot import Chunk, Reference
 
 _FETCHED_AT_ONCE = 1 << 28
 _JOB_BYTES = (1 << 18, 1 << 22)
 _JOBS_A_THREAD = 4
 _STACK_BYTES = 1 << 18
 """Small chunks are decoded in stacks, which should stay in a core's cache."""
+_FEW_PIECES = 8
+"""Up to so many, it is cheaper to mask the pieces than their chunk."""
 _POLL_SECONDS, _CLAIM_SECONDS = 0.1, 10.0
 
 
@@ -40,27 +42,32 @@ class _Job:
     """Another thread's claim, for which the job has been put off."""
 
 
-@dataclass(eq=False)
 class Run:
-    snapshot: Snapshot
-    index: ChunkIndex
-    cache: ChunkCache
-    buffers: Buffers
-    plan: ChunkPlan
-    rows: Sequence[Array]
-    keep: bool
-    decoded: bool
-    _places: dict[int, Chunk] = field(default_factory=dict)
-    _fetched: dict[int, Stored] = field(default_factory=dict)
-    _cached_files: set[Fingerprint | None] = field(default_factory=set)
+    """A chunk comes from memory, else from the disk cache, else from its file."""
+
+    def __init__(
+        self,
+        resources: Resources,
+        plan: ChunkPlan,
+        rows: Sequence[Array],
+        keep: bool,
+        decoded: bool,
+    ) -> None:
+        self._resources, self._plan, self._rows = resources, plan, rows
+        self._snapshot, self._index = resources.snapshot, resources.index
+        self._cache, self._disk = resources.cache, resources.disk
+        self._keep, self._decoded = keep, decoded
+        self._places: dict[int, Chunk] = {}
+        self._fetched: dict[int, Stored] = {}
+        self._cached_files: set[Fingerprint | None] = set()
 
     def complete(self, prefetch: Prefetch | None, pool: ThreadPool) -> None:
         if prefetch:
             self._places, self._fetched = dict(prefetch.places), prefetch.wait()
-        sizes, taken = self.index.chunk_bytes[self.plan.arrays], self.plan.taken_cells()
+        sizes, taken = self._index.chunk_bytes[self._plan.arrays], self._plan.taken_cells()
         for start, stop in _stretches(sizes, _FETCHED_AT_ONCE):
-            chunks = self.plan.chunks[start:stop].tolist()
-            entries = self.cache.get(chunks)
+            chunks = self._plan.chunks[start:stop].tolist()
+            entries = self._cache.get(chunks)
             if prefetch and prefetch.entries:
                 entries = list(map(prefetch.entries.get, chunks, entries))
             costs = 4 * taken[start:stop]
@@ -72,24 +79,23 @@ class Run:
             limit = min(max(total // (_JOBS_A_THREAD * pool.threads), least), most)
             limit = limit if pool.threads > 1 else most
             jobs = []
-            for a, b in _stretches(costs, limit, self.plan.arrays[start:stop]):
-                array = self.index.array(self.plan.arrays[start + a])
+            for a, b in _stretches(costs, limit, self._plan.arrays[start:stop]):
+                array = self._index.array(self._plan.arrays[start + a])
                 jobs.append(_Job(array, start + a, start + b, chunks[a:b], entries[a:b]))
             self._do_all(jobs, pool, total)
-        source = self.snapshot.source
-        if source and not source.is_remote:
-            for file in filter(None, self._cached_files):
+        if source := self._snapshot.source:
+            for file in () if source.is_remote else filter(None, self._cached_files):
                 source.require_unchanged(file)
 
     def _locate(self, chunks: list[int]) -> None:
         """Find the chunks, and fetch in one concurrent call those that are no plain local read."""
         unknown = [chunk for chunk in chunks if chunk not in self._places]
-        self._places.update(zip(unknown, self.index.locate(unknown), strict=True))
+        self._places.update(zip(unknown, self._index.locate(unknown), strict=True))
         places = {chunk: self._places[chunk] for chunk in chunks if chunk not in self._fetched}
-        if places and not self.snapshot.is_direct(places.values()):
-            if not (self.snapshot.source and self.snapshot.source.is_remote):
+        if not self._snapshot.is_direct(places.values()):
+            if not self._snapshot.has_remote_source:
                 places = {n: place for n, place in places.items() if isinstance(place, str)}
-            self._fetched |= fetch(self.snapshot, places)
+            self._fetched |= fetch(self._snapshot, self._resources.not_on_disk(places))
 
     def _do_all(self, jobs: list[_Job], pool: ThreadPool, nbytes: int) -> None:
         try:
@@ -103,37 +109,40 @@ class Run:
             # Ctrl-C may have come just as a job was releasing its claim.
             for job in jobs:
                 if job.claim:
-                    self.cache.release(job.claim)
+                    self._cache.release(job.claim)
             raise
 
     def _wait_for(self, job: _Job) -> None:
         assert job.blocker is not None
         deadline = time.monotonic() + _CLAIM_SECONDS
-        while self.cache.holds(job.blocker) and time.monotonic() < deadline:
+        while self._cache.holds(job.blocker) and time.monotonic() < deadline:
             job.blocker.wait(_POLL_SECONDS)
         # A thread that is stuck must not hold up the others, which can decode for themselves.
-        self.cache.release(job.blocker)
+        self._cache.release(job.blocker)
 
     def _do(self, job: _Job) -> None:
         """Do the job, unless another thread is decoding one of its chunks for the cache."""
-        is_static = job.array.entry.layout.time_axis is None
-        keeps = (self.keep or is_static) and self.cache.takes(job.array.chunk_bytes)
         missing = [n for n, entry in zip(job.chunks, job.entries, strict=True) if entry is None]
-        if not (keeps and missing):
+        # Every item reads a static field again, whatever the order.
+        is_static = job.array.entry.layout.time_axis is None
+        keeps = missing and self._cache.takes(job.array.chunk_bytes)
+        if not (
+            keeps and (is_static or job.blocker or (self._keep and self._cache.wants(missing)))
+        ):
             self._fill(job, keeps=False)
             return
         job.claim = Claim(missing)
         try:
-            job.blocker = self.cache.claim(job.claim)
+            job.blocker = self._cache.claim(job.claim)
             if job.blocker is None:
-                again = zip(job.entries, self.cache.get(job.chunks), strict=True)
+                again = zip(job.entries, self._cache.get(job.chunks), strict=True)
                 job.entries = [before or now for before, now in again]
                 self._fill(job, keeps=True)
         finally:
-            self.cache.release(job.claim)
+            self._cache.release(job.claim)
 
     def _fill(self, job: _Job, *, keeps: bool) -> None:
-        array, pieces = job.array, self.plan.pieces(job.start, job.stop, self.rows)
+        array, pieces = job.array, self._plan.pieces(job.start, job.stop, self._rows)
         missing = {}
         for chunk, entry, own in zip(job.chunks, job.entries, pieces, strict=True):
             if entry is None:
@@ -141,14 +150,35 @@ class Run:
             else:
                 copy_pieces(entry.values, own, array.late_coding)
                 self._cached_files.add(entry.file)
+        self._cache.hits += len(job.chunks) - len(missing)
+        if self._disk:
+            missing = {n: own for n, own in missing.items() if not self._load(array, n, own, keeps)}
         if not missing:
             return
         stored = {n: self._fetched.pop(n) for n in missing if n in self._fetched}
         if len(stored) < len(missing):
-            stored |= fetch(self.snapshot, {n: self._places[n] for n in missing if n not in stored})
+            stored |= fetch(
+                self._snapshot, {n: self._places[n] for n in missing if n not in stored}
+            )
         for stack in itertools.batched(missing, max(1, _STACK_BYTES // array.chunk_bytes)):
             own_pieces = [missing[chunk] for chunk in stack]
             self._decode(array, stack, [stored[chunk] for chunk in stack], own_pieces, keeps)
+
+    def _load(self, array: StoredArray, chunk: int, pieces: list[Piece], keeps: bool) -> bool:
+        """Fill a chunk's pieces from the disk cache, if that has it."""
+        place, late = self._places[chunk], array.late_coding
+        if not self._disk or not (key := self._disk.key(array, place)):
+            return False
+        direct = None if keeps or late else direct_output(array, pieces)
+        values = self._disk.load(array, key, None if keeps else [s for _, s in pieces], direct)
+        if values is None:
+            return False
+        if values is not direct:
+            copy_pieces(values, pieces, late)
+        self._cached_files.add(file := _file_of(place))
+        if keeps:
+            self._cache.put([(chunk, Entry(values, file))])
+        return True
 
     def _decode(
         self,
@@ -158,35 +188,41 @@ class Run:
         pieces: list[list[Piece]],
         keeps: bool,
     ) -> None:
-        early, late = (array.early_coding, array.late_coding) if self.decoded else (None, None)
+        early, late = (array.early_coding, array.late_coding) if self._decoded else (None, None)
+        saves = self._disk is not None and self._disk.folder.wants_more()
         is_single = len(chunks) == 1
         direct = direct_output(array, pieces[0]) if is_single and not late else None
-        stack = decode_stack(self.snapshot, array, stored, direct)
-        if early and (keeps or direct is not None or not is_single or len(pieces[0]) > 8):
-            early.decode_into(stack, stack)
-        elif early:
-            # Nothing is kept, so only the cells that are taken need masking.
+        stack = decode_stack(self._snapshot, array, stored, direct)
+        takes_little = is_single and direct is None and len(pieces[0]) <= _FEW_PIECES
+        if early and takes_little and not (keeps or saves):
             late = early
-        if keeps:
-            self.cache.put(
-                (chunk, self._entry(array, values, place, own))
-                for chunk, values, (place, _), own in zip(
-                    chunks, stack, stored, pieces, strict=True
-                )
-            )
+        elif early:
+            early.decode_into(stack, stack)
+        if keeps or saves:
+            entries = []
+            for values, (place, _), own in zip(stack, stored, pieces, strict=True):
+                kept = compressed(array, values, place, own[0][1]) or values
+                if saves and self._disk and (key := self._disk.key(array, place)):
+                    self._disk.save(array, key, kept)
+                if keeps:
+                    entries.append(Entry(self._own_copy(kept), _file_of(place)))
+            self._cache.put(zip(chunks, entries, strict=False))
         if late and not is_single:
             stack, late = late.decode(stack), None
         if direct is None:
             for values, own in zip(stack, pieces, strict=True):
                 copy_pieces(values, own, late)
 
-    def _entry(self, array: StoredArray, values: Array, place: Chunk, pieces: list[Piece]) -> Entry:
-        file = place.file if isinstance(place, Reference) else None
-        if tiles := compressed(array, values, place, pieces[0][1]):
-            return Entry(tiles, file)
-        copy = self.buffers.empty(values.shape, values.dtype)
+    def _own_copy(self, values: Array | Tiles) -> Array | Tiles:
+        if isinstance(values, Tiles):
+            return values
+        copy = self._resources.buffers.empty(values.shape, values.dtype)
         copy[...] = values
-        return Entry(copy, file)
+        return copy
+
+
+def _file_of(place: Chunk) -> Fingerprint | None:
+    return place.file if isinstance(place, Reference) else None
 
 
 def _stretches(costs: Array, limit: int, groups: Array | None = None) -> Iterator[tuple[int, int]]:

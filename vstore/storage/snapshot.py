@@ -93,9 +93,13 @@ class Snapshot:
         return self.address.source and byte_source(self.address.source)
 
     @cached_property
+    def has_remote_source(self) -> bool:
+        return self.source is not None and self.source.is_remote
+
+    @cached_property
     def is_remote(self) -> bool:
         """Whether any of its chunks may have to come over a network."""
-        return not self.address.store.is_local or bool(self.source and self.source.is_remote)
+        return not self.address.store.is_local or self.has_remote_source
 
     def axis(self, group: str) -> TimeAxis:
         if group not in self._axes:
