@@ -1,5 +1,7 @@
 """The disk cache: whatever happens to it, values are right and the job goes on."""
 
+# ruff: noqa: SLF001
+
 import fcntl
 import multiprocessing
 import os

@@ -1,5 +1,7 @@
 """The executor's cache: when it fills and grows, and that Ctrl-C leaves it in order."""
 
+# ruff: noqa: SLF001
+
 import sys
 from pathlib import Path
 
