@@ -20,6 +20,8 @@ _NO_VALUE = -3.25e38
 _NO_VALUE_CODES = ("missing", "no_coverage")
 _ROUNDED_FACTOR = 1e-6
 _DATA_SECTION = 7
+_NUDGED = 13
+"""COSMO's time range, which ecCodes does not know. It is valid at the reference time."""
 
 
 def is_grib(variable: VariableRecord) -> bool:
@@ -42,7 +44,8 @@ class GribFile:
         # A chunk is one field: one cell along the first dimensions, and the whole grid.
         outer = next((axis for axis, side in enumerate(sides) if side > 1), len(sides))
         values = np.full([part.stop - part.start for part in box], np.nan, "f4")
-        lines, is_rounded = table[tuple(box[:outer])], False
+        rows = table if variable.time_axis is not None else table[0]
+        lines, is_rounded = rows[tuple(box[:outer])], False
         for place in np.ndindex(*values.shape[:outer]):
             file, offset, length = lines[place].ravel().tolist()
             if file >= 0:
@@ -81,8 +84,11 @@ class GribFile:
 
         year, month, day = key("year"), key("month"), key("day")
         start = datetime(year, month, day, key("hour"), key("minute"), key("second"), tzinfo=UTC)
-        if self._forecasts:
+        if self._forecasts or (key("edition") == 1 and key("timeRangeIndicator") == _NUDGED):
             return start.timestamp()
+        has_length = self._eccodes.codes_is_defined(field, "lengthOfTimeRange")
+        if has_length and not 0 <= key("lengthOfTimeRange") < self._eccodes.CODES_MISSING_LONG:
+            return math.nan  # For a length that is missing or negative, ecCodes has no valid time.
         if start.second:
             # ecCodes' valid time would drop them.
             return math.nan if key("endStep") else start.timestamp()
@@ -138,7 +144,7 @@ class GribFile:
 
 
 def _table(variable: VariableRecord) -> Array | None:
-    """File, offset and length of each field. GRIB variables have time first."""
+    """File, offset and length of each field. GRIB variables have time first, or one row."""
     layout = variable.layout
     if variable.table is None or layout is None or not is_grib(variable):
         return None
