@@ -10,14 +10,19 @@ from collections.abc import Buffer
 
 from imagecodecs import deflate_decode, gzip_decode
 
-from vstore.codecs import grib, odim, radolan
+from vstore.codecs import grib, odim, radolan, tiff
 from vstore.schema.codecs import decode_bytes
 from vstore.schema.layout import Codecs, FieldCodec
 from vstore.schema.values import Array
 
 _WIDEST_CELL = 8
 # Imported now: a child that is forked while another thread imports a module would wait for ever.
-_MODULES = {"vstore.grib": grib, "vstore.odim": odim, "vstore.radolan": radolan}
+_MODULES = {
+    "vstore.grib": grib,
+    "vstore.odim": odim,
+    "vstore.radolan": radolan,
+    "vstore.tiff": tiff,
+}
 
 
 def _expanded(names: list[str], data: Buffer, out: Array) -> Buffer:

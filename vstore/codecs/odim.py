@@ -12,7 +12,7 @@ from vstore.schema.values import Array
 NO_ECHO_DBZ = -32.0
 """The reflectivity of a cell that a radar sees and finds empty."""
 
-_STORED_TYPES = {
+STORED_TYPES = {
     order + name
     for order in "<>|"
     for name in ("i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8")
@@ -37,7 +37,7 @@ def decode_into(
     Cells with the code `undetect` get the value `no_echo`; `nodata` and `outside` become NaN.
     A code that is not finite is a text.
     """
-    if stored not in _STORED_TYPES:
+    if stored not in STORED_TYPES:
         raise ValueError(f"{stored!r} is no type of ODIM's")
     raw = np.frombuffer(data, "u1")
     if shuffled:

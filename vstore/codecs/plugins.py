@@ -62,3 +62,9 @@ class OdimCodec(_Plugin):
     """One HDF5 chunk of an ODIM or KNMI composite that has a code for no echo."""
 
     name = "vstore.odim"
+
+
+class TiffCodec(_Plugin):
+    """One strip or tile of a TIFF file."""
+
+    name = "vstore.tiff"

@@ -16,7 +16,7 @@ STRING = "O"
 
 CODECS = ("shuffle", "zlib", "gzip", "zstd", "blosc", "bz2", "fletcher32")
 """From bytes to bytes. Any reader of Zarr knows these."""
-FIELD_CODECS = ("vstore.grib", "vstore.odim", "vstore.radolan")
+FIELD_CODECS = ("vstore.grib", "vstore.odim", "vstore.radolan", "vstore.tiff")
 """From one field in a format of its own to numbers. These need vstore, and store format 2."""
 
 _NATIVE_CHUNK_BYTES = (1 << 18, 1 << 24)

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from vstore.builder.sources import foreign
 from vstore.builder.sources.source import Source
 from vstore.builder.sources.view import View
 from vstore.schema.records import UnfitFileError, unreadable
@@ -53,8 +54,12 @@ def _is_knmi(file: Any) -> bool:
 
 NETCDF3 = Format("NetCDF3", "", rb"CDF[\x01\x02\x05]", suffixes=(".nc", ".nc3", ".netcdf"))
 NETCDF4 = Format("NetCDF4", "", in_hdf5=lambda _: True, suffixes=(".nc4",))
+GEOTIFF = Format(
+    "GeoTIFF", "tiff.parser:TiffParser", rb"II[*+]\0|MM\0[*+]", suffixes=(".tif", ".tiff")
+)
 FORMATS = (
     NETCDF3,
+    GEOTIFF,
     Format(
         "RADOLAN", "radar.radolan:RadolanParser", rb"[A-Z%][A-Z0-9]\d{15}BY", may_be_gzipped=True
     ),
@@ -108,6 +113,8 @@ def _open(view: View, stack: ExitStack, forecasts: bool) -> Source:
     if found is None:
         if not view.size:
             raise unreadable("the file is empty")
+        if name := foreign.foreign_format(view):
+            raise UnfitFileError(foreign.CAUSE, f"{name}, by its first bytes", foreign.WAY_OUT)
         raise unreadable(f"not a NetCDF file: it starts with {view.read(0, 8)!r}")
     if found is NETCDF3:
         from vstore.builder.sources.netcdf.classic import ClassicSource

@@ -14,6 +14,7 @@ from vstore.builder import workers as worker_pool
 from vstore.builder.options import Options
 from vstore.builder.plan.pieces import Piece
 from vstore.builder.plan.planner import Plan
+from vstore.builder.sources import formats
 from vstore.builder.sources.opening import open_scanned, open_view
 from vstore.builder.sources.source import SLAB_BYTES
 from vstore.builder.state import StoreState, plan_store
@@ -23,6 +24,7 @@ from vstore.commands.deep.grib import GribFile, is_grib
 from vstore.commands.deep.netcdf import open_netcdf
 from vstore.commands.deep.radar import RadarFile, is_radar
 from vstore.commands.deep.served import Place
+from vstore.commands.deep.tiff import TiffFile
 from vstore.errors import OutageError, SourceError, VstoreError
 from vstore.processes.progress import tracked
 from vstore.schema.layout import axis_order, insert_at
@@ -63,6 +65,8 @@ def _open_directly(job: _Job) -> Iterator[DirectFile]:
             yield GribFile(whole, file.forecasts, parsed)
         elif any(map(is_radar, variables)):
             yield RadarFile(unzipped(view.read(0, view.size)), parsed)
+        elif formats.recognise(view) is formats.GEOTIFF:
+            yield TiffFile(view, parsed)
         else:
             path = job.root.child(now.path) if job.root.is_local and not file.member else None
             yield stack.enter_context(open_netcdf(view, path, job.time_name, parsed))

@@ -1,0 +1,1 @@
+"""GeoTIFF, whose tags tifffile reads. It needs the extra `tiff`."""
