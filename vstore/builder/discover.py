@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from vstore.builder.globs import PathFilter
 from vstore.builder.options import Options
-from vstore.builder.sources import formats
+from vstore.builder.sources import foreign, formats
 from vstore.builder.sources.containers import packed, tar
 from vstore.builder.sources.opening import open_view
 from vstore.builder.sources.view import View
@@ -34,8 +34,11 @@ _DATA_SUFFIXES = (
     *(f"{suffix}.gz" for row in formats.FORMATS if row.may_be_gzipped for suffix in row.suffixes),
     _TAR_SUFFIX,
 )
-# Copies that editors and downloads leave, and the indexes that lie beside GRIB files.
-_OTHER_SUFFIXES = ("~", "#", ".swp", ".bak", ".orig", ".tmp", ".part", ".crdownload", ".idx")
+# Copies that editors and downloads leave, GRIB's indexes and GeoTIFF's overviews.
+_OTHER_SUFFIXES = (
+    *("~", "#", ".swp", ".bak", ".orig", ".tmp", ".part", ".crdownload"),
+    *(".idx", ".ovr"),
+)
 _UNFIT_FOR_URLS = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]|//")
 _REQUESTS = 32
 _JUDGED_AT_ONCE = 4096
@@ -54,6 +57,8 @@ class _Other:
     """A file that is passed over. `packing` says what it is, if unpacking it might give data."""
 
     packing: str = ""
+    format: str = ""
+    """Its format, if that is a well-known one."""
 
 
 _OTHER = _Other()
@@ -67,12 +72,16 @@ class Listing[T]:
     passed_over: int = 0
     packed: dict[str, str] = field(default_factory=dict)
     """What each packed file among those passed over is."""
+    foreign: dict[str, str] = field(default_factory=dict)
+    """The format of each file among those passed over that is of a well-known one."""
     problems: list[Problem] = field(default_factory=list)
 
     def pass_over(self, path: str, other: _Other) -> None:
         self.passed_over += 1
         if other.packing:
             self.packed[_escaped(path)] = other.packing
+        elif other.format:
+            self.foreign[_escaped(path)] = other.format
 
 
 def _escaped(path: str) -> str:
@@ -142,7 +151,10 @@ def _judge_content(path: str, view: View) -> _Other | None:
             is_tar = path.lower().endswith(_PACKED_TAR_SUFFIXES)
             return _Other(f"a damaged {compression.adjective} tar") if is_tar else None
         view = content
-    return None if tar.is_tar(view) or formats.recognise(view) else _OTHER
+    if tar.is_tar(view) or formats.recognise(view):
+        return None
+    name = foreign.foreign_format(view, path)
+    return _Other(format=name) if name else _OTHER
 
 
 def _is_selected(path: str, paths: PathFilter) -> bool:
@@ -295,10 +307,15 @@ def nothing_found(selection: Selection, listing: Listing[Fingerprint]) -> list[P
             )
             for path, packing in listing.packed.items()
         ]
+    if listing.foreign:
+        return [
+            Problem(cause=foreign.CAUSE, file=path, found=name, way_out=foreign.WAY_OUT)
+            for path, name in listing.foreign.items()
+        ]
     pattern = "" if selection.pattern == "**" else _escaped(selection.pattern)
     return [
         Problem(
-            cause="No NetCDF files were found, and no GRIB or radar files",
+            cause="No NetCDF files were found, and no GRIB, GeoTIFF or radar files",
             file=selection.root.show(pattern),
             found=f"{counted(listing.passed_over, 'other file')} that the globs select",
             way_out="Check SOURCE, --include and --exclude; globs are relative to SOURCE.",

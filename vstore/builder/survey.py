@@ -65,6 +65,12 @@ def survey_source(
             f"Passed over {counted(len(listing.packed), 'packed file')}, such as {path} "
             f"({packing}); unpack any that belong to the archive."
         )
+    if listing.foreign:
+        names = ", ".join(sorted(set(listing.foreign.values())))
+        survey.notes.append(
+            f"Passed over {counted(len(listing.foreign), 'file')} in a format that vstore does not "
+            f"read ({names}), such as {next(iter(listing.foreign))}."
+        )
     _account_for_absent(survey, listing.files, state, options)
     return survey
 
@@ -169,6 +175,7 @@ class _Scanner:
         for tar in sorted(tars, key=lambda tar: tar.fingerprint.path):
             listing.passed_over += tar.listing.passed_over
             listing.packed |= tar.listing.packed
+            listing.foreign |= tar.listing.foreign
             problems += tar.listing.problems
             members = (self._member_job(tar.fingerprint, member) for member in tar.listing.files)
             jobs += filter(None, members)

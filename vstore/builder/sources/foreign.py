@@ -5,7 +5,9 @@ import re
 from vstore.builder.sources.view import View
 
 CAUSE = "Files are of a format that vstore does not read"
-WAY_OUT = "Convert them to NetCDF, GRIB, GeoTIFF or Zarr, or leave them out with --exclude."
+WAY_OUT = (
+    "Convert them to NetCDF, GRIB, GeoTIFF or Zarr. Leave out any that hold no data with --exclude."
+)
 
 _HEAD_BYTES = 1 << 12
 _SIGNATURES = {

@@ -14,6 +14,7 @@ from vstore.builder import workers as worker_pool
 from vstore.builder.options import Options
 from vstore.builder.plan.pieces import Piece
 from vstore.builder.plan.planner import Plan
+from vstore.builder.scan.versions import SCAN_VERSION
 from vstore.builder.sources import formats
 from vstore.builder.sources.opening import open_scanned, open_view
 from vstore.builder.sources.source import SLAB_BYTES
@@ -135,7 +136,9 @@ def _audit(job: _Job) -> list[str]:
         raise
     except _DECODER_ERRORS as error:
         findings[subject] = str(error)
-    return [f"{subject}: {finding}" for subject, finding in findings.items()]
+    is_outdated = job.file.scan_version < SCAN_VERSION
+    advice = " (an older vstore scanned it: run `vstore build` first)" if is_outdated else ""
+    return [f"{subject}: {finding}{advice}" for subject, finding in findings.items()]
 
 
 def _parts(plan: Plan, address: Address) -> Iterator[tuple[Place, Piece]]:

@@ -1,4 +1,4 @@
-"""GRIB fields as ecCodes alone decodes them. Only addresses and MRMS's codes come from our scan."""
+"""GRIB fields as ecCodes alone decodes them. Only their addresses come from our scan."""
 
 import math
 import tempfile
@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from vstore.builder.sources.grib import mrms
 from vstore.builder.sources.view import View
 from vstore.commands.deep.direct import DirectFile, Truth, unzipped
 from vstore.errors import require_extra
@@ -17,7 +18,6 @@ from vstore.schema.records import VariableRecord
 from vstore.schema.values import Array
 
 _NO_VALUE = -3.25e38
-_NO_VALUE_CODES = ("missing", "no_coverage")
 _ROUNDED_FACTOR = 1e-6
 _DATA_SECTION = 7
 _NUDGED = 13
@@ -52,10 +52,6 @@ class GribFile:
                 with self._field(offset, length) as field:
                     values[place] = self._rows(field).reshape(sides[outer:])[tuple(box[outer:])]
                     is_rounded |= self._has_rounded_factor(field)
-        assert variable.layout.field_codec is not None
-        codes = dict(variable.layout.field_codec.settings)
-        values[np.isin(values, [codes.get(name, np.nan) for name in _NO_VALUE_CODES])] = np.nan
-        values[values == codes.get("no_echo", np.nan)] = -32
         largest = np.abs(values[np.isfinite(values)]).max(initial=0) if is_rounded else 0
         return Truth(values, tolerance=float(largest) * _ROUNDED_FACTOR)
 
@@ -133,6 +129,12 @@ class GribFile:
         eccodes.codes_set(field, "missingValue", _NO_VALUE)
         values: Array = eccodes.codes_get_values(field)
         values[values == _NO_VALUE] = np.nan
+        if key("edition") == 2:
+            names = "centre", "discipline", "parameterCategory", "parameterNumber"
+            centre, *parameter = (eccodes.codes_get_long(field, name) for name in names)
+            product = mrms.product_of(centre, tuple(parameter))
+            for meaning, code in product.codec_settings().items() if product else ():
+                values[values.astype("f4") == code] = -32 if meaning == "no_echo" else np.nan
         rows, columns = key("Nj") or key("Ny"), key("Ni") or key("Nx")
         if not rows or not columns or rows * columns != values.size:
             return values
