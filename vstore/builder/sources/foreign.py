@@ -4,7 +4,7 @@ import re
 
 from vstore.builder.sources.view import View
 
-CAUSE = "Files are of a format that vstore does not read"
+CAUSE = "Files cannot be read, since vstore does not support their format"
 WAY_OUT = (
     "Convert them to NetCDF, GRIB, GeoTIFF or Zarr. Leave out any that hold no data with --exclude."
 )
