@@ -1,4 +1,4 @@
-"""GRIB fields as ecCodes alone decodes them. Only addresses and MRMS's codes come from our scan."""
+"""GRIB fields as ecCodes alone decodes them. Only their addresses come from our scan."""
 
 import math
 import tempfile
@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from vstore.builder.sources.grib import mrms
 from vstore.builder.sources.view import View
 from vstore.commands.deep.direct import DirectFile, Truth, unzipped
 from vstore.errors import require_extra
@@ -17,9 +18,10 @@ from vstore.schema.records import VariableRecord
 from vstore.schema.values import Array
 
 _NO_VALUE = -3.25e38
-_NO_VALUE_CODES = ("missing", "no_coverage")
 _ROUNDED_FACTOR = 1e-6
 _DATA_SECTION = 7
+_NUDGED = 13
+"""COSMO's time range, which ecCodes does not know. It is valid at the reference time."""
 
 
 def is_grib(variable: VariableRecord) -> bool:
@@ -42,17 +44,14 @@ class GribFile:
         # A chunk is one field: one cell along the first dimensions, and the whole grid.
         outer = next((axis for axis, side in enumerate(sides) if side > 1), len(sides))
         values = np.full([part.stop - part.start for part in box], np.nan, "f4")
-        lines, is_rounded = table[tuple(box[:outer])], False
+        rows = table if variable.time_axis is not None else table[0]
+        lines, is_rounded = rows[tuple(box[:outer])], False
         for place in np.ndindex(*values.shape[:outer]):
             file, offset, length = lines[place].ravel().tolist()
             if file >= 0:
                 with self._field(offset, length) as field:
                     values[place] = self._rows(field).reshape(sides[outer:])[tuple(box[outer:])]
                     is_rounded |= self._has_rounded_factor(field)
-        assert variable.layout.field_codec is not None
-        codes = dict(variable.layout.field_codec.settings)
-        values[np.isin(values, [codes.get(name, np.nan) for name in _NO_VALUE_CODES])] = np.nan
-        values[values == codes.get("no_echo", np.nan)] = -32
         largest = np.abs(values[np.isfinite(values)]).max(initial=0) if is_rounded else 0
         return Truth(values, tolerance=float(largest) * _ROUNDED_FACTOR)
 
@@ -81,8 +80,11 @@ class GribFile:
 
         year, month, day = key("year"), key("month"), key("day")
         start = datetime(year, month, day, key("hour"), key("minute"), key("second"), tzinfo=UTC)
-        if self._forecasts:
+        if self._forecasts or (key("edition") == 1 and key("timeRangeIndicator") == _NUDGED):
             return start.timestamp()
+        has_length = self._eccodes.codes_is_defined(field, "lengthOfTimeRange")
+        if has_length and not 0 <= key("lengthOfTimeRange") < self._eccodes.CODES_MISSING_LONG:
+            return math.nan  # For a length that is missing or negative, ecCodes has no valid time.
         if start.second:
             # ecCodes' valid time would drop them.
             return math.nan if key("endStep") else start.timestamp()
@@ -127,6 +129,12 @@ class GribFile:
         eccodes.codes_set(field, "missingValue", _NO_VALUE)
         values: Array = eccodes.codes_get_values(field)
         values[values == _NO_VALUE] = np.nan
+        if key("edition") == 2:
+            names = "centre", "discipline", "parameterCategory", "parameterNumber"
+            centre, *parameter = (eccodes.codes_get_long(field, name) for name in names)
+            product = mrms.product_of(centre, tuple(parameter))
+            for meaning, code in product.codec_settings().items() if product else ():
+                values[values.astype("f4") == code] = -32 if meaning == "no_echo" else np.nan
         rows, columns = key("Nj") or key("Ny"), key("Ni") or key("Nx")
         if not rows or not columns or rows * columns != values.size:
             return values
@@ -138,7 +146,7 @@ class GribFile:
 
 
 def _table(variable: VariableRecord) -> Array | None:
-    """File, offset and length of each field. GRIB variables have time first."""
+    """File, offset and length of each field. GRIB variables have time first, or one row."""
     layout = variable.layout
     if variable.table is None or layout is None or not is_grib(variable):
         return None
