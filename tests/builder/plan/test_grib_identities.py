@@ -268,3 +268,10 @@ def test_a_period_of_one_calendar_month(source, store):
     )
     (name,) = built(source, store, months).data_vars
     assert periods(store, name) == [[0, 744], [744, 744 + 29 * 24]]
+
+
+def test_a_pattern_that_is_chosen_by_name_has_its_shorter_periods_too(source, store):
+    files = [[rain((end - 1) // 6 * 6, end), rain(0, end)] for end in (3, 6, 9, 12)]
+    assert values(built(source, store, *files, variables="tp_6h")) == {"tp_6h": [3, 6, 609, 612]}
+    with pytest.raises(vstore.BuildError, match="tp_9h"):
+        built(source, store, variables="tp_9h")

@@ -14,7 +14,7 @@ from vstore.builder.scan.periods import PeriodFinder
 from vstore.builder.scan.rows import as_rows
 from vstore.builder.scan.study import study
 from vstore.builder.sources import cf
-from vstore.builder.sources.grib.names import ADDRESS, GRIB_MARK
+from vstore.builder.sources.grib.names import ADDRESS, GRIB_MARK, with_any_period
 from vstore.builder.sources.source import Chunks, FileVariable, Source, require_readable
 from vstore.errors import counted, unknown_name
 from vstore.schema.catalog import MISSING, NATIVE, RECORDS_GROUP, SEGMENTS_GROUP, Role
@@ -44,10 +44,12 @@ def _below(path: str, top: str) -> str:
 def _named(variables: Sequence[FileVariable], names: Sequence[str], top: str) -> set[str]:
     """The paths of the variables that an option means."""
     wanted = set(names)
+    aliases = wanted | set(map(with_any_period, names))
     return {
         v.path
         for v in (variables if wanted else ())
-        if not wanted.isdisjoint((v.name, v.path, _below(v.path, top), *v.aliases))
+        if not wanted.isdisjoint((v.name, v.path, _below(v.path, top)))
+        or not aliases.isdisjoint(v.aliases)
     }
 
 

@@ -4,6 +4,7 @@ The parser applies the rule to one file, and the planner again to the whole arch
 """
 
 import itertools
+import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from typing import NamedTuple, Self
@@ -95,6 +96,11 @@ def layer_word(bottom: float | None) -> str:
 def period_word(seconds: int) -> str:
     hours, rest = divmod(seconds, 3600)
     return f"{seconds}s" if rest else f"{hours}h"
+
+
+def with_any_period(name: str) -> str:
+    """One file cannot tell a field's pattern of periods, so it has `TOTAL` stand for each."""
+    return re.sub(r"_\d+[hs]_*?(?=_[^_]|$)", f"_{TOTAL}", name)
 
 
 def grid_suffixes(labels: Iterable[str]) -> dict[str, str]:

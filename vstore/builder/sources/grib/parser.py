@@ -73,12 +73,11 @@ def _aliases(fields: Sequence[Field]) -> tuple[str, ...]:
     """Every name that some of the fields may get among those of other files."""
     identity = fields[0].identity
     bottoms = {field.bottom for field in fields}
-    windows = {field.window for field in fields if field.timing.period}
+    single = "" if "number" in fields[0].place else names.SINGLE
+    period = names.TOTAL if fields[0].timing.statistic else ""
     choices = (
-        identity._replace(layer=layer, single=single, period=period)
-        for layer in {names.layer_word(bottom) for bottom in bottoms}
-        for single in {"" if "number" in fields[0].place else names.SINGLE}
-        for period in ({names.TOTAL, *map(names.period_word, windows)} if windows else {""})
+        identity._replace(layer=names.layer_word(bottom), single=single, period=period)
+        for bottom in bottoms
     )
     longer = {name for choice in choices for name in choice.longer_names()}
     return _address(fields), identity.quantity, *sorted(longer)
