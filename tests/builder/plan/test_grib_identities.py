@@ -275,3 +275,10 @@ def test_a_pattern_that_is_chosen_by_name_has_its_shorter_periods_too(source, st
     assert values(built(source, store, *files, variables="tp_6h")) == {"tp_6h": [3, 6, 609, 612]}
     with pytest.raises(vstore.BuildError, match="tp_9h"):
         built(source, store, variables="tp_9h")
+
+
+def test_a_field_that_edition_1_puts_on_the_surface_goes_on_in_edition_2(source, store):
+    files = ([message(constant(n), "2t", run=n, edition=n)] for n in (1, 2))
+    dataset = built(source, store, *files)
+    assert (values(dataset), dataset.heightAboveGround.item()) == ({"t2m": [1, 2]}, 2)
+    cli("verify", store, "--deep")

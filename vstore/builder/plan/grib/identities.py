@@ -68,7 +68,7 @@ def decide(
         )
         for traits, naming in namings.items()
     }
-    identities = _on_usual_grids(identities, census)
+    identities = _on_usual_grids(_on_true_levels(identities, census), census)
     alike: dict[Identity, list[Traits]] = defaultdict(list)
     for traits, identity in identities.items():
         alike[identity].append(traits)
@@ -149,6 +149,21 @@ def _combinations(
         now[traits.identity].add(identity)
     for combination, stamps in census.combinations.items():
         yield {(identity, how) for stated, how in combination for identity in now[stated]}, stamps
+
+
+def _on_true_levels(identities: dict[Traits, Identity], census: Census) -> dict[Traits, Identity]:
+    """Where an archive changes its edition, a field such as `t2m` stays one variable."""
+    known = set(identities.values())
+    lifted = {}
+    for own in known:
+        if own.level_type == "surface" and own.parameter in names.ABOVE_THE_SURFACE:
+            other = own._replace(level_type=names.ABOVE_THE_SURFACE[own.parameter][0])
+            if other in known:
+                lifted[own] = other
+    for combination, _ in _combinations(identities, census) if lifted else ():
+        present = {identity for identity, _ in combination}
+        lifted = {own: other for own, other in lifted.items() if not {own, other} <= present}
+    return {traits: lifted.get(own, own) for traits, own in identities.items()}
 
 
 def _on_usual_grids(identities: dict[Traits, Identity], census: Census) -> dict[Traits, Identity]:

@@ -17,7 +17,14 @@ from vstore.builder.plan.grib.census import (
 from vstore.builder.plan.grib.identities import Identities, Share, decide
 from vstore.builder.scan.axes import as_json
 from vstore.builder.scan.describe import vacant_steps
-from vstore.builder.sources.grib.names import COORDINATES, GRID_NAMES, TOTAL, with_suffix
+from vstore.builder.sources.grib.names import (
+    ABOVE_THE_SURFACE,
+    COORDINATES,
+    GRID_NAMES,
+    TOTAL,
+    level_attributes,
+    with_suffix,
+)
 from vstore.schema.catalog import MEMBER_DIM, MISSING, GribNaming
 from vstore.schema.periods import UNKNOWN
 from vstore.schema.records import AxisRecord, FileRecord, VariableRecord
@@ -138,6 +145,11 @@ class Rewriter:
             attrs = _attributes_with_names(variable.attrs, names) | identity.attributes()
             self._attrs[key] = json.dumps(attrs | ({"units": units} if units else {}))
         axes = (*variable.axes, _CONTROL) if share.is_control else variable.axes
+        level_type, level = ABOVE_THE_SURFACE.get(identity.parameter, ("", 0))
+        if (traits.identity.level_type, identity.level_type) == ("surface", level_type):
+            described = as_json(level_attributes(level_type))
+            lifted = AxisRecord(level_type, "level", (level,), "<f8", described)
+            axes = tuple(lifted if axis.name == "surface" else axis for axis in axes)
         members = axis_of(variable, "member")
         numbers = [int(label or 0) for label in members.labels] if members else [0]
         if members and not self._identities.keeps_signs and min(numbers) < 0:

@@ -50,6 +50,17 @@ LEVELS: dict[str, Attrs] = {
     "theta": {"standard_name": "air_potential_temperature", "units": "K", "positive": "up"},
     "depthBelowSea": _DEPTH,
 }
+ABOVE_THE_SURFACE = {
+    **dict.fromkeys(("167", "168"), ("heightAboveGround", 2.0)),
+    **dict.fromkeys(("165", "166", "207"), ("heightAboveGround", 10.0)),
+    **dict.fromkeys(("228246", "228247"), ("heightAboveGround", 100.0)),
+    "151": ("meanSea", 0.0),
+}
+"""By parameter, the level in edition 2 of fields that ECMWF's edition 1 puts on the surface."""
+
+
+def level_attributes(level_type: str) -> Attrs:
+    return {"long_name": level_type, "axis": "Z"} | LEVELS.get(level_type, {})
 
 
 class Identity(NamedTuple):

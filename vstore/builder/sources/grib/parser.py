@@ -169,8 +169,7 @@ class _Frame:
         if name == "time":
             remark = {"GRIB_forecast": 1} if self._has_leads else {}
             return {"standard_name": "time", **_SINCE_1970, **remark}
-        level = {"long_name": name, "axis": "Z"} | names.LEVELS.get(name, {})
-        return names.COORDINATES.get(name, level) | {"_stack": 1}
+        return names.COORDINATES.get(name, names.level_attributes(name)) | {"_stack": 1}
 
     def coordinates(self) -> dict[str, ManifestArray]:
         arrays = {}
