@@ -19,12 +19,13 @@ from vstore.builder.sources import foreign, formats
 from vstore.builder.sources.containers import packed, tar
 from vstore.builder.sources.opening import open_view
 from vstore.builder.sources.view import View
+from vstore.builder.sources.zarr import MARKERS
 from vstore.errors import Problem, SourceError, counted, log
 from vstore.processes.waiting import giving_up_on
 from vstore.schema.records import FileRecord, UnfitFileError
 from vstore.schema.values import Fingerprint, Member
 from vstore.storage.files import ByteSource, byte_source
-from vstore.storage.files.globs import Glob, Selector, Start
+from vstore.storage.files.globs import Glob, Selector, Start, folders_above
 from vstore.storage.location import Location
 
 _TAR_SUFFIX = ".tar"
@@ -75,6 +76,8 @@ class Listing[T]:
     foreign: dict[str, str] = field(default_factory=dict)
     """The format of each file among those passed over that is of a well-known one."""
     problems: list[Problem] = field(default_factory=list)
+    zarr_stores: list[str] = field(default_factory=list)
+    """The root itself goes by a dot."""
 
     def pass_over(self, path: str, other: _Other) -> None:
         self.passed_over += 1
@@ -163,20 +166,47 @@ def _is_selected(path: str, paths: PathFilter) -> bool:
 
 
 class _Chosen(Selector):
-    """The files that SOURCE's glob, `include` and `exclude` all let through."""
+    """The files that SOURCE's glob, `include` and `exclude` all let through.
+
+    Zarr stores are noted and kept out of the listing, since each may hold millions of files.
+    """
 
     def __init__(self, selection: Selection, options: Options) -> None:
         self._in_source, self._paths = Glob(selection.pattern), PathFilter(options, selection.root)
+        self._files = byte_source(selection.root)
+        self._zarr = set[str]()
 
     def admits(self, path: str) -> bool:
+        if path.endswith(MARKERS) and posixpath.basename(path) in MARKERS and "/" in path:
+            self._zarr.add(posixpath.dirname(path))
         return self._in_source.admits(path) and _is_selected(path, self._paths)
 
     def enters(self, folder: str) -> bool:
         is_hidden = posixpath.basename(folder).startswith(".")
-        return not is_hidden and self._in_source.enters(folder) and self._paths.enters(folder)
+        if is_hidden or not (self._in_source.enters(folder) and self._paths.enters(folder)):
+            return False
+        # Asking a server about each folder would be slow. There, the name or the listing tells.
+        if folder.endswith(".zarr") if self._files.is_remote else _is_zarr(self._files, folder):
+            self._zarr.add(folder)
+        return folder not in self._zarr
 
     def starts(self, folder: str) -> list[Start] | None:
         return self._in_source.starts(folder) or self._paths.starts(folder)
+
+    def is_in_zarr(self, path: str) -> bool:
+        return bool(self._zarr) and not self._zarr.isdisjoint(folders_above(path))
+
+    def zarr_stores(self) -> list[str]:
+        return sorted(
+            folder
+            for folder in self._zarr
+            if self._in_source.admits(f"{folder}/") and self._paths.admits(f"{folder}/")
+            if not self.is_in_zarr(folder)
+        )
+
+
+def _is_zarr(files: ByteSource, folder: str) -> bool:
+    return any(files.is_file(posixpath.join(folder, name)) for name in MARKERS)
 
 
 def discover(
@@ -184,12 +214,18 @@ def discover(
 ) -> Listing[Fingerprint]:
     """The selected files in path order. Those that are `indexed` need no look."""
     source = byte_source(selection.root)
-    found = sorted(source.list(_Chosen(selection, options), without=store), key=attrgetter("path"))
+    if selection.pattern in ("**", "*") and _is_zarr(source, ""):
+        return Listing(zarr_stores=["."])
+    chosen = _Chosen(selection, options)
+    found = sorted(source.list(chosen, without=store), key=attrgetter("path"))
+    found = [file for file in found if not chosen.is_in_zarr(file.path)]
     unknown = [file for file in found if file.path not in indexed]
     others = _others_among(unknown, source)
     unfit = [f.path for f in unknown if f.path not in others and not is_fit_for_urls(f.path)]
     left_out = {*others, *unfit}
     listing = Listing([file for file in found if file.path not in left_out])
+    for path in chosen.zarr_stores():
+        (listing.zarr_stores if is_fit_for_urls(path) else unfit).append(path)
     for path in sorted(others):
         listing.pass_over(path, others[path])
     listing.problems += map(_unusable_name, unfit)
@@ -282,7 +318,8 @@ def new_files(
             return True
 
     listing = discover(Selection(root, pattern), options, store, indexed)
-    return [file.path for file in listing.files if file.path not in indexed and holds_data(file)]
+    files = [file.path for file in listing.files if file.path not in indexed and holds_data(file)]
+    return files + [path for path in listing.zarr_stores if path not in indexed]
 
 
 def _unusable_name(path: str) -> Problem:
@@ -315,7 +352,7 @@ def nothing_found(selection: Selection, listing: Listing[Fingerprint]) -> list[P
     pattern = "" if selection.pattern == "**" else _escaped(selection.pattern)
     return [
         Problem(
-            cause="No NetCDF files were found, and no GRIB, GeoTIFF or radar files",
+            cause="No NetCDF files were found, and no GRIB, GeoTIFF, radar or Zarr data",
             file=selection.root.show(pattern),
             found=f"{counted(listing.passed_over, 'other file')} that the globs select",
             way_out="Check SOURCE, --include and --exclude; globs are relative to SOURCE.",

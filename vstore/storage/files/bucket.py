@@ -1,12 +1,11 @@
 """Objects in a bucket."""
 
 from collections.abc import Buffer, Callable, Iterator, Sequence
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 from vstore.processes.forks import read_safely
 from vstore.schema.values import Fingerprint
-from vstore.storage.files.globs import EVERYTHING, Selector
+from vstore.storage.files.globs import EVERYTHING, Selector, folders_above
 from vstore.storage.files.remote import RemoteSource
 from vstore.storage.location import Location
 from vstore.storage.remote import objects, s3
@@ -30,10 +29,6 @@ def _queries(folder: str, selector: Selector) -> list[_Query]:
     if starts is None:
         return [_Query(folder, deep=True)]
     return [_Query(folder + start.text, deep=False) for start in starts]
-
-
-def _folders_above(path: str) -> Iterator[str]:
-    return accumulate(path.split("/")[:-1], lambda above, name: f"{above}/{name}")
 
 
 class BucketSource(RemoteSource):
@@ -65,13 +60,15 @@ class BucketSource(RemoteSource):
                 for file in page.files:
                     parent, _, name = file.path.rpartition("/")
                     if parent != folder:
-                        above = _folders_above(file.path)
+                        above = folders_above(file.path)
                         folder, closed = parent, next((f for f in above if not enters(f)), None)
                     # A key without a name stands for an empty folder.
                     if name and closed is None and selector.admits(file.path):
                         yield file
+                # The selector may have learned from this page's files.
+                closed = next((f for f in folders_above(f"{folder}/") if f and not enters(f)), None)
                 for folder in page.folders:
-                    if all(map(enters, _folders_above(f"{folder}/"))):
+                    if all(map(enters, folders_above(f"{folder}/"))):
                         queries += _queries(f"{folder}/", selector)
                 if page.token and closed is None:
                     queries.append(query._replace(token=page.token, after=""))

@@ -1,9 +1,9 @@
 """Choosing paths by globs, in a way that tells a listing where it need not look."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import product, takewhile
+from itertools import accumulate, product, takewhile
 from typing import NamedTuple
 
 _WILDCARD = re.compile(r"[*?\[]")
@@ -36,6 +36,11 @@ class Selector:
 
 
 EVERYTHING = Selector()
+
+
+def folders_above(path: str) -> Iterator[str]:
+    """From the top down, without the root."""
+    return accumulate(path.split("/")[:-1], lambda above, name: f"{above}/{name}")
 
 
 def _compile(parts: Sequence[str], *endings: str) -> re.Pattern[str]:

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import xxhash
 from msgspec.structs import replace
@@ -64,6 +64,9 @@ class ByteSource(ABC):
     @abstractmethod
     def blocks(self, file: Fingerprint) -> Iterator[memoryview]:
         """A whole file, which must keep its fingerprint. Each block is valid until the next."""
+
+    def below(self, folder: str) -> Self:
+        return type(self)(self.root.below(folder)) if folder else self
 
     def read(self, file: Fingerprint) -> bytes:
         """A whole small file."""
