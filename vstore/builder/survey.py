@@ -8,7 +8,7 @@ from functools import partial
 import msgspec
 from msgspec.structs import replace
 
-from vstore.builder import discover
+from vstore.builder import discover, zarr_stores
 from vstore.builder.discover import Listing, Selection
 from vstore.builder.globs import PathFilter
 from vstore.builder.options import Options
@@ -50,6 +50,7 @@ def survey_source(
     scanner = _Scanner(root, state, options, workers, journal)
     listing = discover.discover(selection, options, state.store, scanner.fingerprints)
     scanner.scan_files(listing)
+    scanner.scan_zarr_stores(listing, state)
     survey = Survey(
         selection,
         problems=listing.problems,
@@ -71,7 +72,7 @@ def survey_source(
             f"Passed over {counted(len(listing.foreign), 'file')} in a format that vstore does not "
             f"read ({names}), such as {next(iter(listing.foreign))}."
         )
-    _account_for_absent(survey, listing.files, state, options)
+    _account_for_absent(survey, listing, state, options)
     return survey
 
 
@@ -84,12 +85,13 @@ def rescan_outdated(
 ) -> Survey:
     """`records`, whose fingerprints are current, with those of an older scanner made anew."""
     scanner = _Scanner(root, state, options, workers, None)
-    scanner.records = [record for record in records if record.scan_version == SCAN_VERSION]
+    # The next build renews the records of Zarr stores.
+    scanner.records = [r for r in records if r.scan_version == SCAN_VERSION or r.zarr]
     problems = scanner.run(
         [
             ScanJob(root, record.fingerprint, options, record.member)
             for record in records
-            if record.scan_version != SCAN_VERSION
+            if record.scan_version != SCAN_VERSION and not record.zarr
         ]
     )[1]
     survey = Survey(Selection(root, state.pattern), problems=problems, scanned=scanner.scanned)
@@ -182,6 +184,19 @@ class _Scanner:
         problems += self.run(jobs)[1]
         listing.problems += sorted(problems, key=lambda problem: problem.file)
 
+    def scan_zarr_stores(self, listing: Listing[Fingerprint], state: StoreState) -> None:
+        earlier = [record for record in state.records.values() if record.zarr]
+        for result in zarr_stores.scan_stores(
+            self._root, listing.zarr_stores, self._options, self._workers, earlier, self._known
+        ):
+            if isinstance(result, Problem):
+                listing.problems.append(result)
+            elif isinstance(result, FileRecord):
+                self.records.append(result)
+            else:
+                self.scanned += 1
+                self._keep(result)
+
     def _serves(self, record: FileRecord, file: Fingerprint) -> bool:
         """Whether the record is of the file as it is, and lacks nothing."""
         return record.fingerprint.looks_like(file) and bool(
@@ -251,11 +266,15 @@ def _compare(survey: Survey, records: Iterable[FileRecord], state: StoreState) -
                 survey.changes["replaced"] += 1
             elif before.scan_version != record.scan_version:
                 survey.changes["rescanned"] += 1
-            elif (before.fingerprint, before.member) != (record.fingerprint, record.member):
+            elif _place(before) != _place(record):
                 survey.changes["restamped"] += 1
         survey.records.append(record)
     if "rescanned" in survey.changes:
         survey.notes.append(_rescan_note(survey.changes["rescanned"]))
+
+
+def _place(record: FileRecord) -> object:
+    return record.fingerprint, record.member, record.targets, record.zarr
 
 
 def _rescan_note(count: int) -> str:
@@ -263,19 +282,20 @@ def _rescan_note(count: int) -> str:
 
 
 def _account_for_absent(
-    survey: Survey, found: Sequence[Fingerprint], state: StoreState, options: Options
+    survey: Survey, listing: Listing[Fingerprint], state: StoreState, options: Options
 ) -> None:
     """The store's files that have no record now are removed, if that was asked for."""
     paths = PathFilter(options, survey.selection.root)
     refused = {problem.file for problem in survey.problems}
     absent = state.records.keys() - {record.path for record in survey.records} - refused
-    present = {file.path for file in found} if absent else set()
+    present = {file.path for file in listing.files} if absent else set()
     vanished: dict[str, None] = {}
     for path in sorted(absent):
         file = state.records[path].fingerprint.path
         if file in refused:
             continue
-        if options.prune or not paths.admits(path):
+        # A Zarr store that is cut into other stretches has lost nothing.
+        if options.prune or not paths.admits(path) or file in listing.zarr_stores:
             survey.changes["removed"] += 1
         else:
             # A tar that is gone is named once.

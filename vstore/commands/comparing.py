@@ -4,6 +4,7 @@ import threading
 from collections import Counter
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import batched
 from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
@@ -25,6 +26,7 @@ BY_MD5 = "MD5 of the content against the ETag"
 BY_ORIGINAL = "hash of the content against the original"
 
 _REQUESTS = 16
+_QUEUED = 4096
 
 
 class Finding(NamedTuple):
@@ -94,7 +96,10 @@ def compare_files(state: StoreState, root: Location, *, rehash: bool) -> list[Fi
 
     pool = ThreadPoolExecutor(_REQUESTS if byte_source(root).is_remote else max(4, core_count()))
     try:
-        return list(tracked(pool.map(compare, indexed), len(indexed), "Checking files"))
+        findings = (
+            found for some in batched(indexed, _QUEUED) for found in pool.map(compare, some)
+        )
+        return list(tracked(findings, len(indexed), "Checking files"))
     finally:
         left.set()
         pool.shutdown(wait=False, cancel_futures=True)

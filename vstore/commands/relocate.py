@@ -14,6 +14,8 @@ from vstore.commands.comparing import (
     describe_evidence,
 )
 from vstore.errors import BuildError, Problem, StoreError
+from vstore.schema.records import FileRecord
+from vstore.schema.values import Fingerprint
 from vstore.storage import repository
 from vstore.storage.location import Location
 from vstore.storage.lock import exclusive
@@ -45,7 +47,7 @@ def relocate(store: Location, new_source: str) -> Relocation:
             origin, root = state.source, Location.parse(new_source, state.source)
             root.require_fit_for_urls()
             records = [record for _, record in sorted(state.records.items())]
-            if any(record.targets for record in records):
+            if any(record.is_references for record in records):
                 raise StoreError(
                     f"{store} was built from Kerchunk references, so it has no digests to check "
                     "the moved files by. Build a new store from references that point at them."
@@ -53,13 +55,19 @@ def relocate(store: Location, new_source: str) -> Relocation:
             findings = compare_files(state, root, rehash=root != state.source)
             if problems := [_problem(root, f) for f in findings if f.outcome != "same"]:
                 raise BuildError(problems)
-            found = {finding.indexed: finding.now for finding in findings}
-            moved = [replace(record, fingerprint=found[record.fingerprint]) for record in records]
+            found = {finding.indexed: finding.now for finding in findings if finding.now}
+            moved = [_moved(record, found) for record in records]
             is_current = (root, moved) == (state.source, records)
             notes = [] if is_current else pipeline.move(state, root, moved, workers)
             notes += _stranded_tags(state, origin, findings)
     assert state.snapshot_id is not None
     return Relocation(str(root), len(findings), state.snapshot_id, count_evidence(findings), notes)
+
+
+def _moved(record: FileRecord, found: dict[Fingerprint, Fingerprint]) -> FileRecord:
+    if record.zarr:
+        return replace(record, targets=tuple(found[file] for file in record.targets))
+    return replace(record, fingerprint=found[record.fingerprint])
 
 
 def _stranded_tags(

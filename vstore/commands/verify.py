@@ -1,13 +1,18 @@
 """`vstore verify`: are the source files the ones that were indexed?"""
 
+from collections import defaultdict
+
 from msgspec import Struct
 from msgspec.structs import replace
 
-from vstore.builder import discover
+from vstore.builder import discover, zarr_stores
+from vstore.builder import workers as worker_pool
 from vstore.builder.options import Options
 from vstore.builder.state import StoreState, load_built
 from vstore.commands.comparing import compare_files, count_evidence, describe_evidence
 from vstore.commands.deep.audit import find_mismatches
+from vstore.errors import Problem
+from vstore.schema.records import FileRecord
 from vstore.storage import repository
 from vstore.storage.location import Location
 
@@ -77,6 +82,10 @@ def verify(store: Location, ref: str, source_root: str | None, deep: bool) -> Ve
         [finding.indexed.path for finding in findings if finding.outcome == outcome]
         for outcome in ("missing", "changed", "unproven")
     )
+    is_there = len(missing) < len(findings) or not findings
+    new = _new_files(state, root) if is_there else []
+    if is_there:
+        _compare_zarr_stores(state, root, missing, changed, new)
     unusable = {*missing, *changed, *unproven}
     touched = [f.indexed.path for f in findings if f.now and not f.now.looks_like(f.indexed)]
     mismatches = find_mismatches(state, root, unusable, set(touched)) if deep else []
@@ -90,7 +99,7 @@ def verify(store: Location, ref: str, source_root: str | None, deep: bool) -> Ve
         changed=changed,
         unproven=unproven,
         touched=touched,
-        new=_new_files(state, root) if len(missing) < len(findings) else [],
+        new=new,
         mismatches=mismatches,
         deep=deep,
         compared=count_evidence(findings),
@@ -99,9 +108,35 @@ def verify(store: Location, ref: str, source_root: str | None, deep: bool) -> Ve
     return replace(verdict, advice={k: text for k, text in advice.items() if getattr(verdict, k)})
 
 
+def _compare_zarr_stores(
+    state: StoreState, root: Location, missing: list[str], changed: list[str], new: list[str]
+) -> None:
+    """Add what the referenced chunks do not show: other metadata, coordinates or chunks."""
+    stores: dict[str, list[FileRecord]] = defaultdict(list)
+    for record in state.records.values():
+        if record.zarr:
+            stores[record.fingerprint.path].append(record)
+    if not stores:
+        return
+    with worker_pool.start_workers(None, "") as workers:
+        options = Options.checked(state.options)
+        for path, found in zarr_stores.outlines(root, sorted(stores), options, workers):
+            if isinstance(found, Problem):
+                changed.append(f"{root.show(path)}: {found.found}")
+                continue
+            records = stores[path]
+            missing += sorted({*zarr_stores.lost_chunks(root, records, found)} - {*missing})
+            indexed = {file.path for record in records for file in record.targets}
+            new += sorted({file.path for job in found for file in job.targets} - indexed)
+            now = {(job.part.start, job.part.stop): job.part.declared for job in found}
+            parts = (record.zarr for record in records if record.zarr)
+            if any(now.get((p.start, p.stop), p.declared) != p.declared for p in parts):
+                changed.append(f"{root.show(path)}: its metadata or its coordinates")
+
+
 def _new_files(state: StoreState, root: Location) -> list[str]:
     records = state.records.values()
-    if any(record.targets for record in records):
+    if any(record.is_references for record in records):
         return []
     options = Options.checked(state.options)
     return discover.new_files(root, state.pattern, options, state.store, records)

@@ -37,7 +37,7 @@ def from_zarr(documents: Iterable[Attrs]) -> Codecs:
         name = document["name"].removeprefix("numcodecs.")
         if name in FIELD_CODECS:
             found.append(FieldCodec.of(name, **document.get("configuration", {})))
-        elif name in CODECS:
+        elif name in CODECS and document.get("configuration", {}).get("location") != "start":
             found.append(name)
         elif name != "bytes":
             raise ValueError(f"the codec {name!r} is none of vstore's")
@@ -49,7 +49,9 @@ def numcodecs_config(name: str, itemsize: int) -> Attrs:
     settings: dict[str, Attrs] = {
         "shuffle": {"elementsize": itemsize},
         "blosc": {"cname": "zstd", "clevel": 3, "shuffle": 1, "blocksize": 0},
+        "lz4": {"acceleration": 1},
         "fletcher32": {},
+        "crc32c": {},
     }
     return {"id": name, **settings.get(name, {"level": 4})}
 
@@ -101,6 +103,8 @@ def _zarr_codec(name: str, itemsize: int) -> Attrs:
         config |= {"shuffle": "shuffle", "typesize": itemsize}
     elif name == "zstd":
         config["checksum"] = False
+    elif name == "crc32c":
+        return {"name": name}
     elif name != "gzip":
         name = f"numcodecs.{name}"
     return {"name": name, "configuration": config}

@@ -14,9 +14,9 @@ from vstore.schema.values import Array, Attrs
 STRING = "O"
 """The dtype of variable-length text."""
 
-CODECS = ("shuffle", "zlib", "gzip", "zstd", "blosc", "bz2", "fletcher32")
+CODECS = ("shuffle", "zlib", "gzip", "zstd", "blosc", "bz2", "lz4", "fletcher32", "crc32c")
 """From bytes to bytes. Any reader of Zarr knows these."""
-FIELD_CODECS = ("vstore.grib", "vstore.odim", "vstore.radolan")
+FIELD_CODECS = ("vstore.grib", "vstore.odim", "vstore.radolan", "vstore.tiff")
 """From one field in a format of its own to numbers. These need vstore, and store format 2."""
 
 _NATIVE_CHUNK_BYTES = (1 << 18, 1 << 24)

@@ -156,12 +156,34 @@ class GroupRecord(Struct, frozen=True, gc=False):
     variables: dict[str, VariableRecord]
 
 
+class ZarrPart(Struct, frozen=True, omit_defaults=True, gc=False):
+    """The steps of a Zarr store from `start` to `stop` along `dim`; without `dim`, all of it."""
+
+    dim: str = ""
+    start: int = 0
+    stop: int = 0
+    referenced: tuple[str, ...] = ()
+    """The arrays whose files are the record's `targets`."""
+    copied: tuple[str, ...] = ()
+    """The files of the other arrays. Every append may rewrite those, so they are no targets."""
+    declared: int = 0
+    """A signature of the arrays' metadata, and of the values that are copied."""
+    context: int = 0
+    """A signature of the attributes of all groups and arrays."""
+
+    def length_of(self, dim: str, whole: int) -> int:
+        return max(min(self.stop, whole) - self.start, 0) if dim and dim == self.dim else whole
+
+    def path_in(self, store: str) -> str:
+        return f"{store}/{self.dim}[{self.start}:]" if self.start else store
+
+
 class FileRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     fingerprint: Fingerprint = field(name="stamp")
     times: dict[str, TimeRecord]
     groups: dict[str, GroupRecord]
     targets: tuple[Fingerprint, ...] = ()
-    """The files that a set of Kerchunk references points into."""
+    """The files that a set of Kerchunk references points into, or a Zarr store's chunks."""
     notes: tuple[str, ...] = ()
     unchosen: tuple[str, ...] = ()
     """The variables of a file that holds none of those asked for."""
@@ -181,16 +203,29 @@ class FileRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     """What the scanner took for granted, as a note for the report."""
     former_content: int = 0
     """Its `content` from when the same bytes were identified in another way, as by their ETag."""
+    zarr: ZarrPart | None = None
+    """With it, `fingerprint` names a folder, and its digest covers the stretch."""
 
     @property
     def path(self) -> str:
         path = self.fingerprint.path
+        if self.zarr:
+            return self.zarr.path_in(path)
         return f"{path}/{self.member.name}" if self.member else path
 
     @property
     def files(self) -> tuple[Fingerprint, ...]:
         """What the file column of a variable's table counts through."""
-        return self.targets or (self.fingerprint,)
+        return self.targets if self.targets or self.zarr else (self.fingerprint,)
+
+    @property
+    def is_references(self) -> bool:
+        """Whether it stands for a set of Kerchunk references."""
+        return bool(self.targets) and not self.zarr
+
+    @property
+    def zarr_files(self) -> list[str]:
+        return [*(file.path for file in self.targets), *self.zarr.copied] if self.zarr else []
 
     @property
     def content(self) -> int:
@@ -200,7 +235,8 @@ class FileRecord(Struct, frozen=True, omit_defaults=True, gc=False):
         file = self.fingerprint
         digest = self.member.digest if self.member else file.digest
         # Without a digest the ETag identifies a file, but only among the versions of one key.
-        content = signature(digest or (self.path, file.size, file.etag), self.targets)
+        targets = self.targets if self.is_references else ()
+        content = signature(digest or (self.path, file.size, file.etag), targets)
         return signature(content, self.revision) if self.revision else content
 
 
@@ -211,6 +247,10 @@ class UnfitFileError(VstoreError):
         self, cause: str, found: str, way_out: str = EXCLUDE, variable: str | None = None
     ) -> None:
         super().__init__(cause, found, way_out, variable)
+
+    def of_format(self, name: str) -> "UnfitFileError":
+        cause, *details = self.args
+        return UnfitFileError(cause.replace("as NetCDF", f"as {name}"), *details)
 
     def problem(self, file: str) -> Problem:
         cause, found, way_out, variable = self.args

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import msgspec
 import xxhash
@@ -67,30 +68,39 @@ def needs_digest(root: Location, fingerprint: Fingerprint, options: Options) -> 
 
 
 def scan(job: ScanJob) -> FileRecord | Unchanged | Tar | Problem:
+    return or_problem(partial(_scan, job), job.root, job.path)
+
+
+def _scan(job: ScanJob) -> FileRecord | Unchanged | Tar:
+    if job.fingerprint.size < 0:
+        raise unreadable("a link to a file that does not exist")
+    with open_view(job.root, job.fingerprint) as view:
+        if job.member:
+            return _scan_member(job, job.member, view.part(job.member.offset, job.member.size))
+        return _list_tar(job, view) if is_tar(view) else _scan_file(job, view)
+
+
+def or_problem[R](
+    work: Callable[[], R], root: Location, path: str, kind: str = "NetCDF"
+) -> R | Problem:
     """Raises only what is no fault of the file."""
     try:
-        if job.fingerprint.size < 0:
-            raise unreadable("a link to a file that does not exist")
-        with open_view(job.root, job.fingerprint) as view:
-            if job.member:
-                return _scan_member(job, job.member, view.part(job.member.offset, job.member.size))
-            return _list_tar(job, view) if is_tar(view) else _scan_file(job, view)
+        return work()
     except OutageError:
         raise
     except MissingExtraError as error:
-        raise MissingExtraError(f"Cannot read {job.root.show(job.path)}. {error}") from None
+        raise MissingExtraError(f"Cannot read {root.show(path)}. {error}") from None
     except UnfitFileError as error:
-        return error.problem(job.path)
+        refusal = error
     except SourceError as error:
-        return unreadable(str(error)).problem(job.path)
+        refusal = unreadable(str(error))
     except Exception as error:
         # The libraries answer a damaged header with errors of every kind.
-        return unreadable(f"damaged ({type(error).__name__}: {error})").problem(job.path)
+        refusal = unreadable(f"damaged ({type(error).__name__}: {error})")
+    return refusal.of_format(kind).problem(path)
 
 
-def with_record_as_json[R](
-    function: Callable[[ScanJob], FileRecord | R], job: ScanJob
-) -> bytes | R:
+def with_record_as_json[J, R](function: Callable[[J], FileRecord | R], job: J) -> bytes | R:
     """The journal takes a record as JSON, which is also quicker to receive than a pickle."""
     result = function(job)
     return msgspec.json.encode(result) if isinstance(result, FileRecord) else result

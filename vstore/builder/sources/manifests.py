@@ -80,6 +80,25 @@ def arrays_of(parser: Any, view: View) -> dict[str, ManifestArray]:
     return arrays
 
 
+def root_of(store: ManifestStore, path: str = "") -> ManifestGroup:
+    """The groups and arrays of any parser's store, which shows its manifests only to xarray."""
+    if isinstance(store, ParsedStore):
+        return store.root
+    with warnings.catch_warnings(action="ignore"):
+        group = zarr.open_group(store, path=path, mode="r", zarr_format=3)
+        variables = store.to_virtual_dataset(path, [], decode_times=False).variables
+        members: dict[str, Any] = dict(group.members())
+    return ManifestGroup(
+        {
+            n: ManifestArray(m.metadata, variables[n].data.manifest)
+            for n, m in members.items()
+            if n in variables
+        },
+        {n: root_of(store, join_path(path, n)) for n in members if n not in variables},
+        dict(group.attrs),
+    )
+
+
 def with_decoded_fill(attrs: Attrs) -> Attrs:
     """A number's attributes as a NetCDF file has them: xarray keeps a float's fill in base64."""
     fill = attrs.get("_FillValue")
@@ -153,14 +172,20 @@ def _inlined_digest(data: bytes) -> str:
 
 
 class ManifestSource:
-    def __init__(self, store: ParsedStore, view: View) -> None:
+    """Any parser's store, whose references point into `view`."""
+
+    def __init__(self, store: ManifestStore, view: View) -> None:
         self._store, self._view = store, view
         self._arrays: dict[str, ManifestArray] = {}
         self.groups: dict[str, Attrs] = {}
         self.variables: dict[str, FileVariable] = {}
         self.record_dims: set[str] = set()
         self.targets: tuple[Fingerprint, ...] = ()
-        self._collect("", store.root)
+        self._collect("", root_of(store))
+        if isinstance(store, ParsedStore):
+            self._annotate(store)
+
+    def _annotate(self, store: ParsedStore) -> None:
         for path, reason in store.refused.items():
             group, _, name = path.rpartition("/")
             self.variables[path] = FileVariable(group, name, (), (), None, {}, refusal=reason)

@@ -69,6 +69,11 @@ def open_content(view: View, offset: int, *, forecasts: bool) -> Iterator[Source
 def open_scanned(root: Location, record: FileRecord) -> Iterator[Source]:
     """A file that was scanned before, if it is still the same."""
     try:
+        if record.zarr:
+            from vstore.builder.sources.zarr.source import open_part
+
+            yield open_part(root, record)
+            return
         if record.targets:
             from vstore.builder.sources.kerchunk import open_references
 
@@ -83,7 +88,7 @@ def open_scanned(root: Location, record: FileRecord) -> Iterator[Source]:
             with open_content(view, offset, forecasts=record.forecasts) as source:
                 yield source
     except (OSError, RuntimeError, ValueError, UnfitFileError) as error:
-        name = record.path if record.targets else root.show(record.path)
+        name = record.path if record.is_references else root.show(record.path)
         raise SourceError(
             f"Cannot read {name}: {error}. Replace it, or leave it out with --exclude."
         ) from None

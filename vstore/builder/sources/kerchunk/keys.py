@@ -39,7 +39,9 @@ def is_references(source: Location) -> bool:
         return False
     path, _ = split_settings(source)
     if os.path.isdir(path):
-        return os.path.isfile(os.path.join(path, ".zmetadata"))
+        # A Zarr store with consolidated metadata has both files.
+        folder = Path(path)
+        return (folder / ".zmetadata").is_file() and not (folder / ".zgroup").exists()
     return path.lower().endswith(".json") and os.path.isfile(path)
 
 

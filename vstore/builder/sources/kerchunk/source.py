@@ -12,7 +12,6 @@ import os
 import posixpath
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -28,12 +27,11 @@ from vstore.builder.sources.kerchunk.keys import Reference, chunk_grid, load, un
 from vstore.builder.sources.kerchunk.targets import common_root
 from vstore.builder.sources.source import Chunks, FileVariable, require_readable
 from vstore.builder.sources.view import View
+from vstore.errors import MissingFileError
 from vstore.schema.codecs import CODECS
 from vstore.schema.values import Array, Attrs, join_path, plain_attribute
 from vstore.storage.files import byte_source
 from vstore.storage.location import Location
-
-_LOOKED_UP_AT_ONCE = 16
 
 
 def _codec_configs(array: Attrs) -> list[Attrs]:
@@ -76,8 +74,10 @@ class KerchunkSource:
             found = "all its chunks are inline" if self.variables else "it has no Zarr 2 array"
             raise unusable(f"{found}, so it refers to no data in a file")
         self.root, relative = common_root(urls, os.path.dirname(path), root, settings)
-        with ThreadPoolExecutor(_LOOKED_UP_AT_ONCE) as pool:
-            self.targets = tuple(pool.map(byte_source(self.root).stat, relative))
+        found = byte_source(self.root).stat_each(relative)
+        if None in found:
+            raise MissingFileError.of(self.root.show(relative[found.index(None)]))
+        self.targets = tuple(filter(None, found))
         self._file_of = {url: number for number, url in enumerate(urls)}
         self._chunks: dict[str, dict[str, Reference]] = {name: {} for name in self._arrays}
         for key, reference in self._references.items():

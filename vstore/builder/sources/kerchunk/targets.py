@@ -23,16 +23,15 @@ def common_root(
     names = [url.removeprefix(f"{scheme}://") for url, scheme in zip(urls, schemes, strict=True)]
     if set(schemes) <= {"file", "local"}:
         top, paths = Location("file", ""), _local_paths(names, folder, known)
-    elif set(schemes) & {"http", "https"}:
-        url = next(url for url in urls if url.startswith("http"))
-        raise unusable(f"vstore reads local files and object storage, not {url}")
     else:
         buckets = {(s, name.partition("/")[0]) for s, name in zip(schemes, names, strict=True)}
         if len(buckets) > 1:
-            raise unusable("its files are in more than one bucket or file system")
+            raise unusable("its files are in more than one bucket, server or file system")
         url = "://".join(buckets.pop())
         top = Location.parse(f"{url}?{settings}" if settings else url, saved=known)
         paths = [name.partition("/")[2] for name in names]
+        if top.is_web:
+            paths = [Location.parse(url).path for url in urls]
     root = replace(top, path=posixpath.commonpath([posixpath.dirname(path) for path in paths]))
     if known and root.show("").startswith(known.show("")):
         root = replace(root, path=known.path)
