@@ -268,3 +268,17 @@ def test_a_period_of_one_calendar_month(source, store):
     )
     (name,) = built(source, store, months).data_vars
     assert periods(store, name) == [[0, 744], [744, 744 + 29 * 24]]
+
+
+def test_a_pattern_that_is_chosen_by_name_has_its_shorter_periods_too(source, store):
+    files = [[rain((end - 1) // 6 * 6, end), rain(0, end)] for end in (3, 6, 9, 12)]
+    assert values(built(source, store, *files, variables="tp_6h")) == {"tp_6h": [3, 6, 609, 612]}
+    with pytest.raises(vstore.BuildError, match="tp_9h"):
+        built(source, store, variables="tp_9h")
+
+
+def test_a_field_that_edition_1_puts_on_the_surface_goes_on_in_edition_2(source, store):
+    files = ([message(constant(n), "2t", run=n, edition=n)] for n in (1, 2))
+    dataset = built(source, store, *files)
+    assert (values(dataset), dataset.heightAboveGround.item()) == ({"t2m": [1, 2]}, 2)
+    cli("verify", store, "--deep")

@@ -4,6 +4,7 @@ The parser applies the rule to one file, and the planner again to the whole arch
 """
 
 import itertools
+import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from typing import NamedTuple, Self
@@ -49,6 +50,17 @@ LEVELS: dict[str, Attrs] = {
     "theta": {"standard_name": "air_potential_temperature", "units": "K", "positive": "up"},
     "depthBelowSea": _DEPTH,
 }
+ABOVE_THE_SURFACE = {
+    **dict.fromkeys(("167", "168"), ("heightAboveGround", 2.0)),
+    **dict.fromkeys(("165", "166", "207"), ("heightAboveGround", 10.0)),
+    **dict.fromkeys(("228246", "228247"), ("heightAboveGround", 100.0)),
+    "151": ("meanSea", 0.0),
+}
+"""By parameter, the level in edition 2 of fields that ECMWF's edition 1 puts on the surface."""
+
+
+def level_attributes(level_type: str) -> Attrs:
+    return {"long_name": level_type, "axis": "Z"} | LEVELS.get(level_type, {})
 
 
 class Identity(NamedTuple):
@@ -95,6 +107,11 @@ def layer_word(bottom: float | None) -> str:
 def period_word(seconds: int) -> str:
     hours, rest = divmod(seconds, 3600)
     return f"{seconds}s" if rest else f"{hours}h"
+
+
+def with_any_period(name: str) -> str:
+    """One file cannot tell a field's pattern of periods, so it has `TOTAL` stand for each."""
+    return re.sub(r"_\d+[hs]_*?(?=_[^_]|$)", f"_{TOTAL}", name)
 
 
 def grid_suffixes(labels: Iterable[str]) -> dict[str, str]:
