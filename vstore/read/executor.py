@@ -1,6 +1,5 @@
 """Running plans: the threads, buffers and cache with which one process reads an archive."""
 
-import itertools
 import math
 import os
 import sys
@@ -18,7 +17,7 @@ from vstore.read.disk import DiskCache
 from vstore.read.folder import DiskSettings
 from vstore.read.index import STEPS_PER_VARIABLE, ChunkIndex, StoredArray
 from vstore.read.memory import Buffers, spare_memory
-from vstore.read.plan import ChunkPlan
+from vstore.read.plan import ChunkPlan, Slices
 from vstore.read.prefetch import Prefetch, Resources, fetch
 from vstore.read.run import Run
 from vstore.read.tiles import Tiles, may_compress
@@ -101,7 +100,7 @@ class Executor:
         sizes = index.chunk_bytes[arrays]
         if _ROWS_WANTED * sizes.sum() <= self.cache.capacity:
             return 0
-        taken = np.maximum.reduceat(plan.bounds[0, 1] - plan.bounds[0, 0], plan.edges[:-1])
+        taken = np.maximum.reduceat(plan.extents[:, 0], plan.edges[:-1])
         is_long = taken < np.minimum(index.sides[0, arrays], (index.stops - index.starts)[arrays])
         arrays, chunks = arrays[is_long], plan.chunks[is_long]
         columns = (chunks - index.first_chunks[arrays]) % index.strides[0, arrays]
@@ -153,8 +152,8 @@ class Executor:
         if not may_compress(array.entry.layout, getattr(place, "length", None)):
             return 1.0
         values = self._whole_chunk(array, chunk, place)
-        bounds = plan.bounds[: values.ndim, :2, plan.edges[position]].tolist()
-        kept = compressed(array, values, place, list(itertools.starmap(slice, bounds))) or values
+        source = Slices()[plan.bounds[0, plan.edges[position], : 2 * values.ndim].tobytes()]
+        kept = compressed(array, values, place, source) or values
         return (kept.nbytes + ENTRY_OVERHEAD) / (values.nbytes + ENTRY_OVERHEAD)
 
     def _whole_chunk(self, array: StoredArray, chunk: int, place: Chunk) -> Array:

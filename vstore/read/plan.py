@@ -5,6 +5,7 @@ first. A *piece* is what one chunk gives to one box, or to a run of boxes at con
 """
 
 import itertools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -16,6 +17,19 @@ from vstore.schema.values import Array
 
 type Piece = tuple[Array, tuple[slice, ...]]
 """A view of an output, and the part of a chunk that fills it."""
+
+_MOST_SLICES = 1 << 13
+
+
+class Slices(dict[bytes, tuple[slice, ...]]):
+    """Index tuples by the bytes of their starts and stops. Most recur, and are costly to make."""
+
+    def __missing__(self, key: bytes) -> tuple[slice, ...]:
+        if len(self) >= _MOST_SLICES:
+            self.clear()
+        ends = iter(memoryview(key).cast("q"))
+        slices = self[key] = tuple(map(slice, ends, ends))
+        return slices
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +68,7 @@ class ChunkPlan:
     rows: Array
     """For each piece, the row that it goes to."""
     bounds: Array
-    """As (dimension, 4, piece): its start and stop in the chunk, and those in the row."""
+    """As (2, piece, 2 * rank): starts and stops in turn, first in the chunk and then in the row."""
     lacking: Array
     """As (2, box): the row and the frame of each box that no array holds."""
 
@@ -72,21 +86,24 @@ class ChunkPlan:
             rows[row][frame] = "" if rows[row].dtype.kind in "SO" else np.nan
         return rows
 
-    def pieces(self, start: int, stop: int, rows: Sequence[Array]) -> list[list[Piece]]:
+    def pieces(
+        self, start: int, stop: int, rows: Sequence[Array], slices: Slices
+    ) -> list[list[Piece]]:
         """Those of each of the chunks from `start` to `stop`, which belong to one array."""
         edges = self.edges[start : stop + 1].tolist()
-        own = list(map(rows.__getitem__, self.rows[edges[0] : edges[-1]].tolist()))
-        bounds = self.bounds[: own[0].ndim, :, edges[0] : edges[-1]].tolist()
+        first, last = edges[0], edges[-1]
+        own = list(map(rows.__getitem__, self.rows[first:last].tolist()))
+        ends = 2 * own[0].ndim
+        keys = self.bounds[:, first:last, :ends].view(f"V{8 * ends}")[..., 0].tolist()
         # Chained iterators keep the loop over pieces in C.
-        sources = zip(*[map(slice, dim[0], dim[1]) for dim in bounds], strict=True)
-        targets = zip(*[map(slice, dim[2], dim[3]) for dim in bounds], strict=True)
-        pieces = list(zip(map(np.ndarray.__getitem__, own, targets), sources, strict=True))
-        return [pieces[a - edges[0] : b - edges[0]] for a, b in itertools.pairwise(edges)]
+        sources, targets = map(slices.__getitem__, keys[0]), map(slices.__getitem__, keys[1])
+        pieces = list(zip(map(operator.getitem, own, targets), sources, strict=True))
+        return [pieces[a - first : b - first] for a, b in itertools.pairwise(edges)]
 
-    def taken_cells(self) -> Array:
-        """For each chunk, how many cells its pieces have together."""
-        cells = (self.bounds[:, 1] - self.bounds[:, 0]).prod(axis=0)
-        return np.add.reduceat(cells, self.edges[:-1])
+    @property
+    def extents(self) -> Array:
+        """As (piece, rank): the shape of each piece."""
+        return np.subtract(self.bounds[0, :, 1::2], self.bounds[0, :, ::2])
 
 
 def plan_requests(index: ChunkIndex, requests: Sequence[Request]) -> ChunkPlan:
@@ -125,7 +142,8 @@ def plan_requests(index: ChunkIndex, requests: Sequence[Request]) -> ChunkPlan:
     begins = np.ones(len(chunks) + 1, bool)
     begins[1:-1] = chunks[1:] != chunks[:-1]
     (edges,) = begins.nonzero()
-    bounds = np.array([low, low + extent, target, target + extent]).take(order, 2).swapaxes(0, 1)
+    bounds = np.array([[low, low + extent], [target, target + extent]]).transpose(0, 3, 2, 1)
+    bounds = np.ascontiguousarray(bounds).take(order, 1).reshape(2, len(order), 2 * rank)
     firsts = edges[:-1]
     return ChunkPlan(
         requests, chunks[firsts], arrays[order[firsts]], edges, rows[order], bounds, lacking

@@ -8,6 +8,7 @@ from vstore.read.cache import ChunkCache, Entry
 from vstore.read.disk import DiskCache
 from vstore.read.index import ChunkIndex
 from vstore.read.memory import Buffers
+from vstore.read.plan import Slices
 from vstore.storage.snapshot import Chunk, Reference, Snapshot
 
 type Stored = tuple[Chunk, Buffer | None]
@@ -37,6 +38,7 @@ class Resources:
     cache: ChunkCache
     disk: DiskCache | None
     buffers: Buffers
+    slices: Slices = field(default_factory=Slices)
     downloads: dict[int, Download] = field(default_factory=dict)
     """By chunk, those that plans under way have claimed, so that no chunk comes twice."""
 

@@ -64,7 +64,8 @@ class Run:
     def complete(self, prefetch: Prefetch | None, pool: ThreadPool) -> None:
         if prefetch:
             self._places, self._fetched = dict(prefetch.places), prefetch.wait()
-        sizes, taken = self._index.chunk_bytes[self._plan.arrays], self._plan.taken_cells()
+        sizes = self._index.chunk_bytes[self._plan.arrays]
+        taken = np.add.reduceat(self._plan.extents.prod(axis=1), self._plan.edges[:-1])
         for start, stop in _stretches(sizes, _FETCHED_AT_ONCE):
             chunks = self._plan.chunks[start:stop].tolist()
             entries = self._cache.get(chunks)
@@ -142,7 +143,8 @@ class Run:
             self._cache.release(job.claim)
 
     def _fill(self, job: _Job, *, keeps: bool) -> None:
-        array, pieces = job.array, self._plan.pieces(job.start, job.stop, self._rows)
+        array = job.array
+        pieces = self._plan.pieces(job.start, job.stop, self._rows, self._resources.slices)
         missing = {}
         for chunk, entry, own in zip(job.chunks, job.entries, pieces, strict=True):
             if entry is None:
