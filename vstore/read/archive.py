@@ -257,7 +257,7 @@ class Archive:
         for dim, part in (region or {}).items():
             if dim not in sizes:
                 raise UsageError(unknown_name("dimension", dim, sizes))
-            spans[dim] = _span(dim, part, sizes[dim])
+            spans[dim] = checked_span(dim, part, sizes[dim])
         return spans
 
     def period(self, start: dates.Instant | None, end: dates.Instant | None) -> tuple[int, int]:
@@ -314,7 +314,7 @@ class Archive:
         return out
 
 
-def _span(dim: str, part: slice, size: int) -> Span:
+def checked_span(dim: str, part: slice, size: int) -> Span:
     ends = (part.start, part.stop) if isinstance(part, slice) else (None,)
     if (
         len(ends) < 2
@@ -331,3 +331,6 @@ def _span(dim: str, part: slice, size: int) -> Span:
             f"where {dim} runs from 0 to {size}."
         )
     return start, stop
+
+
+_span = checked_span
