@@ -16,7 +16,7 @@ from vstore.regrid.cells import OUTSIDE, Cells, Stencil
 from vstore.regrid.curvilinear import Curvilinear
 from vstore.regrid.rows import Rectilinear, Reduced
 from vstore.regrid.scattered import Scattered
-from vstore.regrid.weights import Block, Piece, Weights
+from vstore.regrid.weights import Block, Piece, Weights, shortest_span
 from vstore.schema.values import Array
 
 type Method = Literal["nearest", "bilinear", "area"]
@@ -98,6 +98,15 @@ class Regridder:
     def overlaps(self, starts: Sequence[int], shape: Sequence[int]) -> bool:
         """Whether any cell in a box of the target lies on the source."""
         return bool(len(self._meetings(starts, shape)[0]))
+
+    def reach(self, starts: Sequence[int], shape: Sequence[int]) -> list[tuple[int, int]]:
+        """About which cells of the source a box of the target needs, as start and stop."""
+        found, sizes = self._meetings(starts, shape)[1], self._source.shape
+        spans = map(shortest_span, np.unravel_index(found, sizes) if sizes else (), sizes)
+        return [
+            (0, length) if start + length > size else (start, start + length)
+            for (start, length), size in zip(spans, sizes, strict=True)
+        ]
 
     @cached_property
     def default_method(self) -> Method:

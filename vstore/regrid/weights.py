@@ -90,7 +90,10 @@ class Weights:
         self._pieces, self._source_shape = pieces, source_shape
         sources = np.concatenate([piece.sources for piece in pieces])
         self._index = np.unravel_index(sources, source_shape) if source_shape else ()
-        spans = [_span(index, size) for index, size in zip(self._index, source_shape, strict=True)]
+        spans = [
+            shortest_span(index, size)
+            for index, size in zip(self._index, source_shape, strict=True)
+        ]
         self.starts = tuple(start for start, _ in spans)
         self.shape = tuple(length for _, length in spans)
 
@@ -114,7 +117,7 @@ class Weights:
             at += len(piece.sources)
 
 
-def _span(indices: Array, size: int) -> tuple[int, int]:
+def shortest_span(indices: Array, size: int) -> tuple[int, int]:
     """The start and length of the shortest stretch, which may wrap round, that holds them all."""
     if not len(indices):
         return 0, 1

@@ -2,17 +2,14 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
 
 import numpy as np
 
 from vstore.errors import UsageError
-from vstore.read.archive import Archive
-from vstore.read.blocks import Span
+from vstore.read.archive import Archive, Span
 from vstore.schema.coverage import held_steps, unpacked_presence, whole_steps
 from vstore.schema.timeaxis import TimeAxis
 from vstore.schema.values import Array
-from vstore.storage.snapshot import Snapshot
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,29 +25,27 @@ class Stamps:
         return own if self.steps is None else np.where(own < 0, -1, self.steps[own])
 
 
-def stamps_at(group: Archive, held: Array) -> Stamps:
+def stamps_at(archive: Archive, held: Array) -> Stamps:
     """Variables that hold the same steps share one axis, and what has been worked out about it."""
-    return _stamps(group.snapshot, group.group, np.packbits(held).tobytes())
 
+    def make() -> Stamps:
+        axis = archive.axis
+        if held.all():
+            return Stamps(axis, None)
+        steps = np.flatnonzero(held)
+        return Stamps(TimeAxis(axis.ticks[steps], axis.tick_ns, axis.calendar), steps)
 
-@lru_cache(maxsize=16)
-def _stamps(snapshot: Snapshot, path: str, bits: bytes) -> Stamps:
-    axis = snapshot.axis(path)
-    held = np.unpackbits(np.frombuffer(bits, "u1"), count=len(axis))
-    if held.all():
-        return Stamps(axis, None)
-    steps = np.flatnonzero(held)
-    return Stamps(TimeAxis(axis.ticks[steps], axis.tick_ns, axis.calendar), steps)
+    return archive.cached(("stamps", np.packbits(held).tobytes()), make)
 
 
 def held_fields(
-    group: Archive, name: str, spans: Mapping[str, Span], along: str | None = None
+    archive: Archive, name: str, spans: Mapping[str, Span], along: str | None = None
 ) -> Array:
     """For each step, and each index of `along`, whether all other fields in `spans` are held."""
-    variable = group.variables[name]
+    variable = archive.variables[name]
     presence = variable.presence
     if presence is None:
-        held = held_steps(variable, len(group.axis))
+        held = held_steps(variable, len(archive.axis))
     else:
         cut = (slice(None) if dim == along else slice(*spans[dim]) for dim in presence.dims)
         others = tuple(axis for axis, dim in enumerate(presence.dims, 1) if dim != along)
@@ -61,18 +56,18 @@ def held_fields(
     return np.broadcast_to(held[:, None], (len(held), size))
 
 
-def stamps_of_any(group: Archive, names: Iterable[str]) -> Stamps:
-    held = np.zeros(len(group.axis), bool)
+def stamps_of_any(archive: Archive, names: Iterable[str]) -> Stamps:
+    held = np.zeros(len(archive.axis), bool)
     for name in names:
-        held |= held_steps(group.variables[name], len(held))
-    return stamps_at(group, held)
+        held |= held_steps(archive.variables[name], len(held))
+    return stamps_at(archive, held)
 
 
-def stamps_of_all(group: Archive, parts: Iterable[tuple[str, Mapping[str, Span]]]) -> Stamps:
+def stamps_of_all(archive: Archive, parts: Iterable[tuple[str, Mapping[str, Span]]]) -> Stamps:
     """Where each variable is whole within its spans."""
-    held, names = np.ones(len(group.axis), bool), []
+    held, names = np.ones(len(archive.axis), bool), []
     for name, spans in parts:
-        held &= whole_steps(group.variables[name], len(held), spans)
+        held &= whole_steps(archive.variables[name], len(held), spans)
         names.append(name)
         if not held.any():
             raise UsageError(
@@ -80,4 +75,4 @@ def stamps_of_all(group: Archive, parts: Iterable[tuple[str, Mapping[str, Span]]
                 "variables, take windows with gaps='fill', or give each a stream with "
                 "match='previous'."
             )
-    return stamps_at(group, held)
+    return stamps_at(archive, held)

@@ -1,10 +1,12 @@
 """The part of `Reader` that makes streams."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
 from vstore.read.archive import Archive, Region
 from vstore.sample.streams.errors import listed, naming
+from vstore.sample.streams.grid import StreamGrid
 from vstore.sample.streams.spec import StreamSpec
 from vstore.sample.streams.stream import Stream
 from vstore.schema.dates import Duration, Instant
@@ -12,11 +14,6 @@ from vstore.schema.dates import Duration, Instant
 type Names = str | Iterable[str]
 type Period = tuple[Instant | None, Instant | None]
 type ByName[T] = T | Mapping[str, T] | None
-
-
-def _as_names(given: object) -> list[Any]:
-    """Whether they are names is checked once the stream can be named."""
-    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
 
 
 class StreamSource:
@@ -43,18 +40,24 @@ class StreamSource:
         fill: ByName[float] = None,
         delay: Duration = "0h",
         member: int | str | None = None,
+        derive: Mapping[str, str] | None = None,
+        onto: "StreamSource | Stream | Mapping[str, Any] | None" = None,
+        method: ByName[Literal["nearest", "bilinear", "area"]] = None,
+        coarsen: int | None = None,
     ) -> Stream:
         """Channels of this store at times around an anchor, for `vstore.samples`.
 
-        `valid`, `reduce`, `transform`, `normalize` and `fill` are applied in that order. Each of
-        them, and `over`, also takes a dictionary by variable or channel.
+        The order is `valid`, `reduce`, `derive`, `onto`, `coarsen`, `transform`, `normalize` and
+        `fill`. `valid`, `over` and `reduce` also take a dictionary by stored variable or channel,
+        and `method`, `transform`, `normalize` and `fill` one by those that are served.
 
         Parameters
         ----------
         variables
             Variables, single channels such as `t_850`, static fields and forcings, in order; by
-            default the reader's. The forcings are `cos_solar_zenith_angle`, and `sin_` and `cos_`
-            of `local_time`, `julian_day`, `latitude` and `longitude`.
+            default the reader's, and then those of `derive`. The forcings are
+            `cos_solar_zenith_angle` or `insolation`, and `sin_` and `cos_` of
+            `local_time`, `julian_day`, `latitude` and `longitude`.
         at
             One or more signed durations from the anchor, or numbers of steps. `None` gives
             (channel, *grid), for static fields.
@@ -69,21 +72,34 @@ class StreamSource:
             Values outside `(low, high)` become NaN; an end may be `None`. `"declared"` takes the
             files' `valid_range`, `valid_min` and `valid_max`.
         over, reduce
-            The `"sum"`, `"mean"` or `"max"` of the frames in (t - over, t]. `"diff"` is the value
-            at t minus that at t - over.
+            The `"sum"`, `"mean"` or `"max"` over (t - over, t], made from the periods that the
+            fields cover, or else from the frames in it. `"diff"` is the value at t minus that at
+            t - over, and of a running total the amount in between.
         transform
             `"log1p"`, `"log"` or `"sqrt"`.
         normalize
             A period, as for `Reader`, whose setting is the default; `{channel: (mean, std)}`, as
             `Stream.stats` gives it; or `False`. A period leaves static fields and forcings alone,
-            and cannot serve values that are masked, reduced or transformed.
+            and cannot serve values that are masked, reduced, derived or transformed.
         fill
             The number that replaces NaN, and the infinity that a logarithm makes of zero.
         delay
             For forecasts: all frames come from the newest run that started at least this long
             before the anchor.
         member
-            The number of an ensemble's member, or `"random"`. Without it, members are channels.
+            The number of an ensemble's member, `"random"`, or `"each"` for a sample of every one.
+            Without it, members are channels.
+        derive
+            New names for `variables`, as formulas of numbers, channels, arithmetic, comparisons
+            and NumPy's elementwise functions, such as `{"wind": "hypot(u10, v10)"}`.
+        onto
+            A `Reader` or a `Stream` whose grid it takes, or `{"lat": values, "lon": values}`.
+            `region` and `crop` are then on that grid.
+        method
+            `"nearest"`, `"bilinear"` or `"area"`. By default nearest for flags and classes, area
+            where the new grid is coarser, and else bilinear.
+        coarsen
+            Serve plain means of so many by so many cells. `region` and `crop` count the fine ones.
 
         Returns
         -------
@@ -95,8 +111,10 @@ class StreamSource:
         >>> reader.stream("RR", at=["6h", "12h"], over="6h", reduce="sum", fill=0)
         <vstore Stream: 2 frames (6h, 12h) of RR on y=220, x=180, sum over 6h>
         """
-        names = self._names if variables is None else _as_names(variables)
-        with naming(f"of {listed(map(str, names))} in {self._archive.snapshot.address.store}"):
+        is_several = isinstance(variables, Iterable) and not isinstance(variables, str)
+        names = list(variables or ()) if is_several else None if variables is None else [variables]
+        about = listed(map(str, self._names if names is None else names))
+        with naming(f"of {about} in {self._archive.snapshot.address.store}"):
             spec = StreamSpec.parse(
                 names,
                 defaults=self._names,
@@ -113,5 +131,25 @@ class StreamSource:
                 fill=fill,
                 delay=delay,
                 member=member,
+                derive=derive,
+                onto=self._grid_of(onto),
+                method=method,
+                coarsen=coarsen,
             )
+            if isinstance(onto, Stream):
+                spec = _with_cells_of(onto, spec)
             return Stream(self._archive, spec, self._normalize)
+
+    @staticmethod
+    def _grid_of(onto: object) -> object:
+        if isinstance(onto, StreamSource):
+            return StreamGrid.widest(onto._archive, onto._names)  # noqa: SLF001
+        return onto.grid.whole() if isinstance(onto, Stream) else onto
+
+
+def _with_cells_of(other: Stream, spec: StreamSpec) -> StreamSpec:
+    """Onto a stream, its region and its coarsening are the defaults."""
+    region = {dim: slice(*other.grid.region[dim]) for dim in other.grid.bounded} | (
+        spec.region or {}
+    )
+    return replace(spec, region=region or None, coarsen=spec.coarsen or other.spec.coarsen)

@@ -1,15 +1,13 @@
 """From a sample's anchor to the times of its frames. All times here are microseconds."""
 
-import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from vstore.errors import UsageError
+from vstore.errors import UsageError, counted
 from vstore.sample.schedule import Extent, is_count
 from vstore.schema import dates
 from vstore.schema.timeaxis import TimeAxis
@@ -19,7 +17,6 @@ NEVER = -(2**62)
 """The time of a frame that lies off the axis."""
 MOST_FRAMES = 1_000_000
 _LONGEST = 20_000 * 366 * dates.DAY // 1000
-_LONGEST_LATTICE = 1 << 21
 
 
 def signed_duration(given: Any, name: str) -> int:
@@ -48,6 +45,8 @@ def duration(given: Any, name: str) -> int:
 
 def extent(given: Any, name: str) -> Extent:
     """A positive duration or number of steps."""
+    if isinstance(given, Extent):
+        return given
     is_steps = is_count(given) and not isinstance(given, bool)
     amount = int(given) if is_steps else signed_duration(given, name)
     if not 0 < amount <= (MOST_FRAMES**2 if is_steps else _LONGEST):
@@ -60,6 +59,10 @@ def extent(given: Any, name: str) -> Extent:
 
 def describe(microseconds: int) -> str:
     return dates.format_duration(microseconds * 1000) if microseconds else "0h"
+
+
+def describe_extent(given: Extent) -> str:
+    return counted(given.amount, "step") if given.in_steps else describe(given.amount)
 
 
 def steady_cadence(axis: TimeAxis) -> int | None:
@@ -95,34 +98,20 @@ def _due(axis: TimeAxis, positions: Array) -> Array:
     return axis.ticks_at(within.ravel()).reshape(within.shape)
 
 
-class Lattice(NamedTuple):
-    """The frames that neighbouring anchors share: each is `times[place + shift]`."""
-
-    times: Array
-    places: Array
-    """Rising, one for each anchor."""
-    shifts: Array
-    """Rising, one for each frame."""
-
-    def all_frames(self, is_there: Array) -> Array:
-        """From a verdict for each time to one for each anchor."""
-        whole = np.ones(self.places[-1] + 1, bool)
-        for shift in self.shifts.tolist():
-            whole &= is_there[shift : shift + len(whole)]
-        return whole.take(self.places)
-
-
 @dataclass(frozen=True)
 class Offsets:
     """Moves that are made one after the other."""
 
     moves: tuple[Move, ...]
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"moves": self.moves}
-
     @classmethod
     def parse(cls, at: Any) -> "Offsets":
+        if isinstance(at, Offsets):
+            return at
+        if isinstance(at, Mapping) and list(at) == ["moves"]:
+            # In a chain, a move of no steps stays one of steps, so that it keeps to the stamps.
+            moves = ((cls.parse(given).moves[0], is_count(given[0])) for given in at["moves"])
+            return cls(tuple(Move(move.amounts, in_steps) for move, in_steps in moves))
         at = at[()] if isinstance(at, np.ndarray) else at
         is_several = isinstance(at, Iterable) and not isinstance(at, str)
         given = list(islice(at, MOST_FRAMES + 1)) if is_several else [at]
@@ -148,38 +137,26 @@ class Offsets:
         return Offsets((Move(tuple(total), in_steps=False),))
 
     def apply(self, anchors: Array, axis: TimeAxis | None) -> Array:
-        """The time of each frame, as (frame, anchor). Steps are those of `axis`."""
+        """The time of each frame, as (anchor, frame). Steps are those of `axis`."""
         times = anchors[None]
         for move in self.moves:
             times = move.apply(times, axis)
-        return times
+        return times.T
 
-    @cached_property
-    def _totals(self) -> Array:
-        return np.unique(sum(np.array(move.amounts, np.int64) for move in self.moves))
+    def outermost(self) -> "Offsets":
+        """Only the earliest and the latest frame, if one move sets the frames apart."""
+        if sum(len(move.amounts) > 1 for move in self.moves) != 1:
+            return self
+        ends = (Move((min(move.amounts), max(move.amounts)), move.in_steps) for move in self.moves)
+        return Offsets(tuple(ends))
 
-    def lattice(self, anchors: Array, axis: TimeAxis | None) -> Lattice | None:
-        """For rising anchors, if that makes fewer times to look up than `apply` does."""
-        if min(len(anchors), len(self)) < 2 or len({move.in_steps for move in self.moves}) > 1:
-            return None
-        totals, unit = self._totals, 1
-        if axis is None:
-            apart = int(np.gcd.reduce(totals - totals[0]))
-            unit = math.gcd(int(np.diff(anchors).min()), apart)
-            first, places = int(anchors[0]), (anchors - anchors[0]) // unit
-            is_on_lattice = places * unit + first == anchors
-        else:
-            positions = axis.positions_before(anchors)
-            first, places = int(positions[0]), positions - positions[0]
-            is_on_lattice = _due(axis, positions) == anchors
-        shifts = (totals - totals[0]) // unit
-        length = int(places[-1] + shifts[-1]) + 1
-        if length > min(len(anchors) * len(shifts), _LONGEST_LATTICE) or not is_on_lattice.all():
-            return None
-        times = first + totals[0] + unit * np.arange(length)
-        if axis is not None:
-            times = np.where((times >= 0) & (times < axis.position_count), _due(axis, times), NEVER)
-        return Lattice(times, places, shifts)
+    def to_config(self) -> Any:
+        """What `parse` reads as the same offsets."""
+        moves = [
+            [amount if move.in_steps else describe(amount) for amount in move.amounts]
+            for move in self.moves
+        ]
+        return moves[0] if len(moves) == 1 and any(moves[0]) else {"moves": moves}
 
     def __str__(self) -> str:
         texts = []

@@ -1,100 +1,233 @@
 """From the names that a stream is given to its grid, its member and its channels."""
 
-import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from vstore.errors import UsageError, unknown_name
-from vstore.read.archive import Archive, Region
-from vstore.read.blocks import Span
+from vstore.read.archive import Archive, Span
 from vstore.read.channels import Channel, channels_of, labels_of
-from vstore.read.geography import Grid, NotLocatedError, grid_of, spread
 from vstore.sample.regions import spans_of
-from vstore.sample.schedule import is_count
-from vstore.sample.streams import forcings
+from vstore.sample.sources.forcing import FORCINGS
+from vstore.sample.sources.formula import CONSTANTS, Formula
+from vstore.sample.streams.errors import deriving
+from vstore.sample.streams.grid import StreamGrid
+from vstore.sample.streams.spec import StreamSpec
 from vstore.schema.catalog import MEMBER_DIM
 
+_DRAWN = ("random", "each")
 
-def is_timed(group: Archive, name: str) -> bool:
+
+@dataclass(frozen=True)
+class DerivedChannel(Channel):
+    """Its `variable` is the name of its formula."""
+
+    operands: tuple[tuple[str, Channel], ...] = ()
+    """The channel that each name of the formula stands for at this level."""
+
+
+def is_timed(archive: Archive, name: str) -> bool:
     """Whether a name is that of a variable which is stored along time."""
-    return name in group.variables and group.variables[name].time_axis is not None
+    return name in archive.variables and archive.variables[name].time_axis is not None
 
 
-@dataclass(frozen=True, eq=False)
+def inputs_of(channel: Channel) -> Iterator[Channel]:
+    """The stored channels and forcings that a channel is made from; mostly just itself."""
+    if isinstance(channel, DerivedChannel):
+        for _, operand in channel.operands:
+            yield from inputs_of(operand)
+    else:
+        yield channel
+
+
+def holder_of(channel: Channel) -> str:
+    """A stored variable that has the dimensions of a channel's place."""
+    return next(own.variable for own in inputs_of(channel) if set(channel.place) <= set(own.place))
+
+
 class Selection:
     """What a stream takes from each step of its store."""
 
-    group: Archive
-    model: str
-    """A variable that spans the grid, and so has its coordinates."""
-    grid: tuple[str, ...]
-    spans: dict[str, Span]
-    """The region. It has one member where one is chosen or drawn."""
-    bounded: tuple[str, ...]
-    """The dimensions for which the user gave the region."""
-    member_dim: str | None = None
-    """The dimension of the members, unless they are channels."""
-    draws_member: bool = False
+    def __init__(self, archive: Archive, spec: StreamSpec) -> None:
+        assert spec.variables is not None
+        self.archive, self._texts = archive, spec.derive or {}
+        self.formulas: dict[str, Formula] = {}
+        self._by_name: dict[tuple[str, bool], dict[str, list[Channel]]] = {}
+        needed = (variable for name in spec.variables for variable in self._needed(name, ()))
+        stored = [
+            name
+            for name in dict.fromkeys([*spec.beside, *needed])
+            if name not in FORCINGS or name in archive.variables
+        ]
+        for name in stored:
+            _require_numbers(archive, name)
+        model, dims = _common_grid(archive, stored, spec.defaults)
+        region, whole = spec.region or {}, StreamGrid.of(archive, model, dims)
+        self.stored_grid, target = whole, spec.onto or whole
+        if misplaced := [dim for dim in region if dim in dims and dim not in target.dims]:
+            raise UsageError(
+                f"With onto, the region is one of that grid ({', '.join(target.dims)}), and not "
+                f"along {misplaced[0]}."
+            )
+        self.grid = target.within({dim: part for dim, part in region.items() if dim in target.dims})
+        """The grid that is served."""
+        own = {dim: part for dim, part in region.items() if not (spec.onto and dim in target.dims)}
+        self.spans = spans_of(archive, [model, *stored, *spec.defaults], own)
+        """In the store, with one member where one is chosen."""
+        self.member_dim: str | None = None
+        """The dimension of the members, unless they are channels."""
+        self.member_holder = next((n for n in stored if archive.dimensions(n).member), None)
+        if spec.member is not None and self.member_holder is not None:
+            self.member_dim = dim = str(archive.dimensions(self.member_holder).member)
+            if spec.member not in _DRAWN:
+                self.spans[dim] = _member_span(archive, self.member_holder, dim, spec.member)
+        elif spec.member is not None and not _is_only_member(archive, spec.member):
+            raise UsageError(f"These variables have no member {spec.member!r}. Leave member out.")
+        self.draws_member = self.member_dim is not None and spec.member in _DRAWN
+        self.channels = [channel for name in spec.variables for channel in self._named(name, None)]
+        seen = set[str]()
+        for channel in self.channels:
+            if channel.name in seen:
+                raise UsageError(f"The channel {channel.name} comes twice. Name it once.")
+            seen.add(channel.name)
 
-    @property
-    def sizes(self) -> dict[str, int]:
-        whole = self.group.spans([self.model], None)
-        return {dim: whole[dim][1] for dim in self.grid}
-
-    @property
-    def lengths(self) -> dict[str, int]:
-        """Of the region."""
-        return {dim: self.spans[dim][1] - self.spans[dim][0] for dim in self.grid}
-
-    def located(self) -> Grid:
-        """Latitudes and longitudes, in the order of this grid's dimensions."""
-        grid, shape = grid_of(self.group, self.model), list(self.sizes.values())
-        lat, lon = (spread(part, grid.dims, self.grid, shape) for part in (grid.lat, grid.lon))
-        return Grid(self.grid, lat, lon)
-
-    def located_if_possible(self) -> Grid | None:
-        try:
-            return self.located()
-        except NotLocatedError:
+    def _owner(self, name: str, formula: str | None) -> tuple[str, bool] | None:
+        """The variable, forcing or formula behind a name, and whether it is a formula."""
+        archive = self.archive
+        is_stored = name in archive.variables or name in FORCINGS
+        if name in self._texts and name != formula:
+            if formula and is_stored:
+                raise UsageError(
+                    f"{name} is both stored and derived. Give the derived one another name."
+                )
+            return name, True
+        if is_stored:
+            return name, False
+        for prefix in (name[:at] for at in reversed(range(len(name))) if name[at] == "_"):
+            if prefix in self._texts and prefix != formula:
+                return prefix, True
+            variable = archive.variables.get(prefix)
+            if variable and set(variable.dims) - set(archive.dimensions(prefix).grid):
+                return prefix, False
+        if formula and name in CONSTANTS:
             return None
+        known = [*archive.variables, *(own for own in self._texts if own != formula), *FORCINGS]
+        raise UsageError(unknown_name("variable, channel or forcing", name, known))
 
-    def channels(self, name: str) -> list[Channel]:
-        """Those of a variable, leaving out levels that only other variables have."""
-        if name not in self.group.variables:
+    def _needed(self, name: str, path: tuple[str, ...]) -> list[str]:
+        """The variables and forcings behind a name, which the formulas of `path` lead to."""
+        if (owner := self._owner(name, path[-1] if path else None)) is None:
+            return []
+        variable, is_derived = owner
+        if not is_derived:
+            return [variable]
+        if variable in path:
+            raise UsageError(f"{variable} is derived from itself.")
+        with deriving(variable, self._texts[variable]):
+            formula = self.formulas[variable] = Formula(self._texts[variable])
+            needed = [
+                own for name in formula.names for own in self._needed(name, (*path, variable))
+            ]
+            if not needed:
+                raise UsageError("It uses no variable, channel or forcing.")
+        return needed
+
+    def _named(self, name: str, formula: str | None) -> list[Channel]:
+        if (owner := self._owner(name, formula)) is None:
+            return []
+        variable, is_derived = owner
+        if owner not in self._by_name:
+            by_name = defaultdict(list)
+            for channel in self._derived(variable) if is_derived else self._stored(variable):
+                for own in dict.fromkeys(self.names_for(channel)):
+                    by_name[own].append(channel)
+            self._by_name[owner] = dict(by_name)
+        if name not in (by_name := self._by_name[owner]):
+            raise UsageError(
+                unknown_name("channel", name, [c.name for c in by_name.get(variable, ())])
+            )
+        return by_name[name]
+
+    def _stored(self, name: str) -> list[Channel]:
+        """Levels that only other variables have are left out."""
+        if name not in self.archive.variables:
             return [Channel(name, name)]
-        shared = {*self.grid, str(self.group.dimensions(name).lead), str(self.member_dim)}
-        return channels_of(self.group, name, shared, self.spans)
+        shared = {
+            *self.stored_grid.dims,
+            str(self.archive.dimensions(name).lead),
+            str(self.member_dim),
+        }
+        return channels_of(self.archive, name, shared, self.spans)
+
+    def _derived(self, variable: str) -> list[Channel]:
+        """One channel for each level and member that all the operands have."""
+        with deriving(variable, self._texts[variable]):
+            named = {name: self._named(name, variable) for name in self.formulas[variable].names}
+            operands = {name: self._by_place(name, own) for name, own in named.items() if own}
+            dims = {name: tuple(dict(next(iter(own)))) for name, own in operands.items()}
+            widest = max(dims, key=lambda name: len(dims[name]))
+            channels: list[Channel] = []
+            for place, model in operands[widest].items():
+                at = dict(place)
+                chosen = [
+                    (name, own.get(tuple((dim, at.get(dim, -1)) for dim in dims[name])))
+                    for name, own in operands.items()
+                ]
+                if len(found := tuple((n, c) for n, c in chosen if c is not None)) == len(chosen):
+                    labels = (labels_of(self.archive, holder_of(model), d)[i] for d, i in place)
+                    channels.append(
+                        DerivedChannel("_".join([variable, *labels]), variable, place, found)
+                    )
+            if not channels:
+                layered = " and ".join(name for name in dims if dims[name])
+                raise UsageError(
+                    f"{layered} share no level. Name single channels, such as "
+                    f"{named[widest][0].name}."
+                )
+        return channels
+
+    def _by_place(
+        self, name: str, channels: Sequence[Channel]
+    ) -> dict[tuple[tuple[str, int], ...], Channel]:
+        """By their places along the dimensions that the name leaves open."""
+        first = channels[0]
+        if name == first.variable:
+            return {channel.place: channel for channel in channels}
+        member = None if name == first.name else self.archive.dimensions(holder_of(first)).member
+        return {tuple(at for at in own.place if at[0] == member): own for own in channels}
+
+    def names_for(self, channel: Channel) -> list[str]:
+        """A channel's names, narrowest first: `t_3_850`, `t_850` for all members, and `t`."""
+        if not channel.place:
+            return [channel.name]
+        holder = holder_of(channel)
+        member = self.archive.dimensions(holder).member
+        levels = (
+            labels_of(self.archive, holder, dim)[at] for dim, at in channel.place if dim != member
+        )
+        return [channel.name, "_".join([channel.variable, *levels]), channel.variable]
 
 
-def _variable_of(group: Archive, name: str) -> str:
-    """The variable or forcing that a name means, or that the channel of this name is part of."""
-    if name in group.variables or name in forcings.FORCINGS:
-        return name
-    owners = [v for v in group.variables if name.startswith(f"{v}_")]
-    for owner in sorted(owners, key=len, reverse=True):
-        if set(group.variables[owner].dims) - set(group.dimensions(owner).grid):
-            return owner
-    known = [*group.variables, *forcings.FORCINGS]
-    raise UsageError(unknown_name("variable, channel or forcing", name, known))
-
-
-def names_for(group: Archive, channel: Channel) -> list[str]:
-    """What a user may call a channel, narrowest first: `t_3_850`, `t_850` for all members, `t`."""
-    name, member = channel.variable, channel.place and group.dimensions(channel.variable).member
-    levels = (labels_of(group, name, dim)[at] for dim, at in channel.place if dim != member)
-    return [channel.name, "_".join([name, *levels]), name]
+def _require_numbers(archive: Archive, name: str) -> None:
+    if name not in archive.variables:
+        raise UsageError(unknown_name("variable", name, archive.variables))
+    entry = archive.snapshot.catalog.entries(archive.variables[name])[0]
+    if archive.dtype(name).kind not in "iufb" or entry.coding.time_units:
+        raise UsageError(f"{name} holds dates or text, and channels must be numbers.")
+    if archive.dimensions(name).lead and not is_timed(archive, name):
+        raise UsageError(f"{name} lies along the leads alone. NAME_leads has them.")
 
 
 def _common_grid(
-    group: Archive, names: Sequence[str], defaults: Sequence[str]
+    archive: Archive, names: Sequence[str], defaults: Sequence[str]
 ) -> tuple[str, tuple[str, ...]]:
     """A variable with the widest grid, and that grid. The others are broadcast over it."""
-    timed = [name for name in names if is_timed(group, name)]
-    own = {name: group.dimensions(name) for name in [*timed, *names, *defaults]}
+    timed = [name for name in names if is_timed(archive, name)]
+    defaults = () if timed else defaults
+    own = {name: archive.dimensions(name) for name in [*names, *defaults]}
     needed = {dim for name in names for dim in own[name].grid}
-    readers = [name for name in defaults if not timed and needed <= set(own[name].grid)]
+    readers = [name for name in defaults if needed <= set(own[name].grid)]
     model = max([*timed, *readers, *names], key=lambda name: len(own[name].grid))
     grid = own[model].grid
     if own[model].is_guessed:
@@ -112,67 +245,16 @@ def _common_grid(
     return model, grid
 
 
-def _member_span(group: Archive, name: str, dim: str, member: Any) -> Span:
-    labels = labels_of(group, name, dim)
+def _member_span(archive: Archive, name: str, dim: str, member: Any) -> Span:
+    labels = labels_of(archive, name, dim)
     if str(member) not in labels:
-        raise UsageError(f"{unknown_name('member', member, labels)} Or give 'random'.")
+        raise UsageError(f"{unknown_name('member', member, labels)} Or give 'random' or 'each'.")
     return labels.index(str(member)), labels.index(str(member)) + 1
 
 
-def _is_only_member(group: Archive, member: Any) -> bool:
+def _is_only_member(archive: Archive, member: Any) -> bool:
     """A store with a single member has it as a scalar."""
-    number = group.variables.get(MEMBER_DIM)
+    number = archive.variables.get(MEMBER_DIM)
     if number is None or number.dims:
         return False
-    return member == "random" or bool(group.read(MEMBER_DIM, [0])[0] == member)
-
-
-def select(
-    group: Archive,
-    names: Sequence[str],
-    defaults: Sequence[str],
-    region: Region | None,
-    member: Any,
-    *,
-    beside: Iterable[str] = (),
-) -> tuple[Selection, list[list[Channel]]]:
-    """The channels come name by name. The grid suits the variables of `beside` too."""
-    variables = {name: _variable_of(group, name) for name in names}
-    stored = [v for v in dict.fromkeys([*beside, *variables.values()]) if v in group.variables]
-    for name in stored:
-        entry = group.snapshot.catalog.entries(group.variables[name])[0]
-        if group.dtype(name).kind not in "iufb" or entry.coding.time_units:
-            raise UsageError(f"{name} holds dates or text, and channels must be numbers.")
-        if group.dimensions(name).lead and not is_timed(group, name):
-            raise UsageError(f"{name} lies along the leads alone. NAME_times has the valid times.")
-    model, grid = _common_grid(group, stored, defaults)
-    spans = spans_of(group, [model, *stored, *defaults], region)
-    member_dim, draws = None, isinstance(member, str) and member == "random"
-    if member is not None:
-        if not is_count(member) and not isinstance(member, str):
-            raise UsageError(f"member is the number of one, or 'random', not {member!r}.")
-        holder = next((name for name in stored if group.dimensions(name).member), None)
-        if holder is not None:
-            member_dim = str(group.dimensions(holder).member)
-            if not draws:
-                spans[member_dim] = _member_span(group, holder, member_dim, member)
-        elif not _is_only_member(group, member):
-            raise UsageError(f"These variables have no member {member!r}. Leave member out.")
-    selection = Selection(
-        group, model, grid, spans, tuple(region or ()), member_dim, draws and bool(member_dim)
-    )
-    channels = {variable: selection.channels(variable) for variable in variables.values()}
-    by_name: dict[str, list[Channel]] = defaultdict(list)
-    for channel in itertools.chain(*channels.values()):
-        for name in set(names_for(group, channel)):
-            by_name[name].append(channel)
-    chosen, seen = [], set[str]()
-    for name, variable in variables.items():
-        own = [channel for channel in by_name[name] if channel.variable == variable]
-        if not own:
-            raise UsageError(unknown_name("channel", name, [c.name for c in channels[variable]]))
-        if repeated := [channel.name for channel in own if channel.name in seen]:
-            raise UsageError(f"The channel {repeated[0]} comes twice. Name it once.")
-        seen.update(channel.name for channel in own)
-        chosen.append(own)
-    return selection, chosen
+    return member in _DRAWN or bool(archive.read(MEMBER_DIM, [0])[0] == member)

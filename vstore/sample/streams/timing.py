@@ -1,189 +1,248 @@
 """When a stream has its frames, variable by variable and member by member. In microseconds."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from vstore.errors import UsageError
-from vstore.sample.stamps import (
-    Stamps,
-    held_fields,
-    stamps_at,
-    stamps_of_all,
-    stamps_of_any,
-)
-from vstore.sample.streams.matching import Found, Match, Matcher, Rule, RunMatcher
+from vstore.sample.sources.base import Frames, Source
+from vstore.sample.sources.stored import Stored
+from vstore.sample.stamps import Stamps, held_fields, stamps_at, stamps_of_all, stamps_of_any
+from vstore.sample.streams import offsets
+from vstore.sample.streams.intervals import Intervals, method_by_periods
+from vstore.sample.streams.matching import FrameFinder, Matcher, RunMatcher, Runs
 from vstore.sample.streams.offsets import NEVER, Offsets, steady_cadence
-from vstore.sample.streams.parts import Part
-from vstore.sample.streams.selection import Selection
+from vstore.sample.streams.rolling import Rolling
+from vstore.sample.streams.selection import Selection, is_timed
+from vstore.sample.streams.spec import StreamSpec
 from vstore.schema.coverage import has_place
+from vstore.schema.periods import PeriodTable
 from vstore.schema.timeaxis import TimeAxis
 from vstore.schema.values import Array
 
-type Limits = tuple[int, int]
-"""The [start, end) within which all that a sample reads must lie."""
-ALWAYS: Limits = (NEVER // 2, -NEVER)
+_NOW = Offsets.parse("0h")
 _FRAMES_AT_ONCE = 1 << 16
 
 
-@dataclass(frozen=True, eq=False)
 class Timing:
-    selection: Selection
-    parts: Sequence[Part]
-    """Those that are stored along time."""
-    at: Offsets
-    match: Match
-    tolerance: int | None
-    delay: int
-    counted_in: Sequence[str]
-    """The variables whose stamps are the stream's, and whose steps an `int` counts."""
+    """Finds the fields for all nodes below `source` that read a variable along time."""
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.__dataclass_fields__}
-
-    @cached_property
-    def leads(self) -> Array | None:
-        group = self.selection.group
-        leads = group.snapshot.catalog.groups[group.group].leads
-        return np.array(leads, np.int64) // 1000 if leads and self.parts else None
+    def __init__(self, spec: StreamSpec, selection: Selection, source: Source) -> None:
+        self._spec, self._selection, self._archive = spec, selection, selection.archive
+        self.at, archive = spec.at or _NOW, selection.archive
+        self.timed = [node for node in source.walk() if isinstance(node, Stored) and node.is_timed]
+        names = [*spec.beside, *(node.name for node in self.timed)]
+        self._counted_in = list(dict.fromkeys(n for n in names if is_timed(archive, n)))
+        self._counted_in = self._counted_in or list(spec.defaults)
+        self._store_leads = archive.snapshot.catalog.groups[archive.group].leads
+        self.leads: Array | None = None
+        if self._store_leads and self.timed:
+            self.leads = np.array(self._store_leads, np.int64) // 1000
+        self._methods = {node: self._method_by_periods(node) for node in self.timed}
 
     @cached_property
     def lead_axis(self) -> TimeAxis:
         """The leads that any of the variables has."""
         assert self.leads is not None
-        group, held = self.selection.group, np.zeros(len(self.leads), bool)
-        for part in (part for part in self.parts if part.lead):
-            places = ({str(part.lead): lead} for lead in range(len(held)))
-            held |= [has_place(group.variables[part.name], place) for place in places]
+        held = np.zeros(len(self.leads), bool)
+        for node in (node for node in self.timed if node.lead_dim):
+            variable, lacking = self._archive.variables[node.name], np.flatnonzero(~held).tolist()
+            held[lacking] = [has_place(variable, {str(node.lead_dim): lead}) for lead in lacking]
         return TimeAxis(self.leads[held] if held.any() else self.leads, 1000, "standard")
 
     @cached_property
     def stamps(self) -> Stamps:
         """Those of any of the variables; for forecasts, the starts of the runs."""
-        return stamps_of_any(self.selection.group, self.counted_in)
+        return stamps_of_any(self._archive, self._counted_in)
 
     @cached_property
     def steps_axis(self) -> TimeAxis:
-        """The stamps that all the variables have."""
-        selection = self.selection
-        if self.leads is not None:
+        """The stamps that all the variables have. An `int` counts these."""
+        selection, read = self._selection, {node.name for node in self.timed}
+        parts = [] if selection.draws_member else [(n.name, n.spans(None)) for n in self.timed]
+        parts += [(name, selection.spans) for name in self._counted_in if name not in read]
+        if self.leads is not None or not parts:
             return self.stamps.axis.in_microseconds
-        own = [(part.name, part.spans(None)) for part in self.parts if not selection.draws_member]
-        others = set(self.counted_in) - {part.name for part in self.parts}
-        whole = [(name, selection.spans) for name in self.counted_in if name in others]
-        if not own and not whole:
-            return self.stamps.axis.in_microseconds
-        return stamps_of_all(selection.group, [*own, *whole]).axis.in_microseconds
+        return stamps_of_all(self._archive, parts).axis.in_microseconds
 
-    def resolved(self, offsets: Offsets) -> Offsets:
+    def resolved(self, given: Offsets) -> Offsets:
         """With durations for steps where that means the same, since they are quicker."""
-        if not offsets.counts_steps:
-            return offsets
+        if not given.counts_steps:
+            return given
         if self.leads is None:
             cadence = steady_cadence(self.steps_axis)
         elif not (cadence := steady_cadence(self.lead_axis)):
             raise UsageError("The leads are not evenly spaced: give durations, not steps.")
-        return offsets.as_durations(cadence) if cadence else offsets
+        return given.as_durations(cadence) if cadence else given
 
     @cached_property
     def _offsets(self) -> Offsets:
         return self.resolved(self.at)
 
-    @property
-    def _counting_axis(self) -> TimeAxis | None:
-        return self.steps_axis if self._offsets.counts_steps else None
-
     def wanted(self, anchors: Array) -> Array:
-        """The time of each frame, as (frame, anchor)."""
-        return self._offsets.apply(anchors, self._counting_axis)
+        """The time of each frame, as (anchor, frame)."""
+        return self._offsets.apply(anchors, self.steps_axis if self._offsets.counts_steps else None)
 
-    def steps_reduced(self, part: Part) -> int:
-        """About how many fields make one frame of a sum, a mean or a maximum; otherwise 0."""
-        over = part.treatment.over
-        if over is None or part.treatment.reduce == "diff":
-            return 0
+    def fields_per_frame(self, node: Stored) -> int:
+        """About how many fields make one frame."""
+        if node.reduction is None:
+            return 1
+        if node.reduction.method == "diff":
+            return 2
+        over = node.reduction.over
         axis = self.stamps.axis.in_microseconds if self.leads is None else self.lead_axis
-        return min(len(axis), over.amount // (1 if over.in_steps else max(1, axis.cadence)))
+        return min(len(axis), -(-over.amount // (1 if over.in_steps else max(1, axis.cadence))))
 
     @cached_property
     def members(self) -> Sequence[int | None]:
         """The indices that may be drawn."""
-        selection = self.selection
-        if not selection.draws_member:
-            return [None]
-        return range(*selection.spans[str(selection.member_dim)])
+        selection = self._selection
+        return (
+            range(*selection.spans[str(selection.member_dim)]) if selection.draws_member else [None]
+        )
 
-    def _matcher(self, part: Part, member: int | None, known: dict[Any, Matcher]) -> Matcher:
-        group, treatment, spans = self.selection.group, part.treatment, part.spans(member)
-        rule = Rule(self.match, self.tolerance, treatment.over, treatment.reduce == "diff")
-        held = held_fields(group, part.name, spans, part.lead)
+    def _periods(self, node: Stored) -> PeriodTable | None:
+        archive, periods = self._archive, self._archive.variables[node.name].periods
+        if periods is None or (self._store_leads and not node.lead_dim):
+            return None
+        return archive.cached(
+            ("periods", periods), lambda: periods.table(archive.axis, self._store_leads)
+        )
+
+    def _method_by_periods(self, node: Stored) -> str | None:
+        if node.reduction is None or (table := self._periods(node)) is None:
+            return None
+        return method_by_periods(
+            node.name, table, node.reduction.method, has_runs=bool(node.lead_dim)
+        )
+
+    def _held(self, node: Stored, member: int | None) -> Array:
+        """By step, and for forecasts by lead: whether all channels of a node are stored."""
+        spans = node.spans(member)
+        held = held_fields(self._archive, node.name, spans, node.lead_dim)
+        if node.lead_dim:
+            held = held & np.isin(np.arange(held.shape[1]), range(*spans[node.lead_dim]))
         if not held.any() and member is None:
-            raise UsageError(f"No step holds all of {', '.join(part.channels)}. Choose fewer.")
-        if self.leads is not None and part.lead:
-            held = held & np.isin(np.arange(len(self.leads)), range(*spans[part.lead]))
-        key = rule, held.shape, np.packbits(held).tobytes()
-        if key not in known:
-            if self.leads is None:
-                known[key] = Matcher(stamps_at(group, held), rule)
+            names = ", ".join(channel.name for channel in node.channels)
+            raise UsageError(f"No step holds all of {names}. Choose fewer.")
+        return held
+
+    def _finder(self, node: Stored, held: Array) -> FrameFinder:
+        """Variables, members and streams that are stored alike share one, and its tables."""
+        archive, spec, method = self._archive, self._spec, self._methods[node]
+        rule = spec.match, spec.tolerance
+        runs = None if self.leads is None else Runs(self.stamps, spec.delay)
+
+        def match_ends(ends: Array, held_ends: Array) -> Matcher:
+            if runs is None:
+                return Matcher(Stamps(TimeAxis(ends, 1000, archive.axis.calendar), None), *rule)
+            return RunMatcher(runs, ends, held_ends, *rule)
+
+        def make() -> FrameFinder:
+            if method and node.reduction and (table := self._periods(node)):
+                return Intervals(table, held, replace(node.reduction, method=method), match_ends)
+            if runs is None or self.leads is None:
+                matcher = Matcher(stamps_at(archive, held), *rule)
             else:
                 # A variable without leads is the analysis from which the run starts.
-                leads = self.leads if part.lead else np.zeros(1, np.int64)
-                by_lead = held.reshape(len(held), -1)
-                known[key] = RunMatcher(self.stamps, self.delay, leads, by_lead, rule)
-        return known[key]
+                leads = self.leads if node.lead_dim else np.zeros(1, np.int64)
+                matcher = RunMatcher(runs, leads, held.reshape(len(held), -1), *rule)
+            return Rolling(matcher, node.reduction) if node.reduction else matcher
+
+        periods = archive.variables[node.name].periods if method else None
+        stored = held.shape, np.packbits(held).tobytes(), periods, runs
+        return archive.cached(("frames", stored, rule, node.reduction), make)
 
     @cached_property
-    def matchers(self) -> dict[int | None, list[Matcher]]:
-        """For each member that holds every part, one a part; the same one where they are alike."""
-        known: dict[Any, Matcher] = {}
-        return {
-            member: [self._matcher(part, member, known) for part in self.parts]
-            for member in self.members
-            if member is None or all(self._is_held(part, member) for part in self.parts)
-        }
+    def finders(self) -> dict[int | None, list[FrameFinder]]:
+        """For each member that has all the variables, one for each node of `timed`."""
+        found = {}
+        for member in self.members:
+            own = []
+            for node in self.timed:
+                if not (held := self._held(node, member)).any():
+                    break
+                own.append(self._finder(node, held))
+            else:
+                found[member] = own
+        return found
 
-    def _is_held(self, part: Part, member: int) -> bool:
-        group = self.selection.group
-        return bool(held_fields(group, part.name, part.spans(member), part.lead).any())
+    @cached_property
+    def _groups(self) -> dict[tuple[FrameFinder, ...], list[int]]:
+        """The distinct finders of a member, and the rows of all members that have the same."""
+        groups: dict[tuple[FrameFinder, ...], list[int]] = {}
+        for member, own in self.finders.items():
+            groups.setdefault(tuple(dict.fromkeys(own)), []).append(self.members.index(member))
+        return groups
 
-    def find(self, anchors: Array) -> Iterator[tuple[int | None, list[tuple[Matcher, Found]]]]:
-        """For each member, the frames of each part."""
-        wanted, found = self.wanted(anchors), dict[Matcher, Found]()
-        for member, matchers in self.matchers.items():
-            for matcher in matchers:
-                if matcher not in found:
-                    found[matcher] = matcher.find(anchors, wanted)
-            yield member, [(matcher, found[matcher]) for matcher in matchers]
+    def _pieces(self, anchors: Array, given: Offsets) -> Iterator[tuple[slice, Array, Array]]:
+        """Wanted times come as (frame, anchor), since NumPy is slow along a short last axis."""
+        axis = self.steps_axis if given.counts_steps else None
+        length = max(1, _FRAMES_AT_ONCE // len(given))
+        for piece in (slice(at, at + length) for at in range(0, len(anchors), length)):
+            yield piece, anchors[piece], given.apply(anchors[piece], axis).T
 
-    def available(self, anchors: Array, limits: Limits | None = None) -> Array:
-        """Whether all frames of rising anchors are there, as (member, anchor)."""
+    def available(self, anchors: Array) -> Array:
+        """Whether all frames are there, as (member, anchor)."""
         available = np.zeros((len(self.members), len(anchors)), bool)
-        judged: dict[Matcher | None, Array] = {}
-        for member, matchers in self.matchers.items():
-            own: list[Matcher | None] = [*dict.fromkeys(matchers)] or [None]
-            for matcher in own:
-                if matcher not in judged:
-                    judged[matcher] = self._has_frames(matcher, anchors, limits)
-            available[self.members.index(member)] = np.all([judged[m] for m in own], axis=0)
+        for piece, own, wanted in self._pieces(anchors, self._offsets):
+            for finders, rows in self._groups.items():
+                is_there = np.ones(len(own), bool) if finders else (wanted > NEVER // 2).all(axis=0)
+                for finder in finders:
+                    is_there &= finder.available(own, wanted).all(axis=0)
+                available[rows, piece] = is_there
         return available
 
-    def _has_frames(self, matcher: Matcher | None, anchors: Array, limits: Limits | None) -> Array:
-        # In forecasts, the frame at some time differs with the anchor's run.
-        if self.leads is None and (lattice := self._offsets.lattice(anchors, self._counting_axis)):
-            times = lattice.times
-            return lattice.all_frames(_is_there(matcher, times, times[None], limits))
-        length = max(1, _FRAMES_AT_ONCE // len(self.at))
-        blocks = (anchors[at : at + length] for at in range(0, len(anchors), length))
-        return np.concatenate([_is_there(matcher, own, self.wanted(own), limits) for own in blocks])
+    def extent(self, anchors: Array) -> tuple[Array, Array]:
+        """The stamps of the first and the last field that is read, each as (member, anchor)."""
+        is_one = len(self._groups) == 1
+        first, last = np.zeros((2, 1 if is_one else len(self.members), len(anchors)), np.int64)
+        # A running total may reach further back for a later frame than for an earlier one.
+        given = self._offsets if any(self._methods.values()) else self._offsets.outermost()
+        for piece, own, wanted in self._pieces(anchors, given):
+            for finders, rows in self._groups.items():
+                starts, ends = _extents(finders, own, wanted)
+                at = 0 if is_one else rows
+                first[at, piece], last[at, piece] = starts.min(axis=0), ends.max(axis=0)
+        shape = len(self.members), len(anchors)
+        return np.broadcast_to(first, shape), np.broadcast_to(last, shape)
+
+    def frame_extents(self, anchors: Array) -> tuple[Array, Array]:
+        """The same for each frame, as (anchor, frame), over all members that have that frame."""
+        wanted = self.wanted(anchors)
+        if len(self._groups) == 1:
+            return _extents(next(iter(self._groups)), anchors[:, None], wanted)
+        first, last = np.full(wanted.shape, -NEVER), np.full(wanted.shape, NEVER)
+        for finders in self._groups:
+            has = np.all([finder.available(anchors[:, None], wanted) for finder in finders], axis=0)
+            starts, ends = _extents(finders, anchors[:, None], wanted)
+            np.minimum(first, starts, out=first, where=has)
+            np.maximum(last, ends, out=last, where=has)
+        return first, last
+
+    def frames(self, anchors: Array, wanted: Array, members: Array | None) -> dict[Source, Frames]:
+        """The fields of each node for some items, whose `members` are indices of the dimension."""
+        anchors, found = anchors[:, None], dict[tuple[FrameFinder, ...], Frames]()
+        drawn = [None] if members is None else np.unique(members).tolist()
+        by_node = list(zip(*(self.finders[member] for member in drawn), strict=True))
+        for finders in dict.fromkeys(by_node):
+            if len(set(finders)) == 1:
+                found[finders] = finders[0].frames(anchors, wanted)
+            else:
+                items = [np.flatnonzero(members == member) for member in drawn]
+                parts = (
+                    f.frames(anchors[i], wanted[i]) for f, i in zip(finders, items, strict=True)
+                )
+                found[finders] = _joined(list(parts), items, wanted.shape)
+        return dict(zip(self.timed, map(found.__getitem__, by_node), strict=True))
 
     @property
     def anchor_range(self) -> tuple[int, int]:
         """The first and the last stamp, or times beyond them that may still have their frames."""
         first, last = self.stamps.axis.in_microseconds.ticks[[0, -1]].tolist()
-        reaches = [matcher.reach for own in self.matchers.values() for matcher in own]
+        reaches = [finder.reach for finders in self._groups for finder in finders]
         if not reaches or self._offsets.counts_steps:
             return first, last
         ahead = self.wanted(np.zeros(1, np.int64))
@@ -191,20 +250,35 @@ class Timing:
         latest = max(high for _, high in reaches) - int(ahead.max())
         return min(first, earliest), max(last, latest)
 
+    def holdings(self) -> str:
+        """What the store has, for a message."""
+        axis = self.stamps.axis
+        covered = f"({axis.describe_cadence()}) cover {axis.describe_range()}"
+        if self.leads is None:
+            return f"Its stamps {covered}."
+        first, last = map(offsets.describe, self.lead_axis.ticks[[0, -1]].tolist())
+        return f"Its runs {covered}, with leads from {first} to {last}."
 
-def _is_there(
-    matcher: Matcher | None, anchors: Array, wanted: Array, limits: Limits | None
-) -> Array:
-    """For each anchor. Static fields and forcings need no matcher."""
-    if matcher is None:
-        return _within(wanted, wanted, limits or ALWAYS)
-    found = matcher.find(anchors, wanted)
-    is_there: Array = found.is_there.all(axis=0)
-    if limits is not None:
-        first, last = (matcher.times(found, steps) for steps in (found.first, found.last))
-        is_there &= _within(first, last, limits)
-    return is_there
+    def why_lacking(self) -> str | None:
+        finders = next(iter(self.finders.values()), [])
+        named = dict(zip(reversed(finders), reversed(self.timed), strict=False))
+        reasons = (finder.why_lacking(node.name) for finder, node in reversed(named.items()))
+        return " ".join(filter(None, reasons)) or None
 
 
-def _within(first: Array, last: Array, limits: Limits) -> Array:
-    return np.asarray((first.min(axis=0) >= limits[0]) & (last.max(axis=0) < limits[1]))
+def _extents(finders: Sequence[FrameFinder], anchors: Array, wanted: Array) -> tuple[Array, Array]:
+    """Static fields and forcings have no finder, and are at the wanted time."""
+    (first, last), *others = [f.extents(anchors, wanted) for f in finders] or [(wanted, wanted)]
+    for starts, ends in others:
+        first, last = np.minimum(first, starts), np.maximum(last, ends)
+    return first, last
+
+
+def _joined(parts: Sequence[Frames], items: Sequence[Array], shape: tuple[int, ...]) -> Frames:
+    terms = max(part.fields.shape[-1] for part in parts)
+    times, run_starts = np.zeros((2, *shape), np.int64)
+    fields, weights = np.full((*shape, terms), -1), np.zeros((*shape, terms))
+    for part, own in zip(parts, items, strict=True):
+        count = part.fields.shape[-1]
+        times[own], run_starts[own], fields[own, :, :count], weights[own, :, :count] = part
+    return Frames(times, run_starts, fields, weights)

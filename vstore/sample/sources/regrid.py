@@ -1,0 +1,74 @@
+"""The nodes that change the grid: onto another one, or to means of neighbouring cells."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from vstore.sample.sources.base import Plan, Query, Source
+from vstore.schema.values import Array
+
+if TYPE_CHECKING:
+    from vstore.regrid.regridder import Method, Regridder
+    from vstore.regrid.weights import Weights
+
+type _Box = tuple[tuple[int, ...], tuple[int, ...]]
+"""Corner and sizes."""
+
+
+class Regrid(Source):
+    """Reads the box of its child's grid that each item needs, and interpolates it."""
+
+    def __init__(
+        self, child: Source, source_shape: tuple[int, ...], regridder: "Regridder", method: "Method"
+    ) -> None:
+        self.children, self.channel_count, self.dtype = [child], child.channel_count, child.dtype
+        self._source_shape, self._regridder, self._method = source_shape, regridder, method
+        self._latest: tuple[_Box, Weights] | None = None
+
+    def _weights(self, box: _Box) -> "Weights":
+        """Without a crop, every item has the same box."""
+        latest = self._latest
+        if latest is None or latest[0] != box:
+            latest = self._latest = box, self._regridder.weights(self._method, *box)
+        return latest[1]
+
+    def plan(self, query: Query) -> Plan:
+        corners, box_of_item = np.unique(query.corners, axis=0, return_inverse=True)
+        box_of_item = box_of_item.ravel()
+        weights = [self._weights((tuple(corner), query.sizes)) for corner in corners.tolist()]
+        # A request has boxes of one shape. Smaller ones grow, and not across an edge of the grid.
+        starts, shapes = np.array([(own.starts, own.shape) for own in weights]).swapaxes(0, 1)
+        shape, lengths = shapes.max(axis=0), np.array(self._source_shape)
+        starts = np.where(starts + shapes <= lengths, np.minimum(starts, lengths - shape), starts)
+        needed = replace(query, corners=starts[box_of_item], sizes=tuple(shape.tolist()))
+
+        def interpolate(values: Array, out: Array) -> None:
+            items = enumerate(box_of_item.tolist()) if len(weights) > 1 else [(slice(None), 0)]
+            for item, box in items:
+                weights[box].apply(values[item], out[item], tuple(starts[box].tolist()))
+
+        (child,) = self.children
+        return child.plan(needed).then(interpolate, child.shape(needed), self.dtype)
+
+
+class Coarsen(Source):
+    """Plain means of `factor` x `factor` cells. The query is in the cells of the fine grid."""
+
+    def __init__(self, child: Source, factor: int) -> None:
+        self.children, self.channel_count, self.dtype = [child], child.channel_count, child.dtype
+        self._factor = factor
+
+    def shape(self, query: Query) -> tuple[int, ...]:
+        *others, rows, columns = super().shape(query)
+        return *others, rows // self._factor, columns // self._factor
+
+    def plan(self, query: Query) -> Plan:
+        (child,) = self.children
+        return child.plan(query).then(self._average, child.shape(query), self.dtype)
+
+    def _average(self, values: Array, out: Array) -> None:
+        # Adding strided views is several times as fast as a mean over two short axes.
+        factor = self._factor
+        rows = sum(values[..., at::factor, :] for at in range(factor))
+        np.divide(sum(rows[..., at::factor] for at in range(factor)), factor**2, out=out)
