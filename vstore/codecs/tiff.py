@@ -32,6 +32,7 @@ _EXPANDERS: dict[str, Callable[..., Buffer]] = {
     "packbits": packbits_decode,
     "zstd": zstd_decode,
 }
+_COMPRESSIONS = {*_EXPANDERS, "jpeg", "lerc"}
 
 
 def decode_into(
@@ -53,7 +54,7 @@ def decode_into(
     `out` takes all these bands, or only `band`. The last strip may have just `last_rows` rows.
     Cells that the file leaves out get the number `empty`.
     """
-    if stored not in STORED_TYPES or compression not in (*_EXPANDERS, "jpeg", "lerc"):
+    if stored not in STORED_TYPES or compression not in _COMPRESSIONS:
         raise ValueError(f"{compression!r} of {stored!r} is no form of TIFF's")
     chunk, dtype = memoryview(data).cast("B"), np.dtype(stored)
     rows, columns = out.shape[-2:]
@@ -75,14 +76,15 @@ def decode_into(
         raise ValueError(f"it holds {cells.nbytes:,} bytes, not {rows * row_bytes:,}")
     cells = _unpredicted(cells.reshape(-1, columns, bands), predictor)
     planes = out.reshape(-1, rows, columns)
-    planes[:, : len(cells)] = np.moveaxis(cells, -1, 0) if band is None else cells[..., band]
-    planes[:, len(cells) :] = 0
+    planes[:, : len(cells)] = cells.transpose(2, 0, 1) if band is None else cells[..., band]
+    if len(cells) < rows:
+        planes[:, len(cells) :] = 0
 
 
 def _jpeg(chunk: memoryview, colours: str, tables: str) -> Array:
     wanted = "RGB" if colours == "YCbCr" else colours
     shared = base64.b64decode(tables) or None
-    return jpeg8_decode(chunk, tables=shared, colorspace=colours, outcolorspace=wanted)
+    return np.asarray(jpeg8_decode(chunk, tables=shared, colorspace=colours, outcolorspace=wanted))
 
 
 def _lerc(chunk: memoryview) -> Array:
@@ -95,11 +97,11 @@ def _lerc(chunk: memoryview) -> Array:
 
 
 def _unpredicted(cells: Array, predictor: int) -> Array:
+    if predictor not in (_DIFFERENCES, _FLOAT_DIFFERENCES):
+        return cells
     native = cells.dtype.newbyteorder("=")
     if predictor == _FLOAT_DIFFERENCES:
         # Its bytes are sorted by significance, in files of either byte order.
         return floatpred_decode(cells.view(native).copy(), axis=-2)
-    if predictor == _DIFFERENCES:
-        counts = cells.astype(native).view(f"u{native.itemsize}")
-        return delta_decode(counts, axis=-2, out=counts).view(native)
-    return cells
+    counts = cells.astype(native).view(f"u{native.itemsize}")
+    return delta_decode(counts, axis=-2, out=counts).view(native)

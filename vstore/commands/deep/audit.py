@@ -55,7 +55,7 @@ def _open_directly(job: _Job) -> Iterator[DirectFile]:
     file, variables = job.file, [piece.variable for _, piece in job.parts]
     with ExitStack() as stack:
         parsed = ParsedFile(cache(lambda: stack.enter_context(open_scanned(job.root, file))))
-        if file.targets:
+        if file.targets or file.zarr:
             yield parsed
             return
         now = file.fingerprint

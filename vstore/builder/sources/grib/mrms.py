@@ -194,7 +194,7 @@ _SERIES: dict[tuple[int, int], list[Product]] = {
 }
 """By category and first number: the products that are numbered from there on."""
 
-_PRODUCTS = {
+_PRODUCTS: dict[tuple[int, ...], Product] = {
     (_DISCIPLINE, category, number): product
     for (category, first), series in _SERIES.items()
     for number, product in enumerate(series, start=first)

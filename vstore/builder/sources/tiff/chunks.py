@@ -71,8 +71,12 @@ def spans_of(page: Any, file_size: int) -> Array:
     spans = np.array([page.dataoffsets, page.databytecounts], "u8").T
     if spans.max() > file_size or spans.sum(axis=1).max() > file_size:
         raise unreadable(f"truncated: its strips or tiles end after its {file_size:,} bytes")
-    if ((spans[:, 0] == 0) & (spans[:, 1] > 0)).any():
-        raise unreadable("damaged: a strip or tile has a length but no place")
+    has_place, has_length = (spans > 0).T
+    # Old writers leave out the length of uncompressed data, which must not pass for sparse.
+    if (has_length & ~has_place).any() or (
+        page.compression == 1 and (has_place > has_length).any()
+    ):
+        raise unreadable("damaged: a strip or tile lacks its place or its length")
     return spans.astype("i8").reshape(*shape, 2)
 
 

@@ -5,7 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import pyproj
-from pyproj.crs import CoordinateOperation, Datum, Ellipsoid, PrimeMeridian, ProjectedCRS
+from pyproj.crs import (  # type: ignore[attr-defined]
+    CoordinateOperation,
+    Datum,
+    Ellipsoid,
+    PrimeMeridian,
+    ProjectedCRS,
+)
 from pyproj.database import get_units_map
 
 type Keys = Mapping[str, Any]
@@ -88,6 +94,7 @@ def _projected(keys: Keys) -> pyproj.CRS:
     for citation in (str(keys.get(name, "")) for name in ("PCSCitation", "GTCitation")):
         if _WKT_MARK in citation and "ProjCoordTrans" not in keys:
             return pyproj.CRS.from_wkt(citation.partition(_WKT_MARK)[2].rstrip("|"))
+    conversion: Any
     if code := _code(keys, "Projection"):
         conversion = CoordinateOperation.from_epsg(code)
     else:
@@ -155,5 +162,5 @@ def _geographic(keys: Keys) -> pyproj.CRS:
     meridian = float(keys.get("GeogPrimeMeridianLong", 0))
     if not meridian and (code := _code(keys, "GeogPrimeMeridian")):
         named = PrimeMeridian.from_epsg(code)
-        meridian = math.degrees(named.longitude * named.unit_conversion_factor)
+        meridian = math.degrees(named.longitude * float(named.unit_conversion_factor))
     return pyproj.CRS(f"+proj=longlat +a={major!r} +b={minor!r} +pm={meridian!r}")

@@ -85,7 +85,7 @@ def coordinates(grid: Grid) -> dict[str, ManifestArray]:
             attrs = {"axis": name.upper()}
             if crs and crs.is_projected:
                 metres = crs.axis_info[0].unit_conversion_factor
-                units = {1: "m", 1000: "km"}.get(metres, f"{metres:.15g} m")
+                units = {1.0: "m", 1e3: "km"}.get(metres, f"{metres:.15g} m")
                 attrs |= {"standard_name": f"projection_{name}_coordinate", "units": units}
             arrays[name] = inlined(values, (name,), attrs)
     if crs and grid.rows * grid.columns <= _MOST_PLACED_CELLS:
