@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vstore.errors import UsageError, unknown_name
-from vstore.read.archive import Archive, Region, Span, whole_number
-from vstore.read.archive import _span as checked_span
+from vstore.read.archive import Archive, Region, Span, checked_span, whole_number
 from vstore.read.geography import (
     Grid,
     NotLocatedError,
