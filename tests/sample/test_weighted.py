@@ -174,7 +174,7 @@ def test_a_draw_depends_on_neither_its_batch_nor_its_process(radar):
 def test_a_part_draws_only_its_own_anchors(radar, chosen):
     drawn = vstore.samples({"x": radar[0].stream("rain")}, weight_by="rain", crops_per_window=5)
     part = drawn[chosen]
-    hours = {in_hours(part.get(at, epoch)["x_times"])[0] for at in range(3) for epoch in range(9)}
+    hours = {in_hours(part.get(at, epoch)["x_times"])[0] for at in (0, 1, -1) for epoch in range(9)}
     assert 1 < len(hours) and hours <= set(in_hours(part.times)) < set(range(6))
 
 

@@ -122,7 +122,7 @@ def at_levels(run, levels):
 )
 def test_a_new_lead_member_or_level_leaves_other_runs_as_they_are(leads, member, levels, tmp_path):
     runs = [at_levels(forecast(start, [6, 12], 2), [850, 500]) for start in (0, 12)]
-    store = store_of(tmp_path, *runs, forecasts=True)
+    store = store_of(tmp_path, *runs, forecasts=True, stack=["level"])
     assert steps_read(store) == 2
     runs.append(at_levels(forecast(24, leads, member), levels))
     assert_stats_of(store_of(tmp_path, runs[-1]), [runs[0].a, runs[1].a], None, stamps(24))
