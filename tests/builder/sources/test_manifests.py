@@ -4,8 +4,10 @@ import zlib
 
 import numpy as np
 import pytest
+import xarray as xr
 from virtualizarr.manifests import ChunkManifest, ManifestArray, ManifestGroup
 from virtualizarr.manifests.utils import create_v3_array_metadata
+from virtualizarr.parsers import HDFParser
 
 from vstore.builder.sources.manifests import ParsedStore, parse, view_at
 from vstore.builder.sources.source import read_whole
@@ -88,3 +90,14 @@ def test_an_outage_is_raised_although_a_library_swallowed_it():
         with pytest.raises(SourceError):
             view.read(0, 4)
         raise ValueError("damaged")
+
+
+def test_the_store_of_any_parser_is_taken(tmp_path):
+    rain = xr.Dataset({"rain": (("y", "x"), RAIN.astype("i2"), {"units": "mm"})})
+    tree = xr.DataTree.from_dict({"/": xr.Dataset({"x": X}, attrs={"title": "a"}), "radar": rain})
+    tree.to_netcdf(tmp_path / "a.nc", encoding={"/radar": {"rain": {"zlib": True}}})
+    source = parse(HDFParser(), View.of_bytes((tmp_path / "a.nc").read_bytes()))
+    rain = source.variables["radar/rain"]
+    assert (rain.dims, rain.text("units"), source.groups[""]["title"]) == (("y", "x"), "mm", "a")
+    assert source.chunks([rain])["radar/rain"].codecs == ("shuffle", "zlib")
+    np.testing.assert_array_equal(read_whole(source, rain), RAIN)

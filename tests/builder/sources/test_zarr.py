@@ -137,11 +137,10 @@ def test_types_and_encodings_that_netcdf_lacks(tmp_path, store):
     data = weather(4)
     data["wet"], data["half"] = data.t > 50, data.t.astype("f2")
     data["rain"] = (data.t * (data.time.dt.hour < 2)).astype("i2")
-    data["turned"] = data["stepped"] = data.rain
+    data["stepped"] = data.rain
     data.coords["place"] = "lat", list("abcdeü")
     encoding = {
         "rain": {"chunks": (1, 6, 8), "write_empty_chunks": False},
-        "turned": {"order": "F"},
         "stepped": {"filters": [numcodecs.Delta("i2")]},
     }
     path = tmp_path / "odd.zarr"
@@ -149,8 +148,11 @@ def test_types_and_encodings_that_netcdf_lacks(tmp_path, store):
     attributes = {"_ARRAY_DIMENSIONS": ["time"]}
     stamps = data.time.values.astype("M8[s]")
     zarr.create_array(path, name="time", data=stamps, zarr_format=2, attributes=attributes)
+    attributes = {"_ARRAY_DIMENSIONS": list(data.t.dims)}
+    turned = {"data": data.t.values, "order": "F", "attributes": attributes}
+    zarr.create_array(path, name="turned", zarr_format=2, **turned)
     vstore.build(path, store, misfits="copy")
-    assert_serves(store, path, [*data.data_vars, "place"])
+    assert_serves(store, path, [*data.data_vars, "place", "turned"])
 
 
 def test_a_store_grows_and_moves(source, store, tmp_path):
@@ -245,5 +247,5 @@ def test_in_a_bucket_only_the_chosen_arrays_are_fetched(served, bucket, store, o
     write(served[0] / "in/first.zarr", data)
     write(served[0] / "in/second", weather(range(4, 8)), 3, shards=(4, 6, 8))
     vstore.build("s3://bucket/in", store, variables=["t"], jobs=1)
-    assert not [key for key in bucket.keys_read if "other/0" in key or "t/0" in key]
+    assert not [key for key in bucket.keys_read if "/other/0" in key or "/t/0" in key]
     same(vstore.Reader(store).read()["t"], weather(8).t)

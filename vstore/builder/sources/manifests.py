@@ -88,15 +88,13 @@ def root_of(store: ManifestStore, path: str = "") -> ManifestGroup:
         group = zarr.open_group(store, path=path, mode="r", zarr_format=3)
         variables = store.to_virtual_dataset(path, [], decode_times=False).variables
         members: dict[str, Any] = dict(group.members())
-    return ManifestGroup(
-        {
-            n: ManifestArray(m.metadata, variables[n].data.manifest)
-            for n, m in members.items()
-            if n in variables
-        },
-        {n: root_of(store, join_path(path, n)) for n in members if n not in variables},
-        dict(group.attrs),
-    )
+    arrays, groups = {}, {}
+    for name, member in members.items():
+        if name in variables:
+            arrays[name] = ManifestArray(member.metadata, variables[name].data.manifest)
+        else:
+            groups[name] = root_of(store, join_path(path, name))
+    return ManifestGroup(arrays, groups, dict(group.attrs))
 
 
 def with_decoded_fill(attrs: Attrs) -> Attrs:

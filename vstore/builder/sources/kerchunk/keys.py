@@ -14,7 +14,7 @@ from typing import Any
 import xxhash
 
 from vstore.builder.sources.source import MAX_CHUNKS
-from vstore.errors import require_extra
+from vstore.errors import MissingExtraError, require_extra
 from vstore.schema.records import UnfitFileError
 from vstore.schema.values import Attrs, Fingerprint
 from vstore.storage.location import Location
@@ -104,8 +104,13 @@ def _json_entries(path: str) -> Iterator[tuple[str, Any]]:
 def _template(text: str) -> Callable[..., str]:
     if "{{" not in _PLAIN_FIELD.sub("", text):
         return lambda **names: _PLAIN_FIELD.sub(lambda field: str(names[field[1]]), text)
-    jinja2 = require_extra("jinja2", "kerchunk")
-    sandbox = require_extra("jinja2.sandbox", "kerchunk")
+    try:
+        import jinja2
+        from jinja2 import sandbox
+    except ImportError:
+        raise MissingExtraError(
+            "These references compute with templates, which needs Jinja: pip install jinja2"
+        ) from None
 
     def render(**names: Any) -> str:
         try:

@@ -144,10 +144,10 @@ class ArrayMetadata:
         """With the attributes that stand for a type which NetCDF lacks."""
         if dtype.kind == "b":
             return np.dtype("i1"), {"dtype": "bool"}
+        if dtype.kind in "SUOT":
+            return dtype if dtype == "S1" else np.dtype(object), {}
         if dtype.kind not in "iufmM":
-            return dtype if dtype == "S1" else np.dtype(
-                object
-            ) if dtype.kind in "SUOT" else None, {}
+            return None, {}
         codecs = json.dumps((self.sharding or self.document).get("codecs"))
         dtype = dtype.newbyteorder(">") if '"endian": "big"' in codecs else dtype
         if dtype.kind in "iuf":

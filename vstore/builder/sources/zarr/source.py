@@ -183,18 +183,16 @@ def targets_of(arrays: Mapping[str, ChunkFiles]) -> tuple[Fingerprint, ...]:
 
 
 @lru_cache(maxsize=2)
-def _metadata(root: Location, _context: int, _length: int) -> Metadata:
+def _metadata(files: ByteSource, _part: ZarrPart) -> Metadata:
     """Copying and comparing open a store many times over."""
-    return load_metadata(byte_source(root))
+    return load_metadata(files)
 
 
 def open_part(root: Location, record: FileRecord) -> ZarrSource:
     """A stretch that was scanned before. Reading checks that its chunks are still the same."""
     part, files, folder = record.zarr, byte_source(root), folder_of(record.fingerprint.path)
     assert part is not None
-    metadata = _metadata(
-        files.below(folder).root, signature(part.context, part.declared), part.stop
-    )
+    metadata = _metadata(files.below(folder), part)
     known: dict[str, ChunkFiles] = defaultdict(dict, {path: {} for path in part.referenced})
     prefixes = {path: f"{join_path(folder, path)}/" for path in part.referenced}
     path = ""
