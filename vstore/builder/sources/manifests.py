@@ -80,21 +80,22 @@ def arrays_of(parser: Any, view: View) -> dict[str, ManifestArray]:
     return arrays
 
 
-def root_of(store: ManifestStore, path: str = "") -> ManifestGroup:
+def root_of(store: ManifestStore) -> ManifestGroup:
     """The groups and arrays of any parser's store, which shows its manifests only to xarray."""
     if isinstance(store, ParsedStore):
         return store.root
+
+    def joined(group: Any, node: Any) -> ManifestGroup:
+        arrays = {
+            name: ManifestArray(array.metadata, node.variables[name].data.manifest)
+            for name, array in group.arrays()
+        }
+        groups = {name: joined(child, node[name]) for name, child in group.groups()}
+        return ManifestGroup(arrays, groups, dict(group.attrs))
+
     with warnings.catch_warnings(action="ignore"):
-        group = zarr.open_group(store, path=path, mode="r", zarr_format=3)
-        variables = store.to_virtual_dataset(path, [], decode_times=False).variables
-        members: dict[str, Any] = dict(group.members())
-    arrays, groups = {}, {}
-    for name, member in members.items():
-        if name in variables:
-            arrays[name] = ManifestArray(member.metadata, variables[name].data.manifest)
-        else:
-            groups[name] = root_of(store, join_path(path, name))
-    return ManifestGroup(arrays, groups, dict(group.attrs))
+        tree = store.to_virtual_datatree(loadable_variables=[], decode_times=False)
+        return joined(zarr.open_group(store, mode="r", zarr_format=3), tree)
 
 
 def with_decoded_fill(attrs: Attrs) -> Attrs:
