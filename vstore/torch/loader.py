@@ -82,8 +82,8 @@ class Loader(loader.Loader):
         """The loader's own count comes first, since a trainer takes a shortened epoch for done."""
         if self._loaded:
             # A trainer asks for no batch after the last, so it saves the end of its last epoch.
-            rank, saved = self._rank(), self._loaded
-            left = self._epochs.size(rank) - self._upcoming(rank).position
+            saved = self._upcoming(rank := self._rank())
+            left = self._epochs.size(rank) - saved.position
             if epoch > saved.epoch and self._batches_in(left) <= 0:
                 self._choose(saved.count.begun().dealt_anew())
         elif self._announced is None:

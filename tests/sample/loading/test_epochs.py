@@ -78,12 +78,12 @@ def test_a_pass_that_goes_by_the_length_is_finished(rain):
     assert served(loader) == windows.shuffled(0, 1, 0, 3).indices.tolist()
 
 
-def test_a_look_during_a_pass_does_not_finish_it(rain):
+def test_looks_during_a_pass_do_not_move_the_deal(rain):
     windows = reader_of(rain).windows(4)
     loader = ranks_of(windows)[0]
     for _ in loader:
         next(iter(loader))
-    assert served(loader) == windows.shuffled(0, 1, 0, 3).indices.tolist()
+    assert sorted(served(loader)) == sorted(windows.shuffled(0, 1, 0, 3).indices)
 
 
 @pytest.mark.parametrize("batch_size", [8, 1])

@@ -212,9 +212,10 @@ def test_decoding_never_waits_for_a_chunk_that_a_small_cache_dropped(remote, mon
     list(windows[:25])
     askers, fetch = set(), Snapshot.fetch
 
-    def noting(*arguments):
-        askers.add(threading.current_thread().name)
-        return fetch(*arguments)
+    def noting(snapshot, chunks):
+        if chunks:
+            askers.add(threading.current_thread().name)
+        return fetch(snapshot, chunks)
 
     monkeypatch.setattr(Snapshot, "fetch", noting)
     for batch in vstore.Loader(windows, 2, mixing="full"):

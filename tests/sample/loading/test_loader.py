@@ -89,7 +89,7 @@ def test_weighted_sliced_and_mapped_samples_are_those_of_their_epoch(rain):
         (batch,) = loader
         corners.append(batch["corner"][np.argsort(batch["index"])].tolist())
         for row, index in enumerate(batch["index"]):
-            item = drawn.get(5 + 3 * index, epoch)
+            item = drawn[5:90:3].get(index, epoch)
             (y, x), times = item["corner"], item["input_times"].astype("M8[us]")
             same(
                 batch["input"][row, :, 0], 2 * rain.values.sel(time=times)[:, y : y + 4, x : x + 4]

@@ -207,7 +207,8 @@ class Loader:
         progress = self._upcoming(rank)
         rest = self._epochs.indices(progress, rank)[progress.position :]
         rest = rest[: self._batches_in(len(rest)) * self.batch_size]
-        self._next, self._loaded, self._serving = self._next.begun(), None, progress
+        count = progress.count if self._loaded else self._next
+        self._next, self._loaded, self._serving = count.begun(), None, progress
         choices = self._choices
 
         def finish() -> None:

@@ -239,7 +239,10 @@ class Epochs:
         is_unchanged = progress.world_size == world_size and self.has_own_items(progress)
         if is_unchanged and (progress.position or progress.unversioned_draws):
             return msgspec.structs.replace(progress)
-        fresh = self.beginning(progress.count, world_size)
+        # Another number of ranks starts from one state, so no earlier deal binds them.
+        has_same_ranks = progress.world_size == world_size
+        count = progress.count if has_same_ranks else PassCount.at(progress.epoch)
+        fresh = self.beginning(count, world_size)
         if not progress.position:
             return fresh
         left = self._longest_share(progress.world_size) - progress.position
