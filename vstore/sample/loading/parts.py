@@ -11,7 +11,7 @@ from vstore.schema.values import Array
 
 _PART_BYTES = 1 << 22
 _MOST_ITEMS = 512
-_MOST_FETCHED_ITEMS = 8
+_CACHED_ITEMS_FOR_ONE_MORE = 8
 
 
 class Part(NamedTuple):
@@ -42,7 +42,7 @@ class PartCutter:
         if items._is_mapped:
             # A function may take any time, so all threads get some of each batch.
             self._largest = min(self._largest, -(-batch_size // threads))
-        self.size = self._largest
+        self.size, self._cached_in_a_row = self._largest, 0
         self._window_starts: Array | None = None
         if uncached and (windows := items._locality().windows) is not None:
             self._window_starts = np.flatnonzero(np.r_[True, np.diff(windows[indices]) != 0, True])
@@ -66,7 +66,10 @@ class PartCutter:
     def adapt(self, part: Part, stored_bytes: int, is_remote: bool) -> None:
         """Make later parts smaller if this one had much to fetch, and larger again if not."""
         size = _PART_BYTES * (part.stop - part.start) // max(stored_bytes, 1)
-        if is_remote and stored_bytes:
-            # This bounds the number of requests that are under way.
-            size = min(size, _MOST_FETCHED_ITEMS)
+        if is_remote:
+            # Items that need requests go singly, which bounds the requests under way and keeps
+            # ranges from being merged over chunks that other parts bring.
+            cached = self._cached_in_a_row + part.stop - part.start
+            self._cached_in_a_row = 0 if stored_bytes else cached
+            size = 1 + self._cached_in_a_row // _CACHED_ITEMS_FOR_ONE_MORE
         self.size = max(1, min(size, self._largest))
