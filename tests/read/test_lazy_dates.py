@@ -5,6 +5,7 @@ import pickle
 import cftime
 import numpy as np
 import pytest
+import xarray as xr
 from support.files import Var, write
 
 import vstore
@@ -54,4 +55,5 @@ def test_a_missing_date_of_the_usual_calendar_is_nat(store):
 def test_a_date_that_numpy_cannot_hold_is_not_wrapped_round(store):
     with pytest.raises(vstore.UsageError, match="use_cftime=True"):
         vstore.open_dataset(store).ancient.load()
-    assert vstore.open_dataset(store, use_cftime=True).ancient.values[1, 0].year == 904
+    coder = xr.coders.CFDatetimeCoder(use_cftime=True)
+    assert vstore.open_dataset(store, decode_times=coder).ancient.values[1, 0].year == 904

@@ -331,6 +331,3 @@ def checked_span(dim: str, part: slice, size: int) -> Span:
             f"where {dim} runs from 0 to {size}."
         )
     return start, stop
-
-
-_span = checked_span

@@ -72,8 +72,8 @@ class CacheFolder:
             if file is not None:
                 with file:
                     file.writelines(parts)
-        except FileNotFoundError:
-            pass  # The folder has just been deleted.
+        except (FileNotFoundError, FileExistsError):
+            pass  # The folder has just been deleted, and another process may be making it again.
         except OSError as error:
             with suppress(OSError):
                 os.unlink(self.path(key))

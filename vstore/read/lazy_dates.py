@@ -56,7 +56,8 @@ class LazyDates(BackendArray):
         return UsageError(
             f"{self._name} has values from {numbers.min()} to {numbers.max()} "
             f"{self._coding.time_units}, which do not all fit into its type of date. Open it with "
-            "vstore.open_dataset and use_cftime=True, or decode_times=False to get the numbers."
+            "vstore.open_dataset and decode_times=xr.coders.CFDatetimeCoder(use_cftime=True), or "
+            "decode_times=False to get the numbers."
         )
 
     def _read(self, key: tuple[int | slice | Array, ...]) -> Array:
