@@ -22,10 +22,11 @@ if TYPE_CHECKING:
     from vstore.api import build, open_dataset
     from vstore.builder.report import BuildReport
     from vstore.read.store import open_store
+    from vstore.sample.from_config import from_config
     from vstore.sample.loading.loader import Loader
     from vstore.sample.points import Points
     from vstore.sample.reader import Reader
-    from vstore.sample.samples import Samples, samples
+    from vstore.sample.samples import Samples, concat, samples
     from vstore.sample.streams.stream import Stream
     from vstore.sample.windows.sliding import Windows
     from vstore.sample.windows.window import Window
@@ -50,6 +51,8 @@ __all__ = [
     "Window",
     "Windows",
     "build",
+    "concat",
+    "from_config",
     "open_dataset",
     "open_store",
     "samples",
@@ -67,6 +70,8 @@ _HOMES = {
     "Window": "vstore.sample.windows.window",
     "Windows": "vstore.sample.windows.sliding",
     "build": "vstore.api",
+    "concat": "vstore.sample.samples",
+    "from_config": "vstore.sample.from_config",
     "open_dataset": "vstore.api",
     "open_store": "vstore.read.store",
     "samples": "vstore.sample.samples",

@@ -96,7 +96,8 @@ def test_a_crop_on_another_grid_is_centred_on_the_nearest_cell(readers, first, o
         assert_array_equal(item["fine"][0, 0], values_of(first)[0, y : y + 7, x : x + 7])
         middle = (np.full(lons.shape, part[y + 3, x + 3]) for part in (lon, lat))
         nearest = np.unravel_index(GEOD.inv(*middle, lons, lats)[2].argmin(), lons.shape)
-        corners.append(found_at(item["coarse"][0, 0], values_of(other)[0].values))
+        as_stored = item["coarse"][0, 0, :: -1 if other == "descending" else 1]
+        corners.append(found_at(as_stored, values_of(other)[0].values))
         assert corners[-1] == tuple(np.subtract(nearest, 2) % lons.shape)
     if other == "descending":
         assert any(x > 144 - 5 for _, x in corners), "no crop lay across the seam"
@@ -111,6 +112,51 @@ def test_an_even_crop_has_its_middle_between_the_nearest_cells(readers):
     for item in vstore.samples(streams, crop={"y": 6, "x": 8}, crops_per_window=5):
         middles = [item[name][0].mean(axis=(1, 2)) for name in streams]
         assert np.abs(middles[0] - middles[1]).max() <= 0.51
+
+
+@pytest.mark.parametrize("north", [1, -1])
+@pytest.mark.parametrize("east", [1, -1])
+def test_a_centred_crop_runs_as_the_first_one_does(readers, tmp_path, north, east):
+    fine = reader_of(
+        tmp_path, regular(np.arange(48, 53, 0.5)[::north], np.arange(-3, 3, 0.5)[::east])
+    )
+    streams = {"fine": fine.stream(["lat", "lon"])} | {
+        name: readers[name].stream(["lat", "lon"], crop=square(name, 3))
+        for name in ("descending", "curvilinear")
+    }
+    (batch,) = vstore.Loader(vstore.samples(streams, crop={"lat": 4, "lon": 4}), 3)
+    for name in streams:
+        lat, lon = batch[name][:, 0].swapaxes(0, 1)
+        assert (np.sign(np.diff(lat, axis=1)) == north).all()
+        assert (np.sign((np.diff(lon, axis=2) + 180) % 360 - 180) == east).all()
+
+
+def test_the_nearest_cell_of_a_grid_too_large_to_index_whole(readers, monkeypatch):
+    def served():
+        streams = {"fine": readers["projected"].stream()} | {
+            name: readers[name].stream(crop=square(name, 3))
+            for name in ("descending", "curvilinear")
+        }
+        samples = vstore.samples(streams, crop={"y": 3, "x": 3}, crops_per_window=40)
+        return next(iter(vstore.Loader(samples, 120)))
+
+    expected = served()
+    monkeypatch.setattr("vstore.sample.centring._INDEXED_A_SIDE", 5)
+    for key, values in served().items():
+        assert_array_equal(values, expected[key])
+
+
+@pytest.mark.parametrize(("other", "side"), [("regional", 4), ("curvilinear", 12)])
+def test_replace_refuses_a_crop_that_outgrows_a_centred_one(readers, other, side):
+    streams = {
+        "fine": readers["curvilinear"].stream(),
+        "around": readers[other].stream(crop=square(other, side)),
+    }
+    samples = vstore.samples(streams, crop={"y": 4, "x": 4})
+    assert samples.replace(crop={"y": 8, "x": 8})[0]["around"].shape == (1, 1, side, side)
+    for crop in (None, {"y": 8, "x": 20}):
+        with pytest.raises(vstore.UsageError, match=r"'around'.*tiles.*onto"):
+            samples.replace(crop=crop)
 
 
 def test_without_a_crop_another_grid_gives_its_region(readers):

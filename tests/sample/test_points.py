@@ -49,7 +49,7 @@ def table_of(points):
     return np.column_stack([hours_of(points.datetimes), points.coords, points.data, points.static])
 
 
-@pytest.mark.parametrize("drop", ["any", "all", "none", True, False])
+@pytest.mark.parametrize("drop", ["any", "all", "none"])
 @pytest.mark.parametrize("thin", [1, 2])
 @pytest.mark.parametrize("cells_a_task", [1, 100])
 def test_rows(drop, thin, cells_a_task, globe, monkeypatch):
@@ -59,7 +59,7 @@ def test_rows(drop, thin, cells_a_task, globe, monkeypatch):
     every = slice(None, None, thin)
     rows = table(global_file().isel(time=slice(1, None), lat=every, lon=every))
     missing = np.isnan(rows[:, 3:6])
-    dropped = {"any": missing.any(1), True: missing.any(1), "all": missing.all(1)}
+    dropped = {"any": missing.any(1), "all": missing.all(1)}
     same(table_of(points), rows[~dropped[drop]] if drop in dropped else rows)
     assert points.channels == ("a", "t_850", "t_500")
 
@@ -179,6 +179,7 @@ def test_places_that_move_and_come_back(grid, tmp_path):
     ("call", "words"),
     [
         (lambda r: r.points(drop_missing="some"), "all, any, none"),
+        (lambda r: r.points(drop_missing=True), "all, any, none"),
         (lambda r: r.points(thin=0), "at least 1"),
         (lambda r: r.points(static="a"), "static variable"),
         (lambda r: r.region(lat=50, lon=(0, 10)), "two numbers"),

@@ -57,9 +57,10 @@ def test_a_slice_has_the_same_items(samples, part):
 
 
 def test_a_slice_stays_one_when_it_is_split_or_changed(samples):
-    early, late = samples[10:30:4].replace(crop=None).split(at_hours(20))
+    early, late = samples[10:30:4].replace(crop={"lat": 1, "lon": 2}, seed=1).split(at_hours(20))
     assert (in_hours(early.times), in_hours(late.times)) == ([10, 14, 18], [26])
-    assert_array_equal(late[0]["rain"][:, 0], RAIN[26:28])
+    y, x = late[0]["corner"]
+    assert_array_equal(late[0]["rain"][:, 0], RAIN[26:28, y : y + 1, x : x + 2])
 
 
 def test_mapped_samples_are_shuffled_split_batched_and_resumed(samples):
@@ -82,7 +83,8 @@ def test_batches_are_the_items(samples):
         assert_same([batch], [{key: np.stack([item[key] for item in items]) for key in batch}])
 
 
-def test_validation_is_not_drawn_by_weight(samples):
+def test_validation_is_not_drawn_by_weight(radar):
+    samples = vstore.samples({"rain": radar.stream(at=["0h", "1h"])}, crop={"lat": 4, "lon": 4})
     _, drawn = samples.replace(weight_by="rain").map(doubled).split("2010-01-02")
     assert not {30, 31, 32, 33, 34} & {in_hours(item["rain_times"])[0] for item in drawn}
     validation = drawn.replace(weight_by=None, crop=None, every="2h")

@@ -97,9 +97,9 @@ def test_drawing_in_proportion_to_rain(radar):
     samples = radar.samples(1, crop={"y": 16, "x": 16}, weight_by="v", crops_per_window=100)
     drawn = list(samples.shuffled())
     assert all(np.nansum(sample["input"]) > 0 for sample in drawn)
-    # Crops cover each shower equally often, up to the edges, so three times the rain wins 3:1.
+    # The rows of the early shower lie in 26 crops of a column, and those of the late one in 50.
     late = np.mean([hours(sample["input_times"][0]) == 30 for sample in drawn])
-    assert 0.7 < late < 0.85
+    assert late == pytest.approx(3 * 50 / (3 * 50 + 26), abs=0.02)
 
 
 @pytest.fixture

@@ -4,7 +4,6 @@ import numpy as np
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from vstore.sample.epochs import shuffled_order
 from vstore.sample.schedule import Extent, Schedule
 from vstore.schema import dates
 from vstore.schema.timeaxis import TimeAxis
@@ -16,7 +15,7 @@ extents = st.one_of(
 )
 
 
-def enumerated(due, stored, schedule):
+def enumerated(due, stored, schedule, gaps):
     """Each window as its list of due stamps."""
     length, step = schedule.length, schedule.step
     if step.in_steps:
@@ -32,7 +31,7 @@ def enumerated(due, stored, schedule):
             stamps = [stamp for stamp in due if start <= stamp < start + length.amount]
             complete = start + length.amount <= end
         whole = stamps and set(stamps) <= set(stored)
-        if complete and start > due[0] - STEP and (whole or schedule.gaps != "skip"):
+        if complete and start > due[0] - STEP and (whole or gaps != "skip"):
             yield stamps
 
 
@@ -45,27 +44,29 @@ def enumerated(due, stored, schedule):
         extents,
         st.integers(-200, 600),
         st.integers(300, 4000),
-        st.sampled_from(["skip", "fill"]),
     ),
+    st.sampled_from(["skip", "fill"]),
 )
-def test_windows_are_those_of_the_definition(distances, schedule):
+def test_windows_are_those_of_the_definition(distances, schedule, gaps):
     assume(2 * distances.count(1) >= len(distances))
     stored = (50 + STEP * np.cumsum([0, *distances])).tolist()
     axis = TimeAxis(np.array(stored), 1000, "standard")
     assume(len(axis.periods) == 1)
-    found = []
-    for first, stop in zip(*schedule.positions(axis, schedule.begins(axis)), strict=True):
+    found, begins = [], schedule.begins(axis)
+    if gaps == "skip":
+        begins = begins[schedule.have_every_step(axis, begins)]
+    for first, stop in zip(*schedule.positions(axis, begins), strict=True):
         positions = np.arange(first, stop)
         found.append(axis.ticks_at(positions).tolist())
         indices = [stored.index(stamp) if stamp in stored else -1 for stamp in found[-1]]
         assert axis.steps_at(positions).tolist() == indices
-    assert found == list(enumerated(list(range(50, stored[-1] + 1, STEP)), stored, schedule))
+    assert found == list(enumerated(list(range(50, stored[-1] + 1, STEP)), stored, schedule, gaps))
 
 
 def test_1416_hours_give_1405_windows():
     hour = 3600 * 10**6
     axis = TimeAxis(np.arange(1416) * hour, 1000, "standard")
-    schedule = Schedule(Extent(12 * hour, False), Extent(hour, False), 0, axis.span[1], "skip")
+    schedule = Schedule(Extent(12 * hour, False), Extent(hour, False), 0, axis.span[1])
     assert len(schedule.begins(axis)) == 1405
 
 
@@ -73,9 +74,3 @@ def test_1416_hours_give_1405_windows():
 def test_instants_survive_formatting(seconds, calendar):
     instant = seconds * dates.SECOND
     assert dates.parse_instant(dates.format_instant(instant, calendar), calendar) == instant
-
-
-@given(st.integers(1, 500), st.integers(1, 40), st.integers(1, 6), st.integers(0, 99))
-def test_a_shuffled_order_is_a_permutation(count, length, together, seed):
-    order = shuffled_order(count, length, together, np.random.default_rng(seed))
-    assert sorted(order) == list(range(count))

@@ -18,7 +18,8 @@ from vstore.schema.values import Array
 
 type Function = Callable[[Any], Any]
 
-_OWN_FUNCTIONS = "functions of the part"
+PART_FUNCTIONS = "functions of the part"
+"""The key under which each row carries the functions of its part, if any part has some."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,13 +61,6 @@ class Piece:
         if self.part is not None:
             labels["part"] = np.full(len(self.rows), self.part)
         return labels
-
-
-def apply_part_functions(item: dict[str, Any]) -> Any:
-    """The first function of a concatenation whose parts have functions of their own."""
-    for function in item.pop(_OWN_FUNCTIONS, ()):
-        item = function(item)
-    return item
 
 
 def _reverse(values: Array, is_reversed: Array) -> None:
@@ -117,7 +111,7 @@ def plan_batch(pieces: Sequence[Piece], *, with_functions: bool = False) -> Batc
                     columns[key] = np.empty((count, *values.shape[1:]), values.dtype)
                 columns[key][piece.rows] = values
         if with_functions:
-            functions = columns[_OWN_FUNCTIONS] = np.empty(count, object)
+            functions = columns[PART_FUNCTIONS] = np.empty(count, object)
             for piece in pieces:
                 for row in piece.rows.tolist():
                     functions[row] = piece.functions

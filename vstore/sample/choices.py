@@ -6,6 +6,7 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+from msgspec import structs
 
 from vstore.errors import UsageError
 from vstore.sample.schedule import is_count
@@ -86,13 +87,17 @@ def parse_choice(
     hours: Any = None,
     times: Any = None,
 ) -> Choice:
-    return Choice(
+    choice = Choice(
         years=_numbers(years, "years", range(1 - _MOST_YEARS, _MOST_YEARS)),
         months=_numbers(months, "months", range(1, 13)),
         periods=None if periods is None else _periods(periods, calendar),
         hours=_numbers(hours, "hours", range(24)),
-        times=None if times is None else Ints.pack(distinct(parse_times(times, calendar))),
     )
+    return choice if times is None else with_times(choice, parse_times(times, calendar))
+
+
+def with_times(choice: Choice, times: Array) -> Choice:
+    return structs.replace(choice, times=Ints.pack(distinct(times)))
 
 
 def by_anchor(choice: Choice, anchors: Array) -> Array:

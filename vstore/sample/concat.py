@@ -10,12 +10,13 @@ import numpy as np
 from vstore.errors import UsageError
 from vstore.read.archive import Archive
 from vstore.sample.assembly import Function, Piece
-from vstore.sample.choices import is_several
+from vstore.sample.choices import distinct, is_among, is_several
 from vstore.sample.join import Join
 from vstore.sample.locality import Locality
 from vstore.sample.samplers.base import as_array
 from vstore.sample.samplers.draws import Draws
-from vstore.sample.selection import Choice, Filter, Period, Step, Take, narrowed
+from vstore.sample.selection import Choice, Filters, Period, Slice, Step, Take, mapped
+from vstore.sample.spec import format_time
 from vstore.schema.values import Array, Ints
 
 type SampleSet = Join | Concat
@@ -41,6 +42,55 @@ def joins_of(samples: SampleSet) -> list[Join]:
     if isinstance(samples, Join):
         return [samples]
     return [join for part in samples.parts for join in joins_of(part)]
+
+
+def selected_by_dates(
+    samples: SampleSet, step_in: Callable[[str], Step], *, is_strict: bool = False
+) -> SampleSet:
+    """Each part reads a user's dates in its own calendar. If strict, times must be anchors."""
+    joins = joins_of(samples)
+    steps = {calendar: step_in(calendar) for calendar in {join.axis.calendar for join in joins}}
+    if is_strict:
+        _require_anchors(joins, steps)
+    step = steps[joins[0].axis.calendar]
+    return samples.filtered(steps) if isinstance(step, Period | Choice) else samples.selected(step)
+
+
+def _require_anchors(joins: Sequence[Join], steps: Mapping[str, Step]) -> None:
+    """A time must be an anchor of at least one part."""
+    lacking = []
+    for calendar, step in steps.items():
+        assert isinstance(step, Choice)
+        times = step.times.unpack() if step.times else np.zeros(0, np.int64)
+        anchors = [join.anchors() for join in joins if join.axis.calendar == calendar]
+        lacking.append(~is_among(times, distinct(np.concatenate(anchors))))
+    if len(wrong := times[np.all(lacking, axis=0)]):
+        others = f", nor are {len(wrong) - 1:,} more of the times" if len(wrong) > 1 else ""
+        raise UsageError(
+            f"{format_time(int(wrong[0]), calendar)} is no anchor of these samples{others}. "
+            "samples.times has those that are, and print(samples) says what ruled others out."
+        )
+
+
+def denormalized(samples: SampleSet, name: str, values: Any, part: Any) -> Any:
+    """`part` has the number of one, or a number for each row of the values."""
+    streams = [join.streams[name] for join in joins_of(samples)]
+    configs = (stream.spec.to_config() for stream in streams)
+    ways = [(config.get("normalize"), config.get("transform")) for config in configs]
+    if isinstance(samples, Join) or all(way == ways[0] for way in ways):
+        return streams[0].denormalize(values)
+    if part is None:
+        raise UsageError('The parts are normalised differently. Give part=batch["part"].')
+    numbers = np.asarray(part.tolist() if hasattr(part, "tolist") else part)
+    is_known = numbers.dtype.kind in "iu" and np.isin(numbers, range(len(samples.parts))).all()
+    if not is_known or numbers.shape != tuple(np.shape(values)[: numbers.ndim]):
+        raise UsageError(f"part must be that of the item or of the batch, not {part!r}.")
+    first, *others = np.unique(numbers).tolist()
+    physical = denormalized(samples.parts[first], name, values, None)
+    for number in others:
+        rows = np.flatnonzero(numbers == number).tolist()
+        physical[rows] = denormalized(samples.parts[number], name, values[rows], None)
+    return physical
 
 
 def _layout(join: Join) -> dict[str, object]:
@@ -113,25 +163,28 @@ class Concat:
             self.parts[0].require_samples()
         return self.require_alike()
 
-    def accepts(self, step: Filter) -> Array:
-        return self._in_order([part.accepts(step) for part in self.parts])
+    def accepts(self, steps: Filters) -> Array:
+        return self._in_order([part.accepts(steps) for part in self.parts])
+
+    def filtered(self, steps: Filters) -> "Concat":
+        parts = [part.filtered(steps) for part in self.parts]
+        if self._order is None:
+            return replace(self, parts=parts)
+        return self._mixed(parts, np.argsort(np.argsort(self._order[self.accepts(steps)])))
 
     def selected(self, step: Step) -> "Concat":
-        if isinstance(step, Period | Choice):
-            parts = [part.selected(step) for part in self.parts]
-            if self._order is None:
-                return replace(self, parts=parts)
-            places = np.argsort(np.argsort(self._order[self.accepts(step)]))
-        else:
-            indices = range(len(self)) if self._order is None else self._order
-            chosen = as_array(narrowed(indices, step, lambda own, _: self.accepts(own)))
-            numbers = np.searchsorted(self._starts, chosen, "right") - 1
-            parts = [
-                part.selected(Take(Ints.pack(chosen[numbers == number] - self._starts[number])))
-                for number, part in enumerate(self.parts)
-            ]
-            places = np.empty(len(chosen), np.int64)
-            places[np.argsort(numbers, kind="stable")] = np.arange(len(chosen))
+        assert isinstance(step, Slice | Take)
+        chosen = as_array(mapped(range(len(self)) if self._order is None else self._order, step))
+        numbers = np.searchsorted(self._starts, chosen, "right") - 1
+        parts = [
+            part.selected(Take(Ints.pack(chosen[numbers == number] - self._starts[number])))
+            for number, part in enumerate(self.parts)
+        ]
+        places = np.empty(len(chosen), np.int64)
+        places[np.argsort(numbers, kind="stable")] = np.arange(len(chosen))
+        return self._mixed(parts, places)
+
+    def _mixed(self, parts: Sequence[SampleSet], places: Array) -> "Concat":
         is_mixed = (np.diff(places) != 1).any()
         return replace(self, parts=parts, order=Ints.pack(places) if is_mixed else None)
 

@@ -25,6 +25,7 @@ from vstore.sample.schedule import MOST_ITEMS
 from vstore.sample.selection import (
     Choice,
     Filter,
+    Filters,
     Period,
     Slice,
     Step,
@@ -44,6 +45,14 @@ _RESERVED = "corner", "index"
 
 def _is_filter(step: Step) -> bool:
     return isinstance(step, Period | Choice)
+
+
+def _identity(stream: Stream) -> object:
+    """Stores may move, so they count by their snapshots."""
+    config, archive = stream.spec.to_config(), stream.archive
+    for key in ("store", "source_root"):
+        config.get("onto", {}).pop(key, None)
+    return archive.snapshot.address.snapshot_id, archive.group, config
 
 
 def require_joinable(streams: Any) -> None:
@@ -128,6 +137,11 @@ class Join:
         return complete
 
     @property
+    def ruled_out(self) -> dict[str, int]:
+        """For each stream that is read, the candidates for which it lacks a frame."""
+        return self._complete.ruled_out
+
+    @property
     def _leading_filters(self) -> tuple[Any, ...]:
         return tuple(takewhile(_is_filter, self.spec.selection))
 
@@ -189,16 +203,21 @@ class Join:
         anchors = self._whole.anchors[rows]
         return np.asarray(accepted(self.read, anchors, step, self.axis.calendar)[inverse])
 
-    def accepts(self, step: Filter) -> Array:
-        """Which items `selected` keeps."""
-        return self._accepts(step, as_array(self._indices))
+    def accepts(self, steps: Filters) -> Array:
+        """Which items `filtered` keeps."""
+        return self._accepts(steps[self.axis.calendar], as_array(self._indices))
 
-    def require_samples(self) -> "Join":
+    def filtered(self, steps: Filters) -> "Join":
+        return self.selected(steps[self.axis.calendar])
+
+    def require_samples(self, *, may_be_empty: bool = False) -> "Join":
         self.placement  # noqa: B018 (It refuses crops that cannot be, before the search.)
         if len(self):
             return self
         if self._crop_weights is not None and len(self._anchors) and not len(self._whole):
             raise self._crop_weights.nothing_left()
+        if may_be_empty:
+            return self
         raise UsageError(
             f"No sample is left: the store has {len(self._complete.anchors):,} from "
             f"{self._range(self._complete.anchors.times)}, but a split, a slice or a selection "
@@ -206,18 +225,19 @@ class Join:
         )
 
     def selected(self, step: Step) -> "Join":
-        """It takes over what this one has worked out."""
+        """It takes over what this one has worked out, and works out nothing new."""
         part = Join(self.streams, self.spec.changed(selection=(*self.spec.selection, step)))
-        known = {name: getattr(self, name) for name in ("placement", "_complete", "_crop_weights")}
-        if isinstance(step, Period | Choice) and self._leading_filters == self.spec.selection:
+        own, shared = vars(self), ["placement", "_complete", "_crop_weights"]
+        if part._leading_filters == self._leading_filters:
+            shared += ["_anchors", "_weights", "_whole"]
+            if "_indices" in own:
+                vars(part)["_indices"] = narrowed(self._indices, step, self._accepts)
+        elif isinstance(step, Period | Choice) and own.keys() & {"_anchors", "_weights"}:
             chosen = accepted(self.read, self._anchors, step, self.axis.calendar)
-            known["_anchors"] = self._anchors[chosen]
-            if weights := vars(self).get("_weights"):
-                known["_weights"] = Floats.pack(weights.unpack()[chosen])
-        else:
-            known |= {name: getattr(self, name) for name in ("_anchors", "_weights", "_whole")}
-            known["_indices"] = narrowed(self._indices, step, self._accepts)
-        vars(part).update(known)
+            vars(part)["_anchors"] = self._anchors[chosen]
+            if weights := own.get("_weights"):
+                vars(part)["_weights"] = Floats.pack(weights.unpack()[chosen])
+        vars(part).update({name: own[name] for name in shared if name in own})
         return part
 
     def _respecified(self, spec: Spec, *, keeps_crops: bool = False) -> "Join":
@@ -267,7 +287,13 @@ class Join:
         left_out = tuple(sorted({*names, *self.spec.without}))
         if len(left_out) == len(self.streams):
             raise UsageError("That leaves out every stream. Keep at least one.")
-        return self._respecified(self.spec.changed(without=left_out), keeps_crops=True)
+        spec = self.spec.changed(without=left_out)
+        weighed = (name for name in self.placement.sides if name not in left_out)
+        if spec.weight_by not in {
+            own.name for name in weighed for own in self.streams[name].inputs
+        }:
+            spec = spec.changed(weight_by=None)
+        return self._respecified(spec, keeps_crops=True)
 
     def anchors(self) -> Array:
         """The anchor that each index stands for."""
@@ -281,11 +307,11 @@ class Join:
         ticks = np.where(is_stamp, axis.ticks[steps], anchors * (1000 // axis.tick_ns))
         return axis.to_dates(ticks)
 
-    def extent(self) -> tuple[int, int]:
+    def extent(self) -> tuple[int, int, str]:
         axis, times = self.axis.in_microseconds, self._complete.anchors.times
         low, high = closed((self.spec.start, self.spec.end))
         first, end = min(int(times[0]), int(axis.ticks[0])), max(int(times[-1]) + 1, axis.span[1])
-        return within_splits((max(low, first), min(high, end)), self.spec.selection)
+        return *within_splits((max(low, first), min(high, end)), self.spec.selection), axis.calendar
 
     @cached_property
     def _indices_before_slices(self) -> Indices:
@@ -348,10 +374,7 @@ class Join:
 
     def identity(self) -> object:
         """The order of streams after the first, and of a crop's dimensions, changes nothing."""
-        streams = {
-            name: (s.archive.snapshot.address.snapshot_id, s.archive.group, s.spec.to_config())
-            for name, s in self.streams.items()
-        }
+        streams = {name: _identity(stream) for name, stream in self.streams.items()}
         plain = next(iter(streams)), streams, self.spec
         return msgspec.json.encode(plain, order="sorted")
 

@@ -8,6 +8,7 @@ from numpy.typing import DTypeLike
 
 from vstore.errors import UsageError, counted, printable, unknown_name
 from vstore.read.archive import Archive, Region, whole_number
+from vstore.read.executor import DEFAULT_CACHE_BYTES
 from vstore.read.geography import region_of
 from vstore.sample.points import DropMissing, PointCloud, Points
 from vstore.sample.regions import spans_of
@@ -32,13 +33,7 @@ class _Default(int):
     """A size that the user has not chosen, and that may therefore grow."""
 
 
-DEFAULT_CACHE_BYTES = _Default(800_000_000)
-
-
-def _bytes(given: Any, name: str) -> int | None:
-    """People write 2e9."""
-    given = int(given) if isinstance(given, float) and given.is_integer() else given
-    return None if isinstance(given, _Default | None) else whole_number(given, name, 0)
+_DEFAULT_CACHE_BYTES = _Default(DEFAULT_CACHE_BYTES)
 
 
 def _describe(axis: TimeAxis) -> str:
@@ -92,16 +87,19 @@ class Reader(StreamSource):
         group: str | None = None,
         source_root: PathLike | None = None,
         threads: int | None = None,
-        cache_bytes: int | None = DEFAULT_CACHE_BYTES,
+        cache_bytes: int | None = _DEFAULT_CACHE_BYTES,
         normalize: Period | bool | None = None,
         dtype: DTypeLike | None = None,
         cache_dir: PathLike | None = None,
         cache_dir_bytes: int | None = None,
     ) -> None:
         threads = None if threads is None else whole_number(threads, "threads", 1)
-        sizes = _bytes(cache_bytes, "cache_bytes"), _bytes(cache_dir_bytes, "cache_dir_bytes")
+        if isinstance(cache_bytes, float) and cache_bytes.is_integer():
+            cache_bytes = int(cache_bytes)
+        is_default = isinstance(cache_bytes, _Default | None)
+        cache_bytes = None if is_default else whole_number(cache_bytes, "cache_bytes", 0)
         self._archive = Archive.open(
-            store, ref, group, source_root, threads, sizes[0], dtype, cache_dir, sizes[1]
+            store, ref, group, source_root, threads, cache_bytes, dtype, cache_dir, cache_dir_bytes
         )
         self._names, self._normalize = self._archive.choose(variables), normalize or None
         self._clouds: dict[object, PointCloud] = {}

@@ -1,13 +1,22 @@
 """`Samples`: streams from any number of stores, joined at common instants."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from vstore.errors import UsageError, printable, unknown_name
-from vstore.read.archive import Archive
-from vstore.sample.assembly import Function, apply_part_functions, plan_batch
-from vstore.sample.concat import Concat, SampleSet, joins_of
+from vstore.read.archive import Archive, whole_number
+from vstore.sample import choices, config
+from vstore.sample.assembly import PART_FUNCTIONS, Function, plan_batch
+from vstore.sample.concat import (
+    Concat,
+    SampleSet,
+    checked_weights,
+    denormalized,
+    joins_of,
+    selected_by_dates,
+)
+from vstore.sample.html import html_of
 from vstore.sample.items import BatchPlan
 from vstore.sample.join import Join, require_joinable
 from vstore.sample.locality import Locality
@@ -94,6 +103,38 @@ def samples(
     return Samples(Join(dict(streams), Spec().with_keywords(streams, keywords)).require_samples())
 
 
+def concat(parts: Iterable["Samples"], weights: Iterable[float] | None = None) -> "Samples":
+    """Make one set of samples from several, such as two domains or several climate models.
+
+    Parameters
+    ----------
+    parts
+        Samples with equal keys, channels and shapes. Their stores, grids and calendars may differ.
+    weights
+        One for each part. An epoch then keeps its length, and draws from the parts in these
+        proportions: as evenly as possible within each, and other items in each epoch.
+
+    Returns
+    -------
+    Samples
+        Each item gains `part`, the number of its part. `replace` changes every part, and also takes
+        `weights`.
+
+    Examples
+    --------
+    >>> reader, crop = vstore.Reader("radklim.icechunk"), {"y": 64, "x": 64}
+    >>> halves = [{"y": slice(0, 110)}, {"y": slice(110, 220)}]
+    >>> both = vstore.concat([reader.samples(2, 1, region=half, crop=crop) for half in halves])
+    >>> len(both), int(both[-1]["part"])
+    (476, 1)
+    """
+    given = list(parts) if isinstance(parts, Iterable) and not isinstance(parts, Samples) else []
+    if not given or not all(isinstance(part, Samples) for part in given):
+        raise UsageError("concat takes a list of Samples, as in vstore.concat([north, south]).")
+    sets, functions = [part._set for part in given], [part._functions for part in given]  # noqa: SLF001
+    return Samples(Concat(sets, functions, checked_weights(weights, len(given))).require_alike())
+
+
 class Samples(Selectable[Sample]):
     """A map-style dataset of dictionaries of arrays, as `vstore.samples` describes them.
 
@@ -108,31 +149,38 @@ class Samples(Selectable[Sample]):
     """
 
     def __init__(
-        self, chosen: SampleSet, mapped: Sequence[Function] = (), *, is_unversioned: bool = False
+        self, chosen: SampleSet, functions: Sequence[Function] = (), *, is_unversioned: bool = False
     ) -> None:
-        self._set, self._mapped, self._is_unversioned = chosen, tuple(mapped), is_unversioned
+        self._set, self._functions, self._is_unversioned = chosen, tuple(functions), is_unversioned
         self._has_part_functions = isinstance(chosen, Concat) and chosen.has_functions
-        self._functions = (apply_part_functions,) * self._has_part_functions + self._mapped
 
     def __len__(self) -> int:
         return len(self._set)
 
     def _with(self, chosen: SampleSet) -> Self:
-        return type(self)(chosen, self._mapped)
+        return type(self)(chosen, self._functions)
 
-    def _selected(self, step: Step) -> Self:
-        return self._with(self._set.selected(step))
+    def _selected(self, step_in: Callable[[str], Step]) -> Self:
+        return self._with(selected_by_dates(self._set, step_in))
 
-    def _extent(self) -> tuple[int, int, str]:
-        starts, ends = zip(*(join.extent() for join in joins_of(self._set)), strict=True)
-        return min(starts), max(ends), joins_of(self._set)[0].axis.calendar
+    def _extents(self) -> Sequence[tuple[int, int, str]]:
+        return [join.extent() for join in joins_of(self._set)]
+
+    @property
+    def _is_mapped(self) -> bool:
+        return bool(self._functions) or self._has_part_functions
+
+    def _item(self, index: int, row: dict[str, Any]) -> Sample:
+        for function in row.pop(PART_FUNCTIONS, ()):
+            row = function(row)
+        return row
 
     def _plan(self, indices: Array, epoch: int) -> BatchPlan:
         pieces = self._set.pieces(indices, epoch, unversioned=self._is_unversioned)
         return plan_batch(pieces, with_functions=self._has_part_functions)
 
     def _with_unversioned_draws(self) -> Self:
-        return type(self)(self._set, self._mapped, is_unversioned=True)
+        return type(self)(self._set, self._functions, is_unversioned=True)
 
     def _archives(self) -> Sequence[Archive]:
         return self._set.archives()
@@ -202,7 +250,7 @@ class Samples(Selectable[Sample]):
         """
         if not callable(function):
             raise UsageError(f"map takes a function of a sample, not {function!r}.")
-        return Samples(self._set, [*self._mapped, function])
+        return Samples(self._set, [*self._functions, function])
 
     def replace(self, **options: Any) -> "Samples":
         """The same streams, period and functions, with other options.
@@ -226,7 +274,116 @@ class Samples(Selectable[Sample]):
         """
         return self._with(self._set.replace(options).require_samples())
 
-    def denormalize(self, name: str, values: Any) -> Any:
+    def select(
+        self,
+        *,
+        years: int | Iterable[int] | None = None,
+        months: int | Iterable[int] | None = None,
+        periods: Iterable[Sequence[dates.Instant | None]] | None = None,
+        times: dates.Instant | Iterable[dates.Instant] | None = None,
+        hours: int | Iterable[int] | None = None,
+    ) -> "Samples":
+        """The samples that meet all that is given, in the order that they have.
+
+        Parameters
+        ----------
+        years, months, periods
+            Every frame lies in them, so that disjoint choices share no frame. Months count from 1,
+            and `periods` are pairs of a start and an end, which is excluded.
+        times, hours
+            The anchor is one of these times, or lies in one of these hours of the day. A time that
+            is no anchor is an error.
+
+        Returns
+        -------
+        Samples
+
+        Examples
+        --------
+        >>> samples = vstore.Reader("radklim.icechunk").samples(2, 1)
+        >>> len(samples.select(periods=[("2010-01-02", "2010-01-04")], hours=[6, 18]))
+        4
+        """
+        given = years, months, periods, hours, times
+        # An iterator would be used up by the first part's calendar.
+        given = tuple(list(one) if isinstance(one, Iterator) else one for one in given)
+        chosen = selected_by_dates(
+            self._set,
+            lambda calendar: choices.parse_choice(calendar, *given),
+            is_strict=times is not None,
+        )
+        return self._with(chosen)
+
+    def tiles(self, overlap: int = 0) -> "Samples":
+        """For every anchor, crops that cover the region, or every station once, in a fixed order.
+
+        It drops `weight_by`, `min_valid` and `crops_per_window`. A Loader that does not shuffle
+        gives all tiles of an anchor to one rank.
+
+        Parameters
+        ----------
+        overlap
+            The number of cells that neighbouring tiles share. The last tile of a row moves
+            inwards, and so may share more.
+
+        Returns
+        -------
+        Samples
+
+        Examples
+        --------
+        >>> samples = vstore.Reader("radklim.icechunk").samples(2, crop={"y": 128, "x": 128})
+        >>> [item["corner"].tolist() for item in samples[-1:].tiles(overlap=16)]
+        [[0, 0], [0, 52], [92, 0], [92, 52]]
+        """
+        return self._with(self._set.tiles(whole_number(overlap, "overlap", 0)).require_samples())
+
+    def without(self, *names: str) -> "Samples":
+        """The same samples, but some streams are not read and rule no anchor out.
+
+        `channels`, `denormalize`, `to_xarray` and `writer` still know those streams.
+
+        Parameters
+        ----------
+        *names
+            Streams, such as the targets of a forecast.
+
+        Returns
+        -------
+        Samples
+
+        Examples
+        --------
+        >>> newest = vstore.Reader("radklim.icechunk").samples(2, 6).without("target")[-1:]
+        >>> str(newest.times[0])[:16], "target" in newest[0]
+        ('2010-01-10T23:00', False)
+        """
+        return self._with(self._set.without(names))
+
+    def to_config(self) -> dict[str, Any]:
+        """Describe these samples as plain JSON, for a checkpoint and for `vstore.from_config`.
+
+        Returns
+        -------
+        dict
+            The `streams` with their stores, snapshots, keywords and statistics, the keywords of
+            `vstore.samples`, and every selection. It holds no code and no secret.
+
+        Examples
+        --------
+        >>> samples = vstore.Reader("radklim.icechunk").samples(2, 1)[:10]
+        >>> config = samples.to_config()
+        >>> list(config["streams"]), len(vstore.from_config(config))
+        (['input', 'target'], 10)
+        """
+        if self._is_mapped:
+            raise UsageError(
+                "A config holds no code, so it cannot hold the function of a map. Take the config "
+                "before map, and map what from_config gives; or use derive= for new channels."
+            )
+        return config.to_config(self._set)
+
+    def denormalize(self, name: str, values: Any, *, part: Any = None) -> Any:
         """Undo a stream's `normalize` and `transform`, channel by channel.
 
         Parameters
@@ -235,6 +392,9 @@ class Samples(Selectable[Sample]):
             The stream.
         values
             An array or a tensor that ends in (channel, *grid), batched or not. It is not changed.
+        part
+            After `vstore.concat`, the `part` of the item or of the batch. It is needed only if the
+            parts are normalised differently.
 
         Returns
         -------
@@ -254,7 +414,10 @@ class Samples(Selectable[Sample]):
         if name not in streams:
             raise UsageError(unknown_name("stream", name, streams))
         with naming(repr(name)):
-            return streams[name].denormalize(values)
+            return denormalized(self._set, name, values, part)
+
+    def _repr_html_(self) -> str:
+        return html_of(self._set)
 
     def __repr__(self) -> str:
         head, *lines = self._set.describe()

@@ -91,6 +91,11 @@ class Schedule:
         within[within] = (first >= first_allowed) & (stop <= stop_allowed)
         return within
 
+    def have_every_step(self, axis: TimeAxis, begins: Array) -> Array:
+        first, stop = self.positions(axis, begins)
+        stored = axis.stamps_before(stop) - axis.stamps_before(first)
+        return np.asarray((stored == stop - first) & (stored > 0))
+
     def _start_ticks(self, axis: TimeAxis, begins: Array) -> Array:
         return axis.ticks_at(begins) if self.step.in_steps else begins
 

@@ -1,7 +1,8 @@
 """Slicing, splitting and selecting: each is a step that maps indices. Times are microseconds."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any, Self, overload
 
@@ -50,6 +51,8 @@ class Choice(Struct, frozen=True, tag=True, kw_only=True):
 
 
 type Filter = Period | Choice
+type Filters = Mapping[str, Any]
+"""One filter by calendar, since the parts of a concatenation may have several."""
 type Step = Slice | Take | Filter
 
 
@@ -63,12 +66,16 @@ def microseconds_of(when: dates.Instant, calendar: str) -> int:
     return max(-FOREVER, min(FOREVER, -(-dates.parse_instant(when, calendar) // 1000)))
 
 
-def narrowed(indices: Indices, step: Step, accepts: Callable[[Filter, Array], Array]) -> Indices:
-    """The indices that a step leaves. `accepts` says which of some indices pass a filter."""
+def mapped(indices: Indices, step: Slice | Take) -> Indices:
     if isinstance(step, Slice):
         return indices[step.start : step.stop : step.step]
-    if isinstance(step, Take):
-        return pick(indices, _in_range(step.positions.unpack(), len(indices)))
+    return pick(indices, _in_range(step.positions.unpack(), len(indices)))
+
+
+def narrowed(indices: Indices, step: Step, accepts: Callable[[Filter, Array], Array]) -> Indices:
+    """The indices that a step leaves. `accepts` says which of some indices pass a filter."""
+    if isinstance(step, Slice | Take):
+        return mapped(indices, step)
     indices = as_array(indices)
     return np.asarray(indices[accepts(step, indices)])
 
@@ -111,11 +118,12 @@ class Selectable[T](Items[T]):
     """Items of which a slice, a list of indices, a mask or a period is such items again."""
 
     @abstractmethod
-    def _selected(self, step: Step) -> Self: ...
+    def _selected(self, step_in: Callable[[str], Step]) -> Self:
+        """The step is made for a calendar, in which a user's dates are read."""
 
     @abstractmethod
-    def _extent(self) -> tuple[int, int, str]:
-        """The start and the end within which a boundary splits anything, and their calendar."""
+    def _extents(self) -> Sequence[tuple[int, int, str]]:
+        """For each part, the start and end within which a boundary splits it, and its calendar."""
 
     @overload  # type: ignore[override]
     def __getitem__(self, index: int | np.integer[Any]) -> T: ...
@@ -126,7 +134,8 @@ class Selectable[T](Items[T]):
     def __getitem__(self, index: Any) -> T | Self:
         if hasattr(index, "__index__") and not np.ndim(index):
             return self.get(int(index))
-        return self._selected(step_of(index, len(self)))
+        step = step_of(index, len(self))
+        return self._selected(lambda _: step)
 
     def split(self, *boundaries: dates.Instant) -> list[Self]:
         """Periods that share no frame. Each has those of these items that lie wholly within it.
@@ -149,11 +158,19 @@ class Selectable[T](Items[T]):
         >>> [len(part) for part in reader.samples(2, 1, stride="6h", step="6h").split("2010-01-09")]
         [30, 6]
         """
-        start, end, calendar = self._extent()
-        cuts = [microseconds_of(boundary, calendar) for boundary in boundaries]
-        if not cuts or any(a >= b for a, b in pairwise([start, *cuts, end])):
+        extents = self._extents()
+        cuts = {own: [microseconds_of(time, own) for time in boundaries] for *_, own in extents}
+        start, end, calendar = extents[0]
+        is_rising = bool(boundaries) and all(a < b for a, b in pairwise(cuts[calendar]))
+        # A boundary may lie between two parts, so it needs only one to begin before it.
+        is_inside = is_rising and any(low < cuts[own][0] for low, _, own in extents)
+        if not is_inside or not any(cuts[own][-1] < high for _, high, own in extents):
             low, high = (dates.format_instant(time * 1000, calendar) for time in (start, end))
             raise UsageError(
                 f"Give rising boundaries between {low} and {high}, not {list(boundaries)}."
             )
-        return [self._selected(Period(*ends)) for ends in pairwise([None, *cuts, None])]
+
+        def period(number: int, calendar: str) -> Period:
+            return Period(*[None, *cuts[calendar], None][number : number + 2])
+
+        return [self._selected(partial(period, number)) for number in range(len(boundaries) + 1)]

@@ -167,13 +167,15 @@ def test_wobbling_stamps_give_the_windows_of_steady_ones(
     assert (axis.describe_cadence(), axis.position_count) == ("5min", 60)
     apart = Extent(step, True) if step_in_steps else Extent(step * 5 * MINUTE, False)
     start = 0 if is_start_given and not step_in_steps else int(axis.ticks[0])
-    schedule = Schedule(length, apart, start, axis.span[1], "skip")
-    first, stop = schedule.positions(axis, schedule.begins(axis))
+    schedule = Schedule(length, apart, start, axis.span[1])
+    begins = schedule.begins(axis)
+    begins = begins[schedule.have_every_step(axis, begins)]
+    first, stop = schedule.positions(axis, begins)
     expected = [at for at in range(0, 55, step) if not lacking & set(range(at, at + 6))]
     assert (first.tolist(), (stop - first).tolist()) == (expected, [6] * len(expected))
     early, late = (
-        part.positions(axis, part.begins(axis))
-        for part in schedule.split(axis, ["1970-01-01T02:30"])
+        schedule.positions(axis, begins[schedule.lie_within(axis, begins, *period)])
+        for period in [(axis.span[0], 150 * MINUTE), (150 * MINUTE, axis.span[1])]
     )
     assert early[1].max() <= late[0].min()
 
@@ -185,3 +187,24 @@ def test_wobbling_stamps_in_a_store(tmp_path):
     for index, window in enumerate(windows):
         same(window["a"], marked(hours).a[6 * index : 6 * index + 12])
         same(window.times, stamps(hours[6 * index : 6 * index + 12]))
+
+
+def test_the_repr_says_what_was_left_out_and_why(tmp_path):
+    both = [marked(hours).merge(marked(hours, "b")) for hours in (range(6), range(7, 12))]
+    reader = vstore.Reader(store_of(tmp_path, *both, marked(range(12, 15))))
+    left_out = "left out 3 for lack of a step, 3 for lack of a step of b>"
+    assert (len(windows := reader.windows(3)), repr(windows)[-len(left_out) :]) == (7, left_out)
+    assert "left out" not in repr(reader.windows(3, gaps="fill"))
+
+
+def test_the_repr_counts_runs_that_lack_a_lead(tmp_path):
+    runs = [forecast(start, [0, 6] + [12] * (start == 24), 0) for start in (0, 12, 24)]
+    windows = vstore.Reader(store_of(tmp_path, *runs, forecasts=True)).windows(1)
+    assert "left out 2 for lack of a lead, member or level of a" in repr(windows)
+
+
+def test_a_window_keeps_its_times_whatever_is_put_into_it(tmp_path):
+    window = vstore.Reader(store_of(tmp_path, marked(range(4)))).windows(2)[1]
+    window.update(a=window.pop("a")[:, None])
+    window["a"] = window["a"][None]
+    assert (hours_of(window.times), window["a"].shape) == ([1, 2], (1, 2, 1, 5, 8))

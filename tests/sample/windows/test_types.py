@@ -196,7 +196,7 @@ def test_to_xarray_follows_changes_to_the_window(whole):
     same(window.to_xarray().time, stamps(range(5)))
     batch = copy.copy(window)
     batch["a"] = np.stack([window["a"]] * 2)
-    with pytest.raises(vstore.UsageError, match="single window"):
+    with pytest.raises(vstore.UsageError, match=r"a has the shape \(2, 5, 5, 8\)"):
         batch.to_xarray()
     window["row"] = window["a"][0, 0]
     with pytest.raises(vstore.UsageError, match=r"row has the shape \(8,\)"):

@@ -9,7 +9,6 @@ import numpy as np
 import xarray as xr
 
 from vstore.read.archive import Archive
-from vstore.sample.epochs import Workspace
 from vstore.sample.windows.window import Contents
 from vstore.schema.catalog import Variable
 from vstore.schema.layout import axis_order
@@ -80,10 +79,8 @@ def from_reader(place: Place, steps: slice, space: Sequence[slice]) -> Served:
         for d, p in zip(variable.dims, space, strict=True)
     )
     indices = place.start + np.arange(steps.start, steps.stop)
-    ticks = None if variable.time_axis is None else group.axis.ticks[indices]
-    window = Contents(group, [place.name], spans, {}).plan(indices, ticks).assemble(Workspace())
-    stamps = None if ticks is None else window.times
-    values = window[place.name]
+    stamps = None if variable.time_axis is None else group.axis.to_dates(group.axis.ticks[indices])
+    values = Contents(group, [place.name], spans, {}).read(indices)[place.name]
     if values.ndim == len(space):
         values = _characters(values, variable.shape[-1])[..., space[-1]]
     return Served(values[:, *cut], stamps, str(variable.attrs.get("units")))

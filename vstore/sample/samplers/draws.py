@@ -5,17 +5,9 @@ from collections.abc import Iterable
 import numpy as np
 
 from vstore.schema.values import Array
+from vstore.stats.hashing import GOLDEN, mixed
 
 type Rows = Array | slice
-
-_GOLDEN = 0x9E3779B97F4A7C15
-
-
-def _mixed(numbers: Array) -> Array:
-    """The finaliser of SplitMix64, a bijection in which every bit changes every other."""
-    numbers = (numbers ^ (numbers >> 30)) * 0xBF58476D1CE4E5B9
-    numbers = (numbers ^ (numbers >> 27)) * 0x94D049BB133111EB
-    return np.asarray(numbers ^ (numbers >> 31))
 
 
 class Draws:
@@ -34,13 +26,13 @@ class Draws:
     def identify(self, *numbers: Array) -> None:
         """Make each sequence depend on integers that tell its item from all others."""
         for own in numbers:
-            self._states = _mixed(self._states + _GOLDEN) ^ own.astype("u8")
-        self._states = _mixed(self._states)
+            self._states = mixed(self._states + GOLDEN) ^ own.astype("u8")
+        self._states = mixed(self._states)
 
     def random(self, rows: Rows = slice(None)) -> Array:
         """One float in [0, 1) for each item."""
-        self._states[rows] += _GOLDEN
-        return np.asarray((_mixed(self._states[rows]) >> 11) * 2.0**-53)
+        self._states[rows] += GOLDEN
+        return np.asarray((mixed(self._states[rows]) >> 11) * 2.0**-53)
 
     def integers(self, counts: int | Array, rows: Rows = slice(None)) -> Array:
         """One integer in [0, count) for each item."""
@@ -52,4 +44,4 @@ class Draws:
 
     def vary(self, repeats: Array) -> None:
         """Give other numbers to the items that have come before in their epoch, so many times."""
-        self._states ^= _mixed(repeats.astype("u8"))
+        self._states ^= mixed(repeats.astype("u8"))

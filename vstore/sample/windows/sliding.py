@@ -1,6 +1,6 @@
 """`Windows`: the sliding windows of a reader, as a dataset."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -99,9 +99,8 @@ class Windows(Selectable[Window]):
         begins = self._schedule.begins(axis)
         if self._gaps != "skip":
             return begins, {}
-        positions = self._schedule.positions(axis, begins)
-        first, stop = map(axis.stamps_before, positions)
-        is_kept = (stop - first == positions[1] - positions[0]) & (stop > first)
+        first, stop = map(axis.stamps_before, self._schedule.positions(axis, begins))
+        is_kept = self._schedule.have_every_step(axis, begins)
         left_out = {"a step": len(begins) - np.count_nonzero(is_kept)}
         for name in self._contents.names:
             variable, count = archive.variables[name], len(archive.axis)
@@ -139,17 +138,18 @@ class Windows(Selectable[Window]):
         ends = max(start, axis.span[0]), min(end, axis.span[1])
         return self._schedule.lie_within(axis, self._whole[0][indices], *ends)
 
-    def _selected(self, step: Step) -> "Windows":
+    def _selected(self, step_in: Callable[[str], Step]) -> "Windows":
+        step = step_in(self._stamps.axis.calendar)
         part = Windows(self._contents, self._schedule, self._gaps, (*self._selection, step))
         indices = narrowed(self._indices, step, self._accepts)
         vars(part).update(_stamps=self._stamps, _whole=self._whole, _indices=indices)
         return part
 
-    def _extent(self) -> tuple[int, int, str]:
+    def _extents(self) -> Sequence[tuple[int, int, str]]:
         axis, schedule = self._stamps.axis, self._schedule
         ticks = max(schedule.start, axis.span[0]), min(schedule.end, axis.span[1])
         start, end = (tick * axis.tick_ns // 1000 for tick in ticks)
-        return *within_splits((start, end), self._selection), axis.calendar
+        return [(*within_splits((start, end), self._selection), axis.calendar)]
 
     def __len__(self) -> int:
         return len(self._indices)
