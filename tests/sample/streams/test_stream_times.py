@@ -120,7 +120,7 @@ def changing(tmp_path_factory):
     return reader_of(tmp_path_factory.mktemp("changing"), frames), Series(frames, at_hours(due))
 
 
-@pytest.mark.parametrize("reduce", [None, "sum", "diff"])
+@pytest.mark.parametrize("reduce", [None, "mean", "diff"])
 def test_durations_hold_where_the_cadence_changes(changing, reduce):
     reader, series = changing
     options = {"reduce": reduce, "over": 4 * HALF_HOUR} if reduce else {}

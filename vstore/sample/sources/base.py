@@ -109,7 +109,11 @@ class Source(ABC):
         """Reads no field, and may be called from any thread."""
 
     def shape(self, query: Query) -> tuple[int, ...]:
-        return *query.times.shape, self.channel_count, *query.sizes
+        return *query.times.shape, self.channel_count, *self.served_sizes(query.sizes)
+
+    def served_sizes(self, sizes: tuple[int, ...]) -> tuple[int, ...]:
+        """Those of the values for a box. They are smaller only above a coarsening."""
+        return self.children[0].served_sizes(sizes) if self.children else sizes
 
     def walk(self) -> Iterator["Source"]:
         """This node and all below it, in the order of their channels."""

@@ -59,9 +59,8 @@ class Coarsen(Source):
         self.children, self.channel_count, self.dtype = [child], child.channel_count, child.dtype
         self._factor = factor
 
-    def shape(self, query: Query) -> tuple[int, ...]:
-        *others, rows, columns = super().shape(query)
-        return *others, rows // self._factor, columns // self._factor
+    def served_sizes(self, sizes: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(size // self._factor for size in sizes)
 
     def plan(self, query: Query) -> Plan:
         (child,) = self.children

@@ -168,8 +168,10 @@ class Intervals:
             return np.where(first >= self._heads[last], self._starts[np.maximum(first, 0)], UNKNOWN)
         shift = self._rows[last] * self._row_length
         positions = axis.positions_of(axis.steps_before(self._ends[last] - shift)) - over.amount
-        starts = np.where(positions < 0, axis.span[0] - 1, axis.ticks_at(np.maximum(positions, 0)))
-        return np.where(positions >= -1, starts + shift, UNKNOWN)
+        # Steps before the first end are as long as the one just before it.
+        step = int(axis.ticks[0]) - axis.span[0] + 1
+        before = np.clip(positions, UNKNOWN // 2 // step, 0) * step
+        return np.asarray(axis.ticks_at(np.maximum(positions, 0)) + before + shift)
 
     def _walk(self, last: Array, is_whole: Array) -> Iterator[_Stretches]:
         """The fields of the intervals that end with `last`. Marks those that they make up."""
