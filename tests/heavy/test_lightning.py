@@ -114,6 +114,9 @@ def test_a_finished_epoch_goes_on_with_other_items(tmp_path, change, when):
     samples = vstore.Reader(rain.store).samples(3, 12 if change == "longer rollouts" else 1)
     rest = fit(rain.store, samples=samples, resume=tmp_path / "step=6.ckpt").trained
     epochs = [samples.shuffled(epoch=epoch).indices for epoch in (1, 2)]
+    if when and change == "a grown store":
+        # Lightning takes the 6 batches of the checkpoint off the 9 that an epoch has now.
+        epochs[0] = epochs[0][: 3 * BATCH]
     assert [index for batch in rest for index in batch] == [*epochs[0], *epochs[1]]
 
 
