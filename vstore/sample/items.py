@@ -90,6 +90,13 @@ class Items[T](ABC):
         It is plain data that msgspec can encode, or NumPy's. Its hash identifies a resume.
         """
 
+    def _planner(self, indices: Array, epoch: int) -> Callable[[int, int], BatchPlan]:
+        """A function that plans `indices[start:stop]`, and that any thread may call.
+
+        Items that choose crops do so here, since that costs much less for many at once.
+        """
+        return lambda start, stop: self._plan(indices[start:stop], epoch)
+
     def _with_unversioned_draws(self) -> Self:
         """The same items, with the random draws that a state without a version stands for."""
         return self

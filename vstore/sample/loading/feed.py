@@ -25,7 +25,7 @@ from vstore.read.plan import ChunkPlan
 from vstore.read.prefetch import Prefetch
 from vstore.sample.items import BatchPlan, Items, Workspace
 from vstore.sample.loading.batches import Batch, BatchMemory, Collate
-from vstore.sample.loading.parts import Part, PartCutter
+from vstore.sample.loading.parts import Part, PartCutter, PartPlanner
 from vstore.schema.values import Array
 
 _REMOTE_FETCHERS, _LOCAL_FETCHERS = 32, 4
@@ -92,7 +92,8 @@ class Feed:
         uncached: Collection[Archive],
         collate: Collate,
     ) -> None:
-        self._items, self._indices, self._epoch, self._collate = items, indices, epoch, collate
+        self._items, self._indices, self._collate = items, indices, collate
+        self._planner = PartPlanner(items, indices, epoch)
         self._batch_size, self._prefetch = min(batch_size, len(indices)), prefetch
         self._pid = os.getpid()
         self._memory, self._scratch = BatchMemory(self._batch_size), Buffers()
@@ -240,7 +241,7 @@ class Feed:
         return True
 
     def _fetch(self, task: _PartTask) -> None:
-        plan = self._items._plan(self._indices[task.part.start : task.part.stop], self._epoch)
+        plan = self._planner.plan(task.part)
         for archive, chunks in plan.chunks.items():
             task.prefetches[archive] = archive.executor.prefetch(chunks)
         with self._lock:

@@ -1,17 +1,21 @@
 """Cutting an epoch into the parts that threads plan and assemble."""
 
-from collections.abc import Collection
+import threading
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from vstore.errors import OutageError, VstoreError
 from vstore.read.archive import Archive
-from vstore.sample.items import Items
+from vstore.sample.items import BatchPlan, Items
 from vstore.schema.values import Array
 
 _PART_BYTES = 1 << 22
 _MOST_ITEMS = 512
 _CACHED_ITEMS_FOR_ONE_MORE = 8
+_FEWEST_CHOSEN, _MOST_CHOSEN = 8, 256
+_RUNS_KEPT = 2
 
 
 class Part(NamedTuple):
@@ -73,3 +77,38 @@ class PartCutter:
             self._cached_in_a_row = 0 if stored_bytes else cached
             size = 1 + self._cached_in_a_row // _CACHED_ITEMS_FOR_ONE_MORE
         self.size = max(1, min(size, self._largest))
+
+
+class PartPlanner:
+    """Plans parts, for which the items choose their crops in longer runs. Threads may share it."""
+
+    def __init__(self, items: Items[Any], indices: Array, epoch: int) -> None:
+        self._items, self._indices, self._epoch = items, indices, epoch
+        self._lock = threading.Lock()
+        self._runs: dict[int, Callable[[int, int], BatchPlan] | VstoreError] = {}
+        """By its first position, the planner of each recent run, or why it has none."""
+
+    def plan(self, part: Part) -> BatchPlan:
+        # The runs double in length, so that the first batch does not wait for a long one.
+        length = min(max(1 << part.start.bit_length() >> 1, _FEWEST_CHOSEN), _MOST_CHOSEN)
+        first = part.start // length * length
+        if part.stop <= first + length and 2 * (part.stop - part.start) <= length:
+            run = self._run(first, length)
+            if isinstance(run, OutageError):
+                raise run
+            # Any other error may belong to a later batch, and must not end this one.
+            if not isinstance(run, VstoreError):
+                return run(part.start - first, part.stop - first)
+        return self._items._plan(self._indices[part.start : part.stop], self._epoch)
+
+    def _run(self, first: int, length: int) -> Callable[[int, int], BatchPlan] | VstoreError:
+        with self._lock:
+            if first not in self._runs:
+                if len(self._runs) == _RUNS_KEPT:
+                    del self._runs[min(self._runs)]
+                try:
+                    indices = self._indices[first : first + length]
+                    self._runs[first] = self._items._planner(indices, self._epoch)
+                except VstoreError as error:
+                    self._runs[first] = error
+            return self._runs[first]
