@@ -211,7 +211,7 @@ def variables(arguments: argparse.Namespace) -> None:
     from vstore.builder.options import Options
     from vstore.builder.scan.job import ScanJob, scan
     from vstore.schema.records import FileRecord
-    from vstore.storage import files
+    from vstore.storage.files import byte_source
     from vstore.storage.location import Location
 
     print("\n| Variables in a file | Scan, ms of CPU | For each variable |\n|---|--:|--:|")
@@ -219,7 +219,7 @@ def variables(arguments: argparse.Namespace) -> None:
         write = partial(days, variables=count, side=4)
         source = kept(arguments.folder / f"variables-{count}", write)
         root, spent = Location.parse(source), []
-        for fingerprint in files.list_files(root):
+        for fingerprint in byte_source(root).list():
             started = time.process_time()
             if not isinstance(found := scan(ScanJob(root, fingerprint, Options())), FileRecord):
                 sys.exit(str(found))

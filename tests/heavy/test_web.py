@@ -6,8 +6,11 @@ import os
 import shutil
 import uuid
 
+import numcodecs
+import numpy as np
 import pytest
 import xarray as xr
+import zarr
 from support import minio_server, nginx
 from support.files import rain_file
 from support.oracle import same, truth
@@ -97,6 +100,35 @@ def test_one_file_needs_no_index(server, source, store):
     (source / "rain_000.nc").unlink()
     with pytest.raises(vstore.SourceError, match="is missing"):
         vstore.Reader(store).read()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("place", "version"), [("unlisted/{}/rain", 2), ("{}", 3)])
+def test_zarr_on_the_web(place, version, server, source, store, tmp_path):
+    rain = truth(source).drop_encoding().to_dataset()
+    rain.RR[4:8] = np.nan
+    (source / "rain_000.nc").unlink()
+    encoding = {"chunks": (2, 6, 5), "compressors": numcodecs.LZ4()}
+    if version == 3:
+        checked = [zarr.codecs.ZstdCodec(), zarr.codecs.Crc32cCodec()]
+        encoding |= {"shards": (4, 12, 10), "compressors": checked}
+    rain.to_zarr(source / "rain", zarr_format=version, encoding={"RR": encoding})
+    url = f"{server.url}/{place.format(source.name)}"
+    assert vstore.build(url, store, jobs=1).copied_bytes == 0
+    assert not vstore.build(url, store, jobs=1).committed
+    reader = vstore.Reader(store, cache_bytes=0)
+    fork = multiprocessing.get_context("fork").Process(
+        target=lambda: same(reader.read()["RR"], rain.RR)
+    )
+    fork.start(), fork.join(120)
+    assert fork.exitcode == 0
+    run([*VSTORE, "verify", store, "--deep"])
+    for kind in ("zarr", "zarr2"):
+        cli("export", store, tmp_path / kind, "--format", kind)
+        same(xr.open_zarr(tmp_path / kind).RR, rain.RR)
+    cli("export", store, tmp_path / "refs.json", "--format", "kerchunk")
+    vstore.build(tmp_path / "refs.json", tmp_path / "again", jobs=1)
+    same(vstore.Reader(tmp_path / "again").read()["RR"], rain.RR)
 
 
 def test_refusals_name_their_cause(server, source, store, monkeypatch):

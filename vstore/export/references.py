@@ -10,7 +10,7 @@ from pathlib import Path
 from vstore.errors import StoreError, require_extra
 from vstore.export import zarr2
 from vstore.schema.codecs import field_codec_names
-from vstore.storage import files
+from vstore.storage.files import byte_source
 from vstore.storage.snapshot import Reference, Snapshot
 
 _FETCHED_AT_ONCE = 64
@@ -53,7 +53,7 @@ def _chunks(snapshot: Snapshot, path: str) -> Iterator[_Entry]:
         for key, chunk in batch:
             if isinstance(chunk, Reference):
                 if chunk.file not in checked:
-                    files.require_unchanged(source, chunk.file)
+                    byte_source(source).require_unchanged(chunk.file)
                     checked.add(chunk.file)
                 yield key, [source.show(chunk.file.path), chunk.offset, chunk.length]
             elif chunk is None:

@@ -27,6 +27,9 @@ def field_codec_names(layouts: Iterable[Layout]) -> list[str]:
 
 def format_version(layouts: Iterable[Layout]) -> int:
     """The oldest store format that can describe these layouts."""
+    layouts = list(layouts)
+    if any(not {"lz4", "crc32c"}.isdisjoint(layout.byte_codecs) for layout in layouts):
+        return 3
     return 2 if field_codec_names(layouts) else 1
 
 

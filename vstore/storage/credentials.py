@@ -11,6 +11,7 @@ import time
 from base64 import b64encode
 from dataclasses import dataclass, field
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 from vstore.errors import AccessError, UsageError
@@ -105,9 +106,22 @@ def profile_settings() -> dict[str, str]:
 def ca_bundle() -> str | None:
     """The file of certificates that `AWS_CA_BUNDLE` or the profile names."""
     named = os.environ.get("AWS_CA_BUNDLE") or _profile().get("ca_bundle")
-    if named and not os.path.isfile(named := os.path.expanduser(named)):
-        raise UsageError(f"AWS_CA_BUNDLE or the profile names {named}, which is no file.")
-    return named or None
+    if not named:
+        return None
+    version = _version(named)
+    if version is None or not _holds_certificates(version):
+        raise UsageError(
+            f"AWS_CA_BUNDLE or the profile names {named}, which is no file of PEM certificates."
+        )
+    return version[0]
+
+
+@lru_cache(maxsize=1)
+def _holds_certificates(version: tuple[str, int, int]) -> bool:
+    try:
+        return b"-----BEGIN" in Path(version[0]).read_bytes()
+    except OSError:
+        return False
 
 
 def _version(path: str) -> tuple[str, int, int] | None:

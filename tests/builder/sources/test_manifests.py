@@ -20,6 +20,10 @@ X = np.array([0.5, 1.5, 2.5])
 FILE = b"head" + zlib.compress(RAIN.tobytes())
 
 
+def remote(size, fetch):
+    return View.of_remote(size, lambda spans: [fetch(*span) for span in spans])
+
+
 def toy_parser(url, registry):
     size = view_at(url, registry).size
     rain = ManifestArray(
@@ -59,7 +63,7 @@ def test_a_remote_view_gives_the_same_bytes_with_few_requests():
         requests.append(length)
         return data[offset : offset + length]
 
-    view = View.of_remote(len(data), fetch)
+    view = remote(len(data), fetch)
     for offset, length in [(0, 8), (20, 50), (40_000, 9), (10, 60_000), (99_990, 50), (10**6, 1)]:
         assert view.read(offset, length) == data[offset : offset + length]
     assert len(requests) == 4
@@ -69,7 +73,7 @@ def test_expected_reads_give_the_same_bytes_however_they_overlap():
     rng = np.random.default_rng(0)
     data = rng.bytes(1 << 20)
     for _ in range(20):
-        view = View.of_remote(len(data), lambda offset, length: data[offset : offset + length])
+        view = remote(len(data), lambda offset, length: data[offset : offset + length])
         spans = [
             (0, 3),
             (len(data) - 3, 3),
@@ -85,7 +89,7 @@ def test_an_outage_is_raised_although_a_library_swallowed_it():
     def fetch(offset, length):
         raise SourceError("the bucket is down")
 
-    view = View.of_remote(10, fetch)
+    view = remote(10, fetch)
     with pytest.raises(SourceError, match="down"), view.failures_first():  # noqa: PT012
         with pytest.raises(SourceError):
             view.read(0, 4)

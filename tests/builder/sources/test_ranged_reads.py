@@ -17,7 +17,7 @@ class Remote:
     def __init__(self, path, rounds_until_outage=None):
         self.content, self.limit = bytes(700) + path.read_bytes(), rounds_until_outage
         self.rounds, self.requests = [], 0
-        whole = View.of_remote(len(self.content), lambda *span: self.fetch([span])[0], self.fetch)
+        whole = View.of_remote(len(self.content), self.fetch)
         self.view = whole.part(700, whole.size)
 
     def fetch(self, spans):

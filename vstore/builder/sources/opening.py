@@ -30,7 +30,7 @@ def open_view(root: Location, fingerprint: Fingerprint) -> Iterator[View]:
         def fetch_each(spans: Sequence[Span]) -> list[memoryview]:
             return source.read_ranges([(by_etag, spans)])
 
-        view = View.of_remote(fingerprint.size, lambda *span: fetch_each([span])[0], fetch_each)
+        view = View.of_remote(fingerprint.size, fetch_each)
         with view.failures_first():
             yield view
         return

@@ -2,6 +2,7 @@
 
 import io
 import os
+import threading
 from bisect import bisect_right
 from collections.abc import Buffer, Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -47,13 +48,10 @@ class View:
         return cls(size, lambda offset, length: os.pread(descriptor, length, offset))
 
     @classmethod
-    def of_remote(cls, size: int, fetch: Fetch, fetch_each: FetchEach | None = None) -> "View":
-        """Each fetch is a request, so small reads share blocks, which are kept.
-
-        `fetch_each` fetches many spans at once.
-        """
-        blocks = _Blocks(size, fetch, fetch_each or (lambda spans: [fetch(*one) for one in spans]))
-        return cls(size, blocks.read, blocks.fetch_ahead)
+    def of_remote(cls, size: int, fetch_each: FetchEach) -> "View":
+        """Each call of `fetch_each` is a round of requests, so small reads share kept blocks."""
+        reads = _RemoteReads(size, fetch_each)
+        return cls(size, reads.read, reads.fetch_ahead)
 
     def part(self, start: int, size: int) -> "View":
         def fetch_ahead(spans: Sequence[Span]) -> None:
@@ -103,16 +101,22 @@ class View:
                 raise self._failure from None
 
 
-class _Blocks:
-    def __init__(self, size: int, fetch: Fetch, fetch_each: FetchEach) -> None:
-        self._size, self._fetch, self._fetch_each = size, fetch, fetch_each
-        self._kept: dict[int, bytes] = {}
+class _RemoteReads:
+    """Serves a read from the spans that were fetched ahead, or else from obspec-utils' blocks."""
+
+    def __init__(self, size: int, fetch_each: FetchEach) -> None:
+        from obspec_utils.readers import BlockStoreReader
+
+        self._size, self._fetch_each = size, fetch_each
+        self._store: Any = _BlockStore(size, fetch_each)
+        self._blocks = BlockStoreReader(self._store, "", _BLOCK, _KEPT_BLOCKS)
+        self._lock = threading.Lock()
         self._ahead: list[tuple[int, memoryview]] = []
 
     def fetch_ahead(self, spans: Sequence[Span]) -> None:
         if sum(len(data) for _, data in self._ahead) > _MOST_BYTES_AHEAD:
             self._ahead.clear()
-        lacking = [span for span in spans if self._held(*span) is None and self._lacking(*span)]
+        lacking = (s for s in spans if self._held(*s) is None and not self._store.has_served(*s))
         if wanted := [self._with_margins(*span) for span in lacking]:
             for (start, _), data in zip(wanted, self._fetch_each(wanted), strict=True):
                 self._ahead.append((start, memoryview(data)))
@@ -129,27 +133,33 @@ class _Blocks:
                 return data[offset - start : offset - start + length]
         return None
 
-    def _lacking(self, offset: int, length: int) -> list[int]:
-        return [start for start in _block_starts(offset, length) if start not in self._kept]
-
     def read(self, offset: int, length: int) -> Buffer:
         if (held := self._held(offset, length)) is not None:
             return held
         if length > _LARGEST_KEPT_READ:
-            return self._fetch(offset, length)
-        if len(self._kept) > _KEPT_BLOCKS:
-            self._kept.clear()
-        if lacking := self._lacking(offset, length):
-            first, end = lacking[0], min(lacking[-1] + _BLOCK, self._size)
-            data = bytes(self._fetch(first, end - first))
-            for start in lacking:
-                self._kept[start] = data[start - first : start - first + _BLOCK]
-        joined = b"".join(self._kept[start] for start in _block_starts(offset, length))
-        return joined[offset % _BLOCK : offset % _BLOCK + length]
+            return self._fetch_each([(offset, length)])[0]
+        with self._lock:
+            self._blocks.seek(offset)
+            return self._blocks.read(length)
 
 
-def _block_starts(offset: int, length: int) -> range:
-    return range(offset - offset % _BLOCK, offset + length, _BLOCK)
+class _BlockStore:
+    """What the block reader asks of a store. It does not tell which blocks it holds."""
+
+    def __init__(self, size: int, fetch_each: FetchEach) -> None:
+        self._size, self._fetch_each, self._served = size, fetch_each, set[int]()
+
+    def head(self, path: str) -> dict[str, int]:
+        return {"size": self._size}
+
+    def get_ranges(
+        self, path: str, *, starts: Sequence[int], lengths: Sequence[int]
+    ) -> Sequence[Buffer]:
+        self._served.update(starts)
+        return self._fetch_each(list(zip(starts, lengths, strict=True)))
+
+    def has_served(self, offset: int, length: int) -> bool:
+        return self._served.issuperset(range(offset - offset % _BLOCK, offset + length, _BLOCK))
 
 
 class _File(io.RawIOBase):

@@ -1,6 +1,6 @@
 """Listing, identifying and reading source files, wherever they lie. Nothing here writes."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 
 from vstore.schema.values import Fingerprint
 from vstore.storage.files.bucket import BucketSource
@@ -18,20 +18,6 @@ def byte_source(root: Location) -> ByteSource:
 
         return WebSource(root)
     return LocalSource(root) if root.is_local else BucketSource(root)
-
-
-def fingerprint_of(root: Location, path: str) -> Fingerprint:
-    return byte_source(root).stat(path)
-
-
-def list_files(root: Location) -> Iterator[Fingerprint]:
-    return byte_source(root).list()
-
-
-def digest_of(
-    root: Location, file: Fingerprint, sink: Callable[[memoryview], object] = lambda _: None
-) -> str:
-    return byte_source(root).digest(file, sink)
 
 
 def require_unchanged(root: Location, indexed: Fingerprint) -> Fingerprint:

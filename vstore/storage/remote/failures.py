@@ -67,6 +67,8 @@ def _of_botocore(error: Any) -> Failure | None:
         return _of_status(status, "" if code.get("Code") == str(status) else code.get("Code") or "")
     if isinstance(error, exceptions.ConnectionError | exceptions.HTTPClientError):
         return _of_connection(error)
+    if isinstance(error, exceptions.IncompleteReadError):
+        return Failure("the connection broke", may_pass=True)
     if isinstance(error, parsers.ResponseParserError):
         return Failure("the answer is no listing of a bucket", may_pass=False)
     return None

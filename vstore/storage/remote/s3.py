@@ -4,6 +4,7 @@ obstore cannot ask for one page or for the beginning of a name, fails on a whole
 with `//`, and hides the header that names a bucket's region.
 """
 
+import os
 from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache, partial
@@ -33,11 +34,14 @@ def can_list(root: Location) -> bool:
 
 def _client_of(root: Location) -> Any:
     keys = current_keys() if root.needs_keys else None
-    return _client(root.top, keys, timeout_seconds(), ca_bundle())
+    return _client(root.top, keys, timeout_seconds(), ca_bundle(), os.getpid())
 
 
 @lru_cache(maxsize=4)
-def _client(bucket: Location, keys: Keys | None, timeout: float, authority: str | None) -> Any:
+def _client(
+    bucket: Location, keys: Keys | None, timeout: float, authority: str | None, _pid: int
+) -> Any:
+    """A fork must not share its parent's connections."""
     from botocore import UNSIGNED
     from botocore.config import Config
     from botocore.session import Session
