@@ -67,6 +67,15 @@ def test_a_refusal_says_how_to_allow_it(theirs, server, tmp_path, monkeypatch):
         vstore.Reader(store).read()
 
 
+def test_an_azure_key_stays_at_home_too(theirs, server, store, monkeypatch, own_workers):
+    monkeypatch.setenv("AZURE_STORAGE_ACCOUNT_KEY", "aHVzaA==")
+    vstore.build(f"az://bucket/in?account=lab&endpoint={server.endpoint}", store, jobs=1)
+    assert server.signed
+    server.signed = 0
+    same(vstore.Reader(store).read()["RR"], theirs[3])
+    assert not server.signed
+
+
 @pytest.mark.parametrize(
     ("scheme", "settings", "signs"),
     [

@@ -90,8 +90,8 @@ class Location(Struct, frozen=True):
         if not bucket:
             raise UsageError(f"{text} names no bucket.")
         anonymous = settings.pop("anonymous", "").lower() in ("1", "true", "yes")
-        place = cls(scheme, path.strip("/"), bucket, anonymous=anonymous, **settings)
-        return replace(place, is_untrusted=is_untrusted)
+        place = cls(scheme, path.strip("/"), bucket, anonymous=anonymous, is_untrusted=is_untrusted)
+        return replace(place, **settings)
 
     @classmethod
     def _parse_web(cls, scheme: str, rest: str) -> Self:

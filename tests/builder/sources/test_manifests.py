@@ -59,11 +59,11 @@ def test_a_parser_gives_values_and_addresses_within_its_view():
 def test_a_remote_view_gives_the_same_bytes_with_few_requests():
     data, requests = np.random.default_rng(0).bytes(100_000), []
 
-    def fetch(offset, length):
-        requests.append(length)
-        return data[offset : offset + length]
+    def fetch_each(spans):
+        requests.append(spans)
+        return [data[offset : offset + length] for offset, length in spans]
 
-    view = remote(len(data), fetch)
+    view = View.of_remote(len(data), fetch_each)
     for offset, length in [(0, 8), (20, 50), (40_000, 9), (10, 60_000), (99_990, 50), (10**6, 1)]:
         assert view.read(offset, length) == data[offset : offset + length]
     assert len(requests) == 4

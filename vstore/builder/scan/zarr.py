@@ -90,7 +90,7 @@ class _Outline(ZarrSource):
             return super().read(path, region)
         if path not in self._values:
             self._values[path] = super().read(path, [slice(0, size) for size in variable.shape])
-        return np.array(self._values[path][(*region, ...)])
+        return np.array(self._values[path][tuple(region)], variable.dtype)
 
     def chunks(self, variables: Sequence[FileVariable]) -> dict[str, Chunks]:
         self.referenced = sorted(variable.path for variable in variables)

@@ -108,8 +108,8 @@ class _RemoteReads:
         from obspec_utils.readers import BlockStoreReader
 
         self._size, self._fetch_each = size, fetch_each
-        self._store: Any = _BlockStore(size, fetch_each)
-        self._blocks = BlockStoreReader(self._store, "", _BLOCK, _KEPT_BLOCKS)
+        self._store = _BlockStore(size, fetch_each)
+        self._blocks = BlockStoreReader(cast(Any, self._store), "", _BLOCK, _KEPT_BLOCKS)
         self._lock = threading.Lock()
         self._ahead: list[tuple[int, memoryview]] = []
 

@@ -64,8 +64,8 @@ async def retrying[T](attempt: Callable[[], Awaitable[T]], place: Location, acti
 
 def _way_out(place: Location, failure: Failure) -> str:
     if failure.cause == UNTRUSTED_CERTIFICATE:
-        variable = "AWS_CA_BUNDLE" if place.scheme == "s3" else "SSL_CERT_FILE"
-        return f"If a private authority has issued it, set {variable} to that one's certificate."
+        setting = "AWS_CA_BUNDLE" if place.scheme == "s3" else "SSL_CERT_FILE"
+        return f"If a private authority has issued it, set {setting} to that one's certificate."
     if place.is_web:
         return "Check the URL. If the server wants a password or a token, put it in ~/.netrc."
     if place.is_untrusted and not place.anonymous:

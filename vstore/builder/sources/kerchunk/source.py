@@ -74,10 +74,10 @@ class KerchunkSource:
             found = "all its chunks are inline" if self.variables else "it has no Zarr 2 array"
             raise unusable(f"{found}, so it refers to no data in a file")
         self.root, relative = common_root(urls, os.path.dirname(path), root, settings)
-        found = byte_source(self.root).stat_each(relative)
-        if None in found:
-            raise MissingFileError.of(self.root.show(relative[found.index(None)]))
-        self.targets = tuple(filter(None, found))
+        targets = byte_source(self.root).stat_each(relative)
+        if None in targets:
+            raise MissingFileError.of(self.root.show(relative[targets.index(None)]))
+        self.targets = tuple(filter(None, targets))
         self._file_of = {url: number for number, url in enumerate(urls)}
         self._chunks: dict[str, dict[str, Reference]] = {name: {} for name in self._arrays}
         for key, reference in self._references.items():

@@ -148,9 +148,8 @@ def _enter_shards(
         spans = index[is_written]
         if ((spans < 0) | (spans > file.size)).any() or (spans.sum(axis=1) > file.size).any():
             raise damaged(file)
-        box = table[
-            (*(slice(at * n, (at + 1) * n) for at, n in zip(position, grid, strict=True)), ...)
-        ]
-        within = (*map(slice, box.shape[:-1]), ...)
+        sides = zip(position, grid, strict=True)
+        box = table[tuple(slice(at * count, (at + 1) * count) for at, count in sides)]
+        within = tuple(map(slice, box.shape[:-1]))
         box[..., 0] = np.where(is_written[within], number, MISSING)
         box[..., 1:] = index[within] * is_written[within][..., None]

@@ -114,7 +114,7 @@ class _ArrayStore(Store):
     def list_prefix(self, prefix: str = "") -> AsyncIterator[str]:
         raise NotImplementedError
 
-    list = list_dir = list_prefix  # type: ignore[assignment]
+    list = list_dir = list_prefix
 
 
 class ZarrSource:
