@@ -1,5 +1,7 @@
 """A cell that a radar sees and finds empty differs from one that it does not see."""
 
+from datetime import timedelta
+
 import h5py
 import numpy as np
 import pytest
@@ -7,12 +9,14 @@ from numpy.testing import assert_array_equal
 from support import grib, radar
 from support.oracle import open_plain
 from support.processes import cli
+from support.radar import NOON
 
 import vstore
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*multiple fill values")
 
 NAN = np.nan
+HOUR = timedelta(hours=1)
 # The quantity, type, gain, offset, counts of nodata, undetect and an echo, and what the two give.
 ODIM = [
     ("DBZH", "f8", 1, 0, (-9999000, -8888000, 20), (-32, 20)),
@@ -80,3 +84,37 @@ def test_mrms_products(source, store):
     dataset = vstore.open_dataset(store)
     assert {name: dataset[name].units for name in names} == {n: v[2] for n, v in names.items()}
     assert dataset.p209_6_1.long_name == "PrecipRate"
+
+
+def write_odim(path, end):
+    """Two hours of rain, with the odd seconds of its scans."""
+    what = {"quantity": "ACRR", **radar.OPERA_CODES}
+    what |= radar.odim_time(end - 2 * HOUR + timedelta(seconds=7), "start")
+    what |= radar.odim_time(end - timedelta(seconds=2), "end")
+    radar.odim(path, {"dataset1/data1": (np.full((2, 2), 2.0), what)}, end)
+
+
+def write_knmi(path, end):
+    images = [("PRECIP_[MM]", np.full((2, 2), 2, "u2"))]
+    with h5py.File(radar.knmi(path, images, end, formula="GEO=PV"), "r+") as file:
+        radar.label(file, "overview", product_datetime_start=radar.knmi_time(end - 2 * HOUR))
+
+
+def write_radolan(path, end):
+    data = radar.radolan(np.full((2, 2), 20, "u2"), end, "S2")
+    path.write_bytes(data.replace(b"INT  60", b"INT 120"))
+
+
+def write_mrms(path, end):
+    """Since 12 UTC."""
+    path.write_bytes(mrms(6, 46, [end.hour - 12] * 2, run=end.hour))
+
+
+@pytest.mark.parametrize("write", [write_odim, write_knmi, write_radolan, write_mrms])
+def test_rain_has_its_period(write, source, store):
+    for hour in (1, 2, 3):
+        write(source / str(hour), NOON + hour * HOUR)
+    vstore.build(source, store, jobs=1)
+    samples = vstore.samples({"rain": vstore.Reader(store).stream(over="2h", reduce="sum")})
+    assert len(samples) >= 2
+    assert {item["rain"].flat[0] for item in samples} == {2}
