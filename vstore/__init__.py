@@ -23,10 +23,11 @@ if TYPE_CHECKING:
     from vstore.builder.report import BuildReport
     from vstore.read.store import open_store
     from vstore.sample.from_config import from_config
+    from vstore.sample.joining import concat, samples
     from vstore.sample.loading.loader import Loader
     from vstore.sample.points import Points
     from vstore.sample.reader import Reader
-    from vstore.sample.samples import Samples, concat, samples
+    from vstore.sample.samples import Samples
     from vstore.sample.streams.stream import Stream
     from vstore.sample.windows.sliding import Windows
     from vstore.sample.windows.window import Window
@@ -70,11 +71,11 @@ _HOMES = {
     "Window": "vstore.sample.windows.window",
     "Windows": "vstore.sample.windows.sliding",
     "build": "vstore.api",
-    "concat": "vstore.sample.samples",
+    "concat": "vstore.sample.joining",
     "from_config": "vstore.sample.from_config",
     "open_dataset": "vstore.api",
     "open_store": "vstore.read.store",
-    "samples": "vstore.sample.samples",
+    "samples": "vstore.sample.joining",
 }
 _ADAPTERS = ("ray", "torch", "weathergen")
 

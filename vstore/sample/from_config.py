@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from vstore.errors import UsageError, unknown_name
-from vstore.sample import config as configs
-from vstore.sample.concat import joins_of
 from vstore.sample.config_file import plain, read_file
 from vstore.sample.reader import Reader
 from vstore.sample.samples import Samples
+from vstore.sample.sets import config as configs
+from vstore.sample.sets.concat import joins_of
 from vstore.sample.streams.spec import StreamSpec
 from vstore.sample.streams.stream import Stream
 from vstore.storage.location import Location, PathLike
@@ -63,7 +63,8 @@ class _Opener:
         elif isinstance(onto, str):
             if onto not in earlier:
                 raise UsageError(unknown_name("earlier stream for onto", onto, earlier))
-            return reader.stream(**keywords | {"onto": earlier[onto]})
+            keywords["onto"] = earlier[onto]
+            return reader.stream(**keywords)
         return Stream(reader._archive, StreamSpec.parse(**keywords))  # noqa: SLF001
 
     def require_all_moved(self) -> None:

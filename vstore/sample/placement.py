@@ -15,7 +15,7 @@ from vstore.errors import UsageError
 from vstore.read.archive import Span
 from vstore.read.geography import Grid
 from vstore.sample.centring import Centring, probes, product
-from vstore.sample.samplers.draws import Draws, Rows
+from vstore.sample.draws import Draws, Rows
 from vstore.sample.streams.errors import naming
 from vstore.sample.streams.grid import StreamGrid
 from vstore.sample.streams.stream import Stream
@@ -83,6 +83,9 @@ class Boxes(NamedTuple):
     """They may lie below zero or reach past the end, across the seam of a global grid."""
     is_reversed: Array | None = None
     """As (item, dimension): whether the crop runs against the stream's own grid."""
+
+    def cut(self, rows: slice) -> "Boxes":
+        return Boxes(*(own if own is None else own[rows] for own in self))  # type: ignore[arg-type]
 
 
 class Placement:

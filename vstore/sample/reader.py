@@ -1,6 +1,5 @@
 """`Reader`: windows, streams and points of one snapshot, for training jobs."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,12 +11,11 @@ from vstore.read.executor import DEFAULT_CACHE_BYTES
 from vstore.read.geography import region_of
 from vstore.sample.points import DropMissing, PointCloud, Points
 from vstore.sample.regions import spans_of
-from vstore.sample.samples import Samples
 from vstore.sample.schedule import Gaps
-from vstore.sample.short_form import short_form
+from vstore.sample.short_form import ShortForm
 from vstore.sample.sources.pointwise import denormalize
 from vstore.sample.stamps import stamps_of_any
-from vstore.sample.stream_source import Names, Period, StreamSource
+from vstore.sample.stream_source import Names, Period
 from vstore.sample.windows.labelled import time_dim
 from vstore.sample.windows.sliding import Windows, make_windows
 from vstore.sample.windows.window import Contents, LevelStatistics, Window
@@ -41,7 +39,7 @@ def _describe(axis: TimeAxis) -> str:
     return f"{axis.describe_range()}, {steps} ({axis.describe_cadence()}), {gaps}"
 
 
-class Reader(StreamSource):
+class Reader(ShortForm):
     """Serves one snapshot of a store, to any thread and any worker process.
 
     Parameters
@@ -165,83 +163,6 @@ class Reader(StreamSource):
             n: LevelStatistics.of(self._archive, n, self._normalize, spans) for n in names
         }
         return Contents(self._archive, self._names, spans, statistics, fills_gaps)
-
-    def samples(
-        self,
-        inputs: int,
-        targets: int = 0,
-        *,
-        lead: int | Duration | None = None,
-        stride: int | Duration = 1,
-        step: int | Duration = 1,
-        start: Instant | None = None,
-        end: Instant | None = None,
-        target_variables: Names | None = None,
-        static: Names = (),
-        region: Region | None = None,
-        crop: Mapping[str, int] | None = None,
-        crops_per_window: int = 1,
-        min_valid: float = 0.0,
-        weight_by: str | None = None,
-        seed: int = 0,
-    ) -> Samples:
-        """The short form of `vstore.samples`, with the streams `input`, `target` and `static`.
-
-        The anchor is the last input. An `int` counts steps of the reader's variables.
-
-        Parameters
-        ----------
-        inputs, targets
-            The number of frames of each.
-        lead
-            From the last input to the first target; by default one `stride`.
-        stride
-            Between frames.
-        step
-            Between the first inputs of samples, counted from `start`.
-        start, end
-            All frames lie in [start, end).
-        target_variables
-            Those of the reader's variables that make the target; by default all.
-        static
-            Variables without time, which come as (channel, *grid).
-        region
-            Slices of indices by dimension.
-        crop, crops_per_window, min_valid, weight_by, seed
-            As for `vstore.samples`.
-
-        Returns
-        -------
-        Samples
-
-        Examples
-        --------
-        >>> reader = vstore.Reader("radklim.icechunk")
-        >>> sample = reader.samples(4, 2, lead="3h", static="lat", crop={"y": 64, "x": 64})[0]
-        >>> [sample[key].shape for key in ("input", "target", "static")]
-        [(4, 1, 64, 64), (2, 1, 64, 64), (1, 64, 64)]
-        """
-        for name in [*self._archive.choose(target_variables or self._names), weight_by]:
-            if name is not None and name not in self._names:
-                raise UsageError(unknown_name("variable of this reader", name, self._names))
-        self._archive.period(start, end)
-        variables = {
-            "input": self._names,
-            "target": self._names
-            if target_variables is None
-            else self._archive.choose(target_variables),
-            "static": self._archive.choose(static, static=True),
-        }
-        keywords = {"every": step, "start": start, "end": end, "crop": crop, "seed": seed}
-        keywords |= {
-            "crops_per_window": crops_per_window,
-            "min_valid": min_valid,
-            "weight_by": weight_by,
-        }
-        frames = inputs, targets, lead, stride
-        return Samples(
-            short_form(self._archive, self._normalize, variables, region, frames, keywords)
-        )
 
     def read(
         self,

@@ -1,138 +1,29 @@
 """`Samples`: streams from any number of stores, joined at common instants."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 from vstore.errors import UsageError, printable, unknown_name
 from vstore.read.archive import Archive, whole_number
-from vstore.sample import choices, config
-from vstore.sample.assembly import PART_FUNCTIONS, Function, plan_batch
-from vstore.sample.concat import (
+from vstore.sample.items import BatchPlan
+from vstore.sample.locality import Locality
+from vstore.sample.selection import Selectable, Step
+from vstore.sample.sets import choices, config
+from vstore.sample.sets.assembly import PART_FUNCTIONS, Function, plan_batch
+from vstore.sample.sets.concat import (
     Concat,
     SampleSet,
-    checked_weights,
     denormalized,
     joins_of,
     selected_by_dates,
 )
-from vstore.sample.html import html_of
-from vstore.sample.items import BatchPlan
-from vstore.sample.join import Join, require_joinable
-from vstore.sample.locality import Locality
-from vstore.sample.selection import Selectable, Step
-from vstore.sample.spec import Spec
+from vstore.sample.sets.html import html_of
 from vstore.sample.streams.errors import naming
-from vstore.sample.streams.stream import Stream
 from vstore.schema import dates
 from vstore.schema.values import Array
 
 type Sample = dict[str, Any]
-
-
-def samples(
-    streams: Mapping[str, Stream],
-    *,
-    every: int | dates.Duration | None = None,
-    start: dates.Instant | None = None,
-    end: dates.Instant | None = None,
-    crop: Mapping[str, int] | None = None,
-    crops_per_window: int = 1,
-    min_valid: float = 0.0,
-    weight_by: str | None = None,
-    seed: int = 0,
-) -> "Samples":
-    """Join streams, from any number of stores, into training samples.
-
-    A sample has one instant, its anchor. A candidate for it is served if every stream has every
-    frame that it asks for, variable by variable.
-
-    Parameters
-    ----------
-    streams
-        `Reader.stream`s, by the key that each gets in a sample. The first gives the candidates
-        and the grid on which crops are drawn.
-    every
-        The candidates are `start + i * every`; by default, the first stream's stamps. An `int`
-        takes every so many of its steps.
-    start, end
-        The anchors lie in [start, end). `start` defaults to the first stream's first stamp. To
-        keep whole samples within periods, use `Samples.split`.
-    crop
-        Sizes by dimension, such as `{"y": 256, "x": 256}`. Streams on the first one's grid get the
-        same cells. Others get their own crop, centred on the same place, or their whole region.
-    crops_per_window
-        The number of samples for each anchor.
-    min_valid
-        The least share of cells with a value, for each variable of each stream on the first one's
-        grid. Needs `vstore stats`.
-    weight_by
-        Draw anchors and crops, with replacement, in proportion to this variable's positive values.
-        Needs `vstore stats`.
-    seed
-        With the epoch and the index, it fixes crops, members and draws.
-
-    Returns
-    -------
-    Samples
-        Dictionaries with, for each stream, float32 `NAME` of (step, channel, *grid) and its stamps
-        `NAME_times` in microseconds since 1970; and the `corner` of the crop.
-
-    Examples
-    --------
-    >>> radar = vstore.Reader("radklim.icechunk")
-    >>> samples = vstore.samples(
-    ...     {
-    ...         "past": radar.stream("RR", at=["-2h", "-1h", "0h"], transform="log1p", fill=0),
-    ...         "total": radar.stream("RR", at="6h", over="6h", reduce="sum"),
-    ...         "ground": radar.stream(["lat", "lon"], at=None),
-    ...     },
-    ...     every="3h",
-    ...     crop={"y": 64, "x": 64},
-    ... )
-    >>> [samples[7][key].shape for key in ("past", "total", "ground", "past_times")]
-    [(3, 1, 64, 64), (1, 1, 64, 64), (2, 64, 64), (3,)]
-    """
-    require_joinable(streams)
-    keywords = {"every": every, "start": start, "end": end, "crop": crop, "seed": seed}
-    keywords |= {
-        "crops_per_window": crops_per_window,
-        "min_valid": min_valid,
-        "weight_by": weight_by,
-    }
-    return Samples(Join(dict(streams), Spec().with_keywords(streams, keywords)).require_samples())
-
-
-def concat(parts: Iterable["Samples"], weights: Iterable[float] | None = None) -> "Samples":
-    """Make one set of samples from several, such as two domains or several climate models.
-
-    Parameters
-    ----------
-    parts
-        Samples with equal keys, channels and shapes. Their stores, grids and calendars may differ.
-    weights
-        One for each part. An epoch then keeps its length, and draws from the parts in these
-        proportions: as evenly as possible within each, and other items in each epoch.
-
-    Returns
-    -------
-    Samples
-        Each item gains `part`, the number of its part. `replace` changes every part, and also takes
-        `weights`.
-
-    Examples
-    --------
-    >>> reader, crop = vstore.Reader("radklim.icechunk"), {"y": 64, "x": 64}
-    >>> halves = [{"y": slice(0, 110)}, {"y": slice(110, 220)}]
-    >>> both = vstore.concat([reader.samples(2, 1, region=half, crop=crop) for half in halves])
-    >>> len(both), int(both[-1]["part"])
-    (476, 1)
-    """
-    given = list(parts) if isinstance(parts, Iterable) and not isinstance(parts, Samples) else []
-    if not given or not all(isinstance(part, Samples) for part in given):
-        raise UsageError("concat takes a list of Samples, as in vstore.concat([north, south]).")
-    sets, functions = [part._set for part in given], [part._functions for part in given]  # noqa: SLF001
-    return Samples(Concat(sets, functions, checked_weights(weights, len(given))).require_alike())
 
 
 class Samples(Selectable[Sample]):
@@ -176,8 +67,17 @@ class Samples(Selectable[Sample]):
         return row
 
     def _plan(self, indices: Array, epoch: int) -> BatchPlan:
+        return self._planner(indices, epoch)(0, len(indices))
+
+    def _planner(self, indices: Array, epoch: int) -> Callable[[int, int], BatchPlan]:
         pieces = self._set.pieces(indices, epoch, unversioned=self._is_unversioned)
-        return plan_batch(pieces, with_functions=self._has_part_functions)
+
+        def plan(start: int, stop: int) -> BatchPlan:
+            cut = (piece.between(start, stop) for piece in pieces)
+            own = [piece for piece in cut if len(piece.rows)]
+            return plan_batch(own, with_functions=self._has_part_functions)
+
+        return plan
 
     def _with_unversioned_draws(self) -> Self:
         return type(self)(self._set, self._functions, is_unversioned=True)
@@ -304,7 +204,7 @@ class Samples(Selectable[Sample]):
         >>> len(samples.select(periods=[("2010-01-02", "2010-01-04")], hours=[6, 18]))
         4
         """
-        given = years, months, periods, hours, times
+        given: tuple[Any, ...] = years, months, periods, hours, times
         # An iterator would be used up by the first part's calendar.
         given = tuple(list(one) if isinstance(one, Iterator) else one for one in given)
         chosen = selected_by_dates(

@@ -125,7 +125,7 @@ class Selectable[T](Items[T]):
     def _extents(self) -> Sequence[tuple[int, int, str]]:
         """For each part, the start and end within which a boundary splits it, and its calendar."""
 
-    @overload  # type: ignore[override]
+    @overload
     def __getitem__(self, index: int | np.integer[Any]) -> T: ...
 
     @overload

@@ -2,18 +2,19 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from vstore.errors import UsageError, unknown_name
 from vstore.read.archive import whole_number
-from vstore.sample import choices
-from vstore.sample.concat import Concat, SampleSet, checked_weights, selected_by_dates
-from vstore.sample.join import Join, require_joinable
 from vstore.sample.schedule import MOST_ITEMS, Extent, is_count
 from vstore.sample.selection import Interval, Period, Slice, Step, Take, step_of
-from vstore.sample.spec import KEYWORDS, Spec, format_time
+from vstore.sample.sets import choices
+from vstore.sample.sets.concat import Concat, SampleSet, checked_weights, selected_by_dates
+from vstore.sample.sets.join import Join
+from vstore.sample.sets.spec import KEYWORDS, Spec, format_time, require_joinable
 from vstore.sample.streams import offsets
 from vstore.sample.streams.stream import Stream
 from vstore.schema.values import Array, Ints
@@ -261,7 +262,7 @@ def from_config(given: Any, open_stream: OpenStream) -> SampleSet:
         with _at("select"):
             samples = selected_by_dates(
                 samples,
-                lambda calendar, entry=entry: _step(entry, calendar),
+                partial(_step, entry),
                 is_strict=isinstance(entry, Mapping) and "times" in entry,
             )
     return samples

@@ -2,8 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,6 @@ from vstore.read.archive import Archive
 from vstore.read.plan import Request
 from vstore.sample.items import BatchPlan, Columns, Workspace
 from vstore.sample.placement import Boxes, Placement
-from vstore.sample.samplers.base import Keys
 from vstore.sample.streams.stream import Stream, StreamPlan
 from vstore.schema.values import Array
 
@@ -28,7 +26,9 @@ class Piece:
 
     streams: Mapping[str, Stream]
     placement: Placement
-    keys: Keys
+    anchors: Array
+    boxes: Mapping[str, Boxes]
+    """For all streams, also those that are not read."""
     members: Mapping[str, Array]
     """For the streams that have one, its place in `Stream.members`."""
     rows: Array
@@ -37,19 +37,26 @@ class Piece:
     functions: tuple[Function, ...] = ()
     """What `map` gave the part before it was concatenated."""
 
-    @cached_property
-    def boxes(self) -> dict[str, Boxes]:
-        return {name: self.placement.boxes(name, self.keys.corners) for name in self.streams}
+    def between(self, start: int, stop: int) -> "Piece":
+        """Those of its items that lie in some rows, which then count from `start`."""
+        cut = slice(*np.searchsorted(self.rows, [start, stop]))
+        return replace(
+            self,
+            anchors=self.anchors[cut],
+            boxes={name: boxes.cut(cut) for name, boxes in self.boxes.items()},
+            members={name: members[cut] for name, members in self.members.items()},
+            rows=self.rows[cut] - start,
+        )
 
     def plan(self, name: str) -> StreamPlan:
         corners, sizes = self.boxes[name].corners, self.placement.sizes(name)
         stream = self.streams[name]
-        return stream.plan(self.keys.anchors.times, corners, sizes, self.members.get(name))
+        return stream.plan(self.anchors, corners, sizes, self.members.get(name))
 
     def labels(self, plans: Mapping[str, StreamPlan]) -> dict[str, Array]:
         """The small columns, which say where and when the values are."""
         first, grid = self.placement.first, self.placement.first_grid
-        corners = self.placement.boxes(first, self.keys.corners).corners
+        corners = self.boxes[first].corners
         labels = {"corner": corners % np.array([grid.sizes[dim] for dim in grid.dims], np.int64)}
         for name, stream in self.streams.items():
             if stream.has_steps:

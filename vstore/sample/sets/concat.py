@@ -9,14 +9,14 @@ import numpy as np
 
 from vstore.errors import UsageError
 from vstore.read.archive import Archive
-from vstore.sample.assembly import Function, Piece
-from vstore.sample.choices import distinct, is_among, is_several
-from vstore.sample.join import Join
-from vstore.sample.locality import Locality
+from vstore.sample.draws import Draws
+from vstore.sample.locality import Footprint, Locality
 from vstore.sample.samplers.base import as_array
-from vstore.sample.samplers.draws import Draws
 from vstore.sample.selection import Choice, Filters, Period, Slice, Step, Take, mapped
-from vstore.sample.spec import format_time
+from vstore.sample.sets.assembly import Function, Piece
+from vstore.sample.sets.choices import distinct, is_among, is_several
+from vstore.sample.sets.join import Join
+from vstore.sample.sets.spec import format_time
 from vstore.schema.values import Array, Ints
 
 type SampleSet = Join | Concat
@@ -132,7 +132,7 @@ class Concat:
 
     @cached_property
     def _order(self) -> Array | None:
-        return self.order and self.order.unpack()
+        return None if self.order is None else self.order.unpack()
 
     def _in_order(self, values: Sequence[Array]) -> Array:
         """From a value for each item of each part to one for each index."""
@@ -270,7 +270,7 @@ class Concat:
         return list(dict.fromkeys(archive for part in self.parts for archive in part.archives()))
 
     def locality(self) -> Locality:
-        footprints, windows, whole_windows, first = [], [], False, 0
+        footprints, windows, whole_windows, first = list[Footprint](), [], False, 0
         for number, (part, wanted) in enumerate(
             zip(self.parts, np.diff(self._shares), strict=True)
         ):

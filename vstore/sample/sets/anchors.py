@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from vstore.errors import UsageError, counted, printable
-from vstore.sample import choices
-from vstore.sample.choices import Extents
+from vstore.sample.draws import Draws
 from vstore.sample.samplers.base import Anchors
-from vstore.sample.samplers.draws import Draws
 from vstore.sample.schedule import MOST_ITEMS, Extent, Schedule
 from vstore.sample.selection import FOREVER, Filter, Period, closed
-from vstore.sample.spec import Spec
+from vstore.sample.sets import choices
+from vstore.sample.sets.choices import Extents
+from vstore.sample.sets.spec import Spec
 from vstore.sample.streams import offsets
 from vstore.sample.streams.errors import naming
 from vstore.sample.streams.offsets import NEVER, Move, Offsets
@@ -57,7 +57,9 @@ def _on_steps(first: Timing, start: int, every: Extent, lead_in: Extent | None) 
     positions, _ = schedule.positions(axis, schedule.begins(axis))
     if not every.in_steps:
         positions = positions[np.diff(positions, prepend=-1) > 0]
-    move = lead_in and first.resolved(Offsets((Move((lead_in.amount,), lead_in.in_steps),)))
+    move = None
+    if lead_in is not None:
+        move = first.resolved(Offsets((Move((lead_in.amount,), lead_in.in_steps),)))
     for block in _blocks(len(positions)):
         times = axis.ticks_at(positions[block])
         positions[block] = times if move is None else move.apply(times, axis)[:, 0]

@@ -11,14 +11,11 @@ import numpy as np
 
 from vstore.errors import UsageError, counted, unknown_name
 from vstore.read.archive import Archive, require_memory
-from vstore.sample.anchors import Complete, accepted, draw_members
-from vstore.sample.assembly import Piece
-from vstore.sample.choices import distinct
+from vstore.sample.draws import Draws
 from vstore.sample.locality import Footprint, Locality
 from vstore.sample.placement import Placement
 from vstore.sample.samplers.base import Anchors, Indices, Sampler, as_array, pick
 from vstore.sample.samplers.crops import RandomCrops, Tiles
-from vstore.sample.samplers.draws import Draws
 from vstore.sample.samplers.unversioned import UnversionedDraws
 from vstore.sample.samplers.weighted import CropWeights, Weighted
 from vstore.sample.schedule import MOST_ITEMS
@@ -34,13 +31,13 @@ from vstore.sample.selection import (
     narrowed,
     within_splits,
 )
-from vstore.sample.spec import Spec
+from vstore.sample.sets.anchors import Complete, accepted, draw_members
+from vstore.sample.sets.assembly import Piece
+from vstore.sample.sets.choices import distinct
+from vstore.sample.sets.spec import Spec
 from vstore.sample.streams.stream import Stream
-from vstore.schema import dates
 from vstore.schema.timeaxis import TimeAxis
 from vstore.schema.values import Array, Floats, Ints
-
-_RESERVED = "corner", "index"
 
 
 def _is_filter(step: Step) -> bool:
@@ -53,41 +50,6 @@ def _identity(stream: Stream) -> object:
     for key in ("store", "source_root"):
         config.get("onto", {}).pop(key, None)
     return archive.snapshot.address.snapshot_id, archive.group, config
-
-
-def require_joinable(streams: Any) -> None:
-    """The first stream gives the anchors, so its calendar counts even if it has no time."""
-    is_named = isinstance(streams, Mapping) and all(isinstance(name, str) for name in streams)
-    if not is_named or not streams:
-        raise UsageError("Give the streams by name, as in {'past': reader.stream('RR')}.")
-    for name, stream in streams.items():
-        if not isinstance(stream, Stream):
-            raise UsageError(
-                f"The stream {name!r} must be a reader.stream(...), not {type(stream).__name__}."
-            )
-    taken = {*_RESERVED, *(f"{name}_times" for name in streams)}
-    taken |= {f"{name}_member" for name, stream in streams.items() if stream.member_labels}
-    taken |= {f"{name}_leads" for name, s in streams.items() if s.timing.leads is not None}
-    first = next(iter(streams))
-    calendar = streams[first].archive.axis.calendar
-    for name, stream in streams.items():
-        if name in taken:
-            raise UsageError(f"The stream {name!r} has a key that samples use. Rename it.")
-        try:
-            stream.require_statistics()
-        except UsageError as error:
-            raise UsageError(f"In the stream {name!r}: {error}") from None
-        other = stream.archive.axis.calendar
-        if stream.has_steps and not dates_agree(other, calendar):
-            raise UsageError(
-                f"The stream {name!r} has the {other} calendar, and {first!r} has the {calendar} "
-                "calendar, so their dates do not mean the same instants. Use stores of one "
-                "calendar; only static fields (at=None) may come from another."
-            )
-
-
-def dates_agree(calendar: str, other: str) -> bool:
-    return calendar == other or {calendar, other} <= set(dates.GREGORIAN)
 
 
 @dataclass(frozen=True, eq=False)
@@ -161,7 +123,8 @@ class Join:
     @cached_property
     def _weights(self) -> Floats | None:
         """One for each of `_anchors`."""
-        return self._crop_weights and Floats.pack(self._crop_weights.of_anchors(self._anchors))
+        weights = self._crop_weights
+        return None if weights is None else Floats.pack(weights.of_anchors(self._anchors))
 
     @cached_property
     def _whole(self) -> Sampler:
@@ -339,7 +302,9 @@ class Join:
             draws.vary(repeats)
         keys = self._sampler.keys(indices, draws)
         members = draw_members(self.read, keys.anchors, draws)
-        return [Piece(self.read, self.placement, keys, members, np.arange(len(indices)))]
+        boxes = {name: self.placement.boxes(name, keys.corners) for name in self.streams}
+        rows = np.arange(len(indices))
+        return [Piece(self.read, self.placement, keys.anchors.times, boxes, members, rows)]
 
     def archives(self) -> list[Archive]:
         return list(dict.fromkeys(stream.archive for stream in self.read.values()))

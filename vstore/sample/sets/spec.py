@@ -8,9 +8,9 @@ from msgspec import Struct, structs
 
 from vstore.errors import UsageError, unknown_name
 from vstore.read.archive import whole_number
-from vstore.sample.choices import parse_interval
 from vstore.sample.schedule import Extent
 from vstore.sample.selection import Interval, Step
+from vstore.sample.sets.choices import parse_interval
 from vstore.sample.streams import offsets
 from vstore.sample.streams.errors import naming
 from vstore.sample.streams.stream import Stream
@@ -80,3 +80,38 @@ class Spec(Struct, frozen=True, kw_only=True):
 
 def format_time(microseconds: int, calendar: str) -> str:
     return dates.format_instant(microseconds * 1000, calendar)
+
+
+def require_joinable(streams: Any) -> None:
+    """The first stream gives the anchors, so its calendar counts even if it has no time."""
+    is_named = isinstance(streams, Mapping) and all(isinstance(name, str) for name in streams)
+    if not is_named or not streams:
+        raise UsageError("Give the streams by name, as in {'past': reader.stream('RR')}.")
+    for name, stream in streams.items():
+        if not isinstance(stream, Stream):
+            raise UsageError(
+                f"The stream {name!r} must be a reader.stream(...), not {type(stream).__name__}."
+            )
+    taken = {"corner", "index", *(f"{name}_times" for name in streams)}
+    taken |= {f"{name}_member" for name, stream in streams.items() if stream.member_labels}
+    taken |= {f"{name}_leads" for name, s in streams.items() if s.timing.leads is not None}
+    first = next(iter(streams))
+    calendar = streams[first].archive.axis.calendar
+    for name, stream in streams.items():
+        if name in taken:
+            raise UsageError(f"The stream {name!r} has a key that samples use. Rename it.")
+        try:
+            stream.require_statistics()
+        except UsageError as error:
+            raise UsageError(f"In the stream {name!r}: {error}") from None
+        other = stream.archive.axis.calendar
+        if stream.has_steps and not _dates_agree(other, calendar):
+            raise UsageError(
+                f"The stream {name!r} has the {other} calendar, and {first!r} has the {calendar} "
+                "calendar, so their dates do not mean the same instants. Use stores of one "
+                "calendar; only static fields (at=None) may come from another."
+            )
+
+
+def _dates_agree(calendar: str, other: str) -> bool:
+    return calendar == other or {calendar, other} <= set(dates.GREGORIAN)

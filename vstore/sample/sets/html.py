@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from html import escape
 
 from vstore.errors import printable
-from vstore.sample.concat import Concat, SampleSet
-from vstore.sample.join import Join
+from vstore.sample.sets.concat import Concat, SampleSet
+from vstore.sample.sets.join import Join
 from vstore.sample.streams.errors import listed
 
 _HEADINGS = "Stream", "Shape", "Frames", "Channels", "Store", "Ruled out"

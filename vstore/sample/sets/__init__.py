@@ -1,0 +1,1 @@
+"""Sets of samples: streams that are joined at anchors, and concatenations of those."""
