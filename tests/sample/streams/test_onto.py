@@ -98,11 +98,11 @@ def test_methods_go_by_variable_and_classes_keep_their_values(model, air):
 
 
 def test_a_coarser_grid_keeps_the_amount_and_comes_before_the_transform(model, air):
-    onto = {"lat": LAT[2:-3:3], "lon": LON[1::3]}
+    onto = {"lat": LAT[5:-3:3], "lon": LON[1::3]}
     stream = model.stream("tp", onto=onto, over="2h", reduce="sum", transform="log")
-    weights = np.cos(np.radians(air.lat))[1:-3]
+    weights = np.cos(np.radians(air.lat))[4:-3]
     sums = (
-        (air.tp.rolling(time=2).sum()[1:, 1:-3] * weights.values[:, None])
+        (air.tp.rolling(time=2).sum()[1:, 4:-3] * weights.values[:, None])
         .coarsen(lat=3, lon=3)
         .mean()
     )

@@ -13,7 +13,7 @@ class Derive(Source):
     """Each operand has one channel, or as many as the result."""
 
     def __init__(self, formula: Formula, operands: Mapping[str, Source]) -> None:
-        self._formula, self._operands = formula, operands
+        self.formula, self._operands = formula, operands
         self._inputs = Stack(list(operands.values()))
         self.children, self.dtype = [self._inputs], self._inputs.dtype
         self.channel_count = max(operand.channel_count for operand in operands.values())
@@ -26,4 +26,4 @@ class Derive(Source):
         parts = (np.broadcast_to(part, out.shape) for part in np.split(values, ends[:-1], axis=2))
         operands = dict(zip(self._operands, parts, strict=True))
         for index in blocks(out.shape):
-            out[index] = self._formula({name: part[index] for name, part in operands.items()})
+            out[index] = self.formula({name: part[index] for name, part in operands.items()})

@@ -56,6 +56,8 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Any], int]] = {
     "nan_to_num": (np.nan_to_num, 1),
 }
 """With the number of their arguments."""
+_FINITE = {"hypot", "abs", "absolute", "fabs", "square", "minimum", "maximum", "clip", "sin", "cos"}
+_FINITE |= {"arctan2", "degrees", "radians", "deg2rad", "rad2deg"}
 _QUOTED = re.compile(r"`([^`]+)`")
 
 
@@ -85,6 +87,8 @@ class Formula:
         except (ValueError, RecursionError, MemoryError):
             raise UsageError("It cannot be read.") from None
         self._term = self._compile(tree.body, 0)
+        self.keeps_finite = all(map(_keeps_finite, ast.walk(tree)))
+        """Whether it is certain to have a value just where all its operands have one."""
 
     def __call__(self, values: Mapping[str, Array]) -> Any:
         with np.errstate(all="ignore"):
@@ -132,6 +136,34 @@ class Formula:
                 )
         terms = [self._compile(argument, depth + 1) for argument in arguments]
         return lambda values: _as_numbers(function(*(term(values) for term in terms)))
+
+
+def _keeps_finite(node: ast.AST) -> bool:
+    match node:
+        case ast.Name(name):
+            return name not in ("nan", "inf")
+        case ast.BinOp(_, ast.Div(), right):
+            return ast.unparse(right) == "pi" or (
+                isinstance(right, ast.Constant) and right.value != 0
+            )
+        case ast.BinOp(_, ast.Pow(), right):
+            return isinstance(right, ast.Constant) and right.value in (1, 2, 3, 4)
+        case ast.BinOp(_, sign, _) | ast.UnaryOp(sign, _):
+            return isinstance(sign, ast.Add | ast.Sub | ast.Mult | ast.USub | ast.UAdd)
+        case ast.Call(ast.Name(name) | ast.Attribute(_, name), [first, *_]):
+            return name in _FINITE or (name == "sqrt" and _is_sum_of_squares(first))
+    return not isinstance(node, ast.Compare | ast.BoolOp)
+
+
+def _is_sum_of_squares(node: ast.AST) -> bool:
+    match node:
+        case ast.BinOp(left, ast.Add(), right):
+            return _is_sum_of_squares(left) and _is_sum_of_squares(right)
+        case ast.BinOp(left, ast.Mult(), right):
+            return ast.dump(left) == ast.dump(right)
+        case ast.BinOp(_, ast.Pow(), ast.Constant(2)):
+            return True
+    return False
 
 
 def _function(name: str, count: int) -> Any:

@@ -11,6 +11,15 @@ from vstore.schema.values import Array
 
 TRANSFORMS = {"log1p": np.log1p, "log": np.log, "sqrt": np.sqrt}
 
+_FARTHEST_MEAN = 128
+"""In standard deviations. Up to there, float32 errs by about 1e-5 of one at most."""
+
+
+def suits_float32(transform: str | None, statistics: tuple[float, float] | None) -> bool:
+    """Whether a channel loses nothing of note in float32, which halves the memory to go through."""
+    mean, std = statistics or (0, 1)
+    return transform != "log" and 1e-15 < std < 1e15 and abs(mean) <= _FARTHEST_MEAN * std
+
 
 class Pointwise(Source):
     """Applies `transform`, `normalize` and `fill`, in that order."""
@@ -19,20 +28,18 @@ class Pointwise(Source):
         self,
         child: Source,
         transform: str | None,
-        statistics: Sequence[tuple[float, float]] | None,
+        statistics: Sequence[tuple[float, float]],
         fill: float | None,
+        dtype: np.dtype[Any],
     ) -> None:
-        """`statistics` has the mean and the standard deviation of each channel."""
-        self.children, self.channel_count, self.dtype = [child], child.channel_count, child.dtype
+        """`statistics` has the mean and the standard deviation of each channel, or is empty."""
+        self.children, self.channel_count, self.dtype = [child], child.channel_count, dtype
         self._transform, self._fill = transform, fill
-        self._statistics = None if statistics is None else np.array(statistics).T
+        self._statistics = np.array(statistics).T if statistics else None
 
     def plan(self, query: Query) -> Plan:
         (child,) = self.children
-        # Filling alone loses nothing in the floats that are served.
-        is_exact = self._transform is None and self._statistics is None
-        dtype = np.dtype("f4") if is_exact else self.dtype
-        return child.plan(query).then(self._apply, child.shape(query), dtype, in_place=True)
+        return child.plan(query).then(self._apply, child.shape(query), self.dtype, in_place=True)
 
     def _apply(self, values: Array, out: Array) -> None:
         mean = std = None
@@ -61,7 +68,10 @@ def normalize(
     with np.errstate(divide="ignore", invalid="ignore"):
         for index in blocks(values.shape):
             block = values[index]
-            if transform:
+            if transform == "log1p":
+                # It is slow and changes neither 0 nor NaN, of which rain mostly consists.
+                np.log1p(block, out=block, where=np.abs(block) > 0)
+            elif transform:
                 TRANSFORMS[transform](block, out=block)
             if scaling:
                 block -= scaling[0][index]

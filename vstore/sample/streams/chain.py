@@ -8,6 +8,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from vstore.errors import UsageError
 from vstore.read.archive import Archive, Span
 from vstore.read.channels import Channel
@@ -16,14 +18,14 @@ from vstore.sample.regions import Spans
 from vstore.sample.sources.base import Source, stack
 from vstore.sample.sources.derive import Derive
 from vstore.sample.sources.forcing import Forcing, needs_place, varies_in_time
-from vstore.sample.sources.pointwise import Pointwise
+from vstore.sample.sources.pointwise import Pointwise, suits_float32
 from vstore.sample.sources.reduce import Reduce
 from vstore.sample.sources.regrid import Coarsen, Regrid
 from vstore.sample.sources.stored import Stored
 from vstore.sample.streams.grid import StreamGrid
 from vstore.sample.streams.options import ChannelOptions
 from vstore.sample.streams.selection import DerivedChannel, Selection, inputs_of, is_timed
-from vstore.sample.streams.spec import Statistics, StreamSpec
+from vstore.sample.streams.spec import StreamSpec
 from vstore.sample.streams.timing import Timing
 
 if TYPE_CHECKING:
@@ -209,31 +211,31 @@ class Chain:
         return stack(sources)
 
     def _pointwise(self, channel: Channel) -> tuple[str | None, bool, float | None]:
-        options = self.options
-        return (
-            options.of("transform", channel),
-            bool(options.statistics[channel]),
-            options.of("fill", channel),
-        )
+        transform, fill = (self.options.of(option, channel) for option in ("transform", "fill"))
+        return transform, self.options.statistics[channel] is not None, fill
 
     def finished(self, branches: Sequence[Branch], *, normalized: bool = True) -> Source:
         """The values as they are served, or else as they are before `normalize` and `fill`."""
-        sources = []
-        alike = itertools.groupby(
-            branches, lambda b: (self._pointwise(b.channels[0]), b.source.dtype)
-        )
-        for ((transform, is_scaled, fill), _), group in alike:
-            own = list(group)
-            source = self.physical(own)
+        statistics, sources = self.options.statistics, []
+
+        def key(branch: Branch) -> tuple[Any, ...]:
+            transform, is_scaled, fill = self._pointwise(branch.channels[0])
+            is_narrow = branch.source.dtype == "f4" or all(
+                suits_float32(transform, statistics[channel]) for channel in branch.channels
+            )
+            return transform, is_scaled and normalized, fill if normalized else None, is_narrow
+
+        for (transform, is_scaled, fill, is_narrow), group in itertools.groupby(branches, key):
+            alike = list(group)
+            source = self.physical(alike)
             if self.factor > 1:
                 source = Coarsen(source, self.factor)
-            found = (
-                self.options.statistics[c] or Statistics(0, 1) for b in own for c in b.channels
-            )
-            pairs = [(s.mean, s.std) for s in found] if is_scaled and normalized else None
-            fill = fill if normalized else None
-            if transform or pairs or fill is not None:
-                source = Pointwise(source, transform, pairs, fill)
+            if transform or is_scaled or fill is not None:
+                pairs = [
+                    pair for b in alike for c in b.channels if is_scaled and (pair := statistics[c])
+                ]
+                dtype = np.dtype("f4") if is_narrow and normalized else source.dtype
+                source = Pointwise(source, transform, pairs, fill, dtype)
             sources.append(source)
         return stack(sources)
 

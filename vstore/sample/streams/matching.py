@@ -100,6 +100,20 @@ class Matcher:
     def available(self, anchors: Array, wanted: Array) -> Array:
         return self.find(anchors, wanted).is_there
 
+    @cached_property
+    def finest(self) -> int:
+        """The least distance between stamps."""
+        return int(np.diff(self.axis.ticks).min()) if len(self.axis) > 1 else 1
+
+    def has_no_gap(self, anchors: Array, ahead: Array) -> Array:
+        """A quick proof that all frames are there: no stamp lacks from the first to the last."""
+        ticks, first, last = self.axis.ticks, int(ahead.min()), int(ahead.max())
+        if ((ahead - first) % self.finest).any():
+            return np.zeros(len(anchors), bool)
+        steps = self.axis.steps_before(anchors + first) + (last - first) // self.finest
+        # No stamps lie closer than the finest distance, so none between can be anywhere else.
+        return np.asarray((steps < len(ticks)) & (ticks.take(steps, mode="clip") == anchors + last))
+
     def extents(self, anchors: Array, wanted: Array) -> tuple[Array, Array]:
         if self._rule == "exact":
             return wanted, wanted

@@ -25,11 +25,12 @@ class Rolling:
         axis = self._axis
         if len(axis) < 2 or len(axis.periods) > 1:
             return 0
+        finest = self._matcher.finest
+        if finest >= axis.cadence and axis.is_regular:
+            return 0
         distances = np.diff(axis.ticks)
-        finest = int(distances.min())
-        is_hidden = finest < axis.cadence or not axis.is_regular
         is_common = 8 * np.count_nonzero(distances == finest) >= len(distances)
-        return finest if is_hidden and is_common and not (distances % finest).any() else 0
+        return finest if is_common and not (distances % finest).any() else 0
 
     @cached_property
     def _off_cadence(self) -> Array:
@@ -39,6 +40,8 @@ class Rolling:
         """
         axis = self._axis
         if not self._is_sum or not axis.is_regular or self._sparse_cadence:
+            return np.zeros(0, np.int64)
+        if len(axis.periods) == 1 and alike(self._matcher.finest, axis.cadence):
             return np.zeros(0, np.int64)
         distances = np.diff(axis.ticks)
         is_off = (distances < axis.cadence) & ~alike(distances, axis.cadence)
@@ -66,13 +69,24 @@ class Rolling:
         due = np.maximum(axis.positions_of(last) - axis.positions_before(start), 0)
         return first, (due == last - first) & (start >= axis.span[0])
 
+    def _unbroken(self) -> tuple[Array, Array]:
+        """The quick answer for most steps of a long archive: those that follow no gap."""
+        axis, over, finest = self._axis, self._over, self._matcher.finest
+        ticks, is_whole = axis.ticks, np.zeros(len(axis), bool)
+        count, rest = (over.amount, 0) if over.in_steps else divmod(over.amount, finest)
+        if not rest and count < len(ticks) and len(axis.periods) == 1 and axis.cadence == finest:
+            is_whole[count:] = ticks[count:] - ticks[:-count] == count * finest
+        first = 0 if self._is_difference else 1
+        return np.arange(first - count, first - count + len(ticks)), is_whole
+
     @cached_property
     def _table(self) -> tuple[Array, Array]:
         """For each step, the first step of the frame that ends there and whether it is whole."""
-        last, off = np.arange(len(self._axis)), self._off_cadence
-        first, is_whole = self._first_step(last)
-        if len(off):
-            is_whole &= off.searchsorted(first) == off.searchsorted(last, "right")
+        first, is_whole = self._unbroken()
+        others = np.flatnonzero(~is_whole)
+        first[others], is_whole[others] = self._first_step(others)
+        if len(off := self._off_cadence):
+            is_whole &= off.searchsorted(first) == off.searchsorted(np.arange(len(first)), "right")
         return first, is_whole
 
     def _find(self, anchors: Array, wanted: Array) -> tuple[Found, Array]:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,8 +25,7 @@ _NUMBER_AS_TEXT = re.compile(r"[-+]?([\d.]+e[-+]?\d+|inf|nan)", re.IGNORECASE)
 """YAML reads 1e-3 as text, and JSON has no infinity."""
 
 
-@dataclass(frozen=True)
-class Statistics:
+class Statistics(NamedTuple):
     """What normalises a channel."""
 
     mean: float
@@ -97,8 +96,6 @@ def _plain(value: Any) -> Any:
             return value.to_config()
         case Extent(amount, in_steps):
             return amount if in_steps else offsets.describe(amount)
-        case Statistics(mean, std):
-            return [mean, std]
         case slice():
             return [_plain(value.start), _plain(value.stop)]
         case dict():

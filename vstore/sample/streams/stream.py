@@ -16,6 +16,7 @@ from vstore.read.geography import coordinate_of
 from vstore.read.plan import Request
 from vstore.sample.regions import Spans, unwrapped
 from vstore.sample.sources.base import Allocate, Plan, Query
+from vstore.sample.sources.derive import Derive
 from vstore.sample.sources.pointwise import denormalize, untransform
 from vstore.sample.sources.stored import Stored
 from vstore.sample.streams import offsets
@@ -23,7 +24,7 @@ from vstore.sample.streams.chain import Chain
 from vstore.sample.streams.errors import listed, naming
 from vstore.sample.streams.grid import Coordinate, StreamGrid
 from vstore.sample.streams.selection import DerivedChannel, holder_of, inputs_of
-from vstore.sample.streams.spec import Statistics, StreamSpec
+from vstore.sample.streams.spec import StreamSpec
 from vstore.sample.streams.statistics import stream_statistics
 from vstore.sample.streams.timing import Timing
 from vstore.schema import dates
@@ -40,6 +41,10 @@ class Input(NamedTuple):
     channels: slice
     stored: Stored | None
     """The node that reads them, unless they are derived or regridded."""
+    nodes: tuple[Stored, ...]
+    """All nodes that read for them."""
+    follows_masks: bool
+    """Whether the cells that they lack follow from those that the stored fields lack."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -270,9 +275,14 @@ class Stream:
         for channels, source, method in self._chain.branches:
             first, own = channels[0], slice(at, at := at + len(channels))
             if any(channel.variable in self.archive.variables for channel in inputs_of(first)):
-                stored = next(node for node in source.walk() if isinstance(node, Stored))
+                nodes = tuple(node for node in source.walk() if isinstance(node, Stored))
+                follows = all(
+                    n.formula.keeps_finite for n in source.walk() if isinstance(n, Derive)
+                )
                 is_computed = method or isinstance(first, DerivedChannel)
-                inputs.append(Input(first.variable, own, None if is_computed else stored))
+                inputs.append(
+                    Input(first.variable, own, None if is_computed else nodes[0], nodes, follows)
+                )
         return inputs
 
     def fields(self, stored: Stored, anchors: Array, member: int | None) -> tuple[Array, Array]:
@@ -367,8 +377,8 @@ class Stream:
                 f"Its values end in ({', '.join(['channel', *dims])}) with "
                 f"{counted(len(channels), 'channel')}, but these are {tuple(values.shape)}."
             )
-        found = [options.statistics[channel] or Statistics(0, 1) for channel in channels]
-        mean, std = np.array([(s.mean, s.std) for s in found]).T.reshape(2, -1, *[1] * len(dims))
+        found = [options.statistics[channel] or (0, 1) for channel in channels]
+        mean, std = np.array(found, "f8").T.reshape(2, -1, *[1] * len(dims))
         values, at = denormalize(values, mean, std), 0
         for transform, alike in itertools.groupby(channels, lambda c: options.of("transform", c)):
             own = (..., slice(at, at := at + len(list(alike))), *[slice(None)] * len(dims))

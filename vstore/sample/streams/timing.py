@@ -187,13 +187,22 @@ class Timing:
     def available(self, anchors: Array) -> Array:
         """Whether all frames are there, as (member, anchor)."""
         available = np.zeros((len(self.members), len(anchors)), bool)
-        for piece, own, wanted in self._pieces(anchors, self._offsets):
-            for finders, rows in self._groups.items():
-                is_there = np.ones(len(own), bool) if finders else (wanted > NEVER // 2).all(axis=0)
-                for finder in finders:
-                    is_there &= finder.available(own, wanted).all(axis=0)
-                available[rows, piece] = is_there
+        for finders, rows in self._groups.items():
+            is_there = np.ones(len(anchors), bool)
+            for finder in finders or [None]:
+                is_there &= self._has_frames(finder, anchors)
+            available[rows] = is_there
         return available
+
+    def _has_frames(self, finder: FrameFinder | None, anchors: Array) -> Array:
+        is_there, doubtful = np.zeros(len(anchors), bool), np.arange(len(anchors))
+        if isinstance(finder, Matcher) and self.leads is None and not self._offsets.counts_steps:
+            is_there = finder.has_no_gap(anchors, self.wanted(np.zeros(1, np.int64)))
+            doubtful = np.flatnonzero(~is_there)
+        for piece, own, wanted in self._pieces(anchors[doubtful], self._offsets):
+            found = finder.available(own, wanted) if finder else wanted > NEVER // 2
+            is_there[doubtful[piece]] = found.all(axis=0)
+        return is_there
 
     def extent(self, anchors: Array) -> tuple[Array, Array]:
         """The stamps of the first and the last field that is read, each as (member, anchor)."""
