@@ -86,6 +86,14 @@ def _in_range(positions: Array, count: int) -> Array:
     return np.where(positions < 0, positions + count, positions).astype(np.int64)
 
 
+def taking(positions: Array) -> Slice | Take:
+    """For positions that are in range. Evenly spaced ones are a slice, which pickles smaller."""
+    steps = np.diff(positions)
+    if len(steps) and steps[0] > 0 and (steps == steps[0]).all():
+        return Slice(int(positions[0]), int(positions[-1]) + 1, int(steps[0]))
+    return Take(Ints.pack(positions))
+
+
 def step_of(index: Any, count: int) -> Slice | Take:
     """For a slice, a sequence of indices or a mask, with NumPy's rules."""
     if isinstance(index, slice):
@@ -101,10 +109,10 @@ def step_of(index: Any, count: int) -> Slice | Take:
             f"{given.dtype} of the shape {given.shape}. To choose samples by time, use select."
         )
     if given.dtype != bool:
-        return Take(Ints.pack(_in_range(given, count)))
+        return taking(_in_range(given, count))
     if len(given) != count:
         raise IndexError(f"The mask has {len(given)} values, but there are {count} items.")
-    return Take(Ints.pack(np.flatnonzero(given)))
+    return taking(np.flatnonzero(given))
 
 
 def within_splits(extent: tuple[int, int], steps: Sequence[Step]) -> tuple[int, int]:

@@ -12,7 +12,7 @@ from vstore.read.archive import Archive
 from vstore.sample.draws import Draws
 from vstore.sample.locality import Footprint, Locality
 from vstore.sample.samplers.base import as_array
-from vstore.sample.selection import Choice, Filters, Period, Slice, Step, Take, mapped
+from vstore.sample.selection import Choice, Filters, Period, Slice, Step, Take, mapped, taking
 from vstore.sample.sets.assembly import Function, Piece
 from vstore.sample.sets.choices import distinct, is_among, is_several
 from vstore.sample.sets.join import Join
@@ -177,7 +177,7 @@ class Concat:
         chosen = as_array(mapped(range(len(self)) if self._order is None else self._order, step))
         numbers = np.searchsorted(self._starts, chosen, "right") - 1
         parts = [
-            part.selected(Take(Ints.pack(chosen[numbers == number] - self._starts[number])))
+            part.selected(taking(chosen[numbers == number] - self._starts[number]))
             for number, part in enumerate(self.parts)
         ]
         places = np.empty(len(chosen), np.int64)

@@ -26,9 +26,9 @@ from vstore.sample.selection import (
     Period,
     Slice,
     Step,
-    Take,
     closed,
     narrowed,
+    taking,
     within_splits,
 )
 from vstore.sample.sets.anchors import Complete, accepted, draw_members
@@ -38,6 +38,11 @@ from vstore.sample.sets.spec import Spec
 from vstore.sample.streams.stream import Stream
 from vstore.schema.timeaxis import TimeAxis
 from vstore.schema.values import Array, Floats, Ints
+
+_DEPENDS_ON = {
+    "placement": ("crop", "without"),
+    "_complete": ("every", "start", "end", "lead_in", "frames_within", "without"),
+}
 
 
 def _is_filter(step: Step) -> bool:
@@ -203,10 +208,20 @@ class Join:
         vars(part).update({name: own[name] for name in shared if name in own})
         return part
 
+    def _with_spec(self, spec: Spec) -> "Join":
+        """It takes over the search for anchors and the placement, unless the spec changes them."""
+        join = Join(self.streams, spec)
+        for name, fields in _DEPENDS_ON.items():
+            if name in vars(self) and all(
+                getattr(spec, f) == getattr(self.spec, f) for f in fields
+            ):
+                vars(join)[name] = vars(self)[name]
+        return join
+
     def _respecified(self, spec: Spec, *, keeps_crops: bool = False) -> "Join":
         """With another spec, indices mean other items. So a slice is kept as its anchors."""
         if self._leading_filters == self.spec.selection:
-            return Join(self.streams, spec)
+            return self._with_spec(spec)
         indices = as_array(self._indices)
         rows = indices // self._whole.per_anchor
         if not keeps_crops:
@@ -214,14 +229,15 @@ class Join:
         anchors = self._whole.anchors[rows]
         among = Choice(times=Ints.pack(distinct(anchors.times)))
         filters = (step for step in spec.selection if isinstance(step, Period))
-        join = Join(self.streams, spec.changed(selection=(among, *filters)))
-        found, per_anchor = join._whole.anchors.find(anchors), join._whole.per_anchor
+        join = self._with_spec(spec.changed(selection=(among, *filters)))
+        whole = join._whole  # noqa: SLF001
+        found, per_anchor = whole.anchors.find(anchors), whole.per_anchor
         if keeps_crops:
             indices = (found * per_anchor + indices % per_anchor)[found >= 0]
         else:
             indices = np.add.outer(found[found >= 0] * per_anchor, np.arange(per_anchor)).ravel()
         is_whole = np.array_equal(indices, np.arange(len(join)))
-        return join if is_whole else join.selected(Take(Ints.pack(indices)))
+        return join if is_whole else join.selected(taking(indices))
 
     def replace(self, keywords: Mapping[str, Any]) -> "Join":
         spec = self.spec.with_keywords(self.streams, keywords)
