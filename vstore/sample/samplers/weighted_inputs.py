@@ -5,16 +5,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import count
 
 import numpy as np
 
 from vstore.sample.placement import Placement
 from vstore.sample.samplers.base import Anchors
+from vstore.sample.sources.stored import Stored
 from vstore.sample.streams.stream import Input, Stream
 from vstore.schema.values import Array, signature
 from vstore.stats.fields import Fields
-from vstore.stats.hashing import mixed
+from vstore.stats.hashing import GOLDEN, mixed
 from vstore.stats.lookup import FieldSummaries, field_summaries
 from vstore.stats.tiling import TileGrid
 
@@ -73,6 +73,8 @@ class SummarisedInput(ABC):
             low, high = placement.corners[side.leading]
             axis, first = list(placement.corners).index(side.leading), side.start(np.array(low))
             self.sweeps.append(Sweep(axis, int(first), high - low, side.size, length))
+        self.coarsen = stream.spec.coarsen or 1
+        """A coarse cell lacks its value if any of its fine cells does."""
         self.crop_cells = math.prod(sweep.size for sweep in self.sweeps)
 
     @abstractmethod
@@ -105,14 +107,42 @@ class SummarisedInput(ABC):
         values = values.transpose(0, *(np.argsort(axes) + 1).tolist())
         return values[:, *(slice(None) if axis in axes else None for axis in range(self.rank))]
 
-    def crop_sums(self, cells: Array, dtype: str) -> Array:
-        """From (any, *own grid) to the sum in each crop, as `by_corner` gives it."""
+    def crop_sums(self, cells: Array, dtype: str, step: int = 1) -> Array:
+        """From (any, *own grid) to the sum of every `step`-th cell of each crop, by corner."""
         for axis, sweep in enumerate(self.sweeps, 1):
-            totals = np.moveaxis(cells.take(sweep.cells(), axis).cumsum(axis, dtype), axis, 0)
-            cells = totals[sweep.size - 1 :].copy("K")
-            cells[1:] -= totals[: -sweep.size]
+            cells = np.moveaxis(cells.take(sweep.cells(), axis), axis, 0)
+            totals = np.empty_like(cells, dtype)
+            for first in range(step):
+                np.cumsum(cells[first::step], 0, dtype, totals[first::step])
+            cells = totals[sweep.size - step :][: sweep.corners].copy("K")
+            cells[step:] -= totals[: max(sweep.corners - step, 0)]
             cells = np.moveaxis(cells, 0, axis)
         return self.by_corner(cells)
+
+
+class _NodeFields:
+    """The fields that one node of a stream reads, by the numbers that their summaries have."""
+
+    def __init__(self, stream: Stream, node: Stored, grid: Sequence[str] | None = None) -> None:
+        self._stream, self._node = stream, node
+        self.numbering = Fields(stream.archive, node.name, grid)
+
+    @property
+    def summaries(self) -> FieldSummaries:
+        return field_summaries(self.numbering, self._node.valid)
+
+    def __call__(self, times: Array, member: int | None) -> tuple[Array, Array]:
+        """Fields and their factors as (anchor, frame, channel, term), padded with -1."""
+        numbering, node, lead = self.numbering, self._node, self.numbering.dimensions.lead
+        found, factors = (own[:, :, None] for own in self._stream.fields(node, times, member))
+        if numbering.layers == 1:
+            return found, factors
+        steps, leads = node.steps_and_leads(found)
+        firsts, spans = steps * numbering.layers, dict(node.spans(member))
+        if lead and node.is_timed:
+            firsts, spans[lead] = firsts + leads * numbering.stride(lead), (0, 1)
+        fields = np.where(found < 0, -1, firsts + numbering.layers_within(spans)[:, None])
+        return fields, np.broadcast_to(factors, fields.shape)
 
 
 class StoredInput(SummarisedInput):
@@ -120,55 +150,74 @@ class StoredInput(SummarisedInput):
 
     def __init__(self, name: str, stream: Stream, given: Input, placement: Placement) -> None:
         assert given.stored is not None
-        self._stored = given.stored
-        self._numbering = Fields(stream.archive, self._stored.name, stream.grid.dims)
-        super().__init__(name, stream, given, placement, self._numbering.grid)
-        self.summaries = field_summaries(self._numbering, self._stored.valid)
+        self._stored = _NodeFields(stream, given.stored, stream.grid.dims)
+        super().__init__(name, stream, given, placement, self._stored.numbering.grid)
+        self.summaries = self._stored.summaries
 
     def _fields(self, times: Array, member: int | None) -> tuple[Array, Array]:
-        numbering, lead = self._numbering, self._numbering.dimensions.lead
-        found, factors = self._stream.fields(self._stored, times, member)
-        if numbering.layers == 1:
-            return found, factors
-        steps, leads = self._stored.steps_and_leads(found)
-        firsts, spans = steps * numbering.layers, dict(self._stored.spans(member))
-        if lead and self._stored.is_timed:
-            firsts, spans[lead] = firsts + leads * numbering.stride(lead), (0, 1)
-        layers = numbering.layers_within(spans)
-        fields = np.where(found[:, :, None] < 0, -1, firsts[:, :, None] + layers[:, None])
-        return fields.reshape(len(times), -1, found.shape[2]), factors.repeat(len(layers), axis=1)
+        fields, factors = self._stored(times, member)
+        shape = len(times), -1, fields.shape[-1]
+        return fields.reshape(shape), factors.reshape(shape)
 
 
 class ComputedInput(SummarisedInput):
-    """Derived or regridded channels, which are summarised by computing them on the whole grid."""
+    """Derived or regridded channels, which are summarised by computing them on the whole grid.
 
-    def __init__(self, name: str, stream: Stream, given: Input, placement: Placement) -> None:
+    Frames from the same fields are computed once. Where only the missing cells matter, and follow
+    from those of the stored fields, one frame stands for all that are made from the same masks.
+    """
+
+    def __init__(
+        self, name: str, stream: Stream, given: Input, placement: Placement, *, is_weighed: bool
+    ) -> None:
         super().__init__(name, stream, given, placement, stream.grid.dims)
         shape = tuple(sweep.length for sweep in self.sweeps)
         self.summaries = FieldSummaries(TileGrid.of(shape), self._read)
-        frames = stream.shape(stream.grid.sizes)[0] if stream.has_steps else 1
-        self._per_item = frames * len(stream.channels[given.channels])
-        self._counter, self._numbers = count(), dict[tuple[int, int | None], int]()
-        self._items: dict[int, tuple[int, int | None]] = {}
+        self._nodes = [_NodeFields(stream, node) for node in given.nodes]
+        self._by_masks = given.follows_masks and not is_weighed
+        self._channels = len(stream.channels[given.channels])
+        self._examples: dict[int, tuple[int, int | None, int]] = {}
+        """By the number of a frame: an anchor that has it, the member, and its place there."""
+
+    def _frame_hashes(self, times: Array, member: int | None) -> Array:
+        """As (anchor, frame)."""
+        hashes = np.zeros((len(times), 1), "u8")
+        if not self._by_masks and self._stream.has_steps:
+            # A formula may have a forcing.
+            hashes = self._stream.timing.wanted(times).astype("u8")
+        for node in self._nodes:
+            fields, _ = node(times, member)
+            marks = fields.astype("u8") + 1
+            if self._by_masks:
+                distinct, places = _distinct(fields)
+                marks = padded(node.summaries.mask_ids(distinct))[places]
+            for channel in np.moveaxis(mixed(marks).sum(axis=3), 2, 0):
+                hashes = mixed(hashes + GOLDEN) + channel
+        return mixed(hashes)
 
     def _fields(self, times: Array, member: int | None) -> tuple[Array, Array]:
-        numbers = []
-        for time in times.tolist():
-            numbers.append(self._numbers.setdefault((time, member), next(self._counter)))
-            self._items[numbers[-1]] = time, member
-        fields = np.add.outer(np.array(numbers) * self._per_item, np.arange(self._per_item))
-        return fields[..., None], np.ones((*fields.shape, 1), "f4")
+        hashes = self._frame_hashes(times, member)
+        # The first field of a frame has its number, and its other channels follow.
+        numbers = (hashes >> 1).astype(np.int64) // self._channels // 2 * self._channels
+        distinct, firsts = np.unique(numbers, return_index=True)
+        rows, frames = np.divmod(firsts, numbers.shape[1])
+        for number, time, frame in np.stack([distinct, times[rows], frames], axis=1).tolist():
+            self._examples.setdefault(number, (time, member, frame))
+        fields = np.add.outer(numbers, np.arange(self._channels)).reshape(len(times), -1, 1)
+        return fields, np.ones(fields.shape, "f4")
 
     def _read(self, fields: Array) -> Array:
         stream, shape = self._stream, self.summaries.tiling.shape
-        numbers, places = np.divmod(fields, self._per_item)
+        channels = fields % self._channels
+        examples = [self._examples[number] for number in (fields - channels).tolist()]
         out, corner = np.empty((len(fields), *shape), "f4"), np.zeros((1, len(shape)), np.int64)
-        for number in np.unique(numbers).tolist():
-            time, member = self._items[number]
+        for time, member in {example[:2] for example in examples}:
             rows = None if member is None else np.array([stream.members.index(member)])
             values = stream.read(np.array([time]), corner, stream.grid.sizes, rows, physical=True)
             values = values.reshape(-1, len(stream.channels), *shape)[:, self._input.channels]
-            out[numbers == number] = values.reshape(-1, *shape)[places[numbers == number]]
+            for at, example in enumerate(examples):
+                if example[:2] == (time, member):
+                    out[at] = values[example[2], channels[at]]
         return out
 
 

@@ -15,7 +15,7 @@ from vstore.sample.placement import Placement
 from vstore.sample.samplers.weighted_inputs import FrameFields, SummarisedInput, padded
 from vstore.schema.values import Array
 from vstore.stats.cache import Recent
-from vstore.stats.tiling import TileGrid, group_sums
+from vstore.stats.tiling import TileGrid, group_sums, grouped
 
 INVALID, UNLIKELY, LIKELY, VALID = range(4)
 """The grades of a block of corners. The first and the last are certain for all of them."""
@@ -123,6 +123,8 @@ class Validity:
             for frame in numbers.swapaxes(0, 1):
                 least += (terms := missing[frame]).max(axis=1)
                 most += np.minimum(terms.sum(axis=1), tile_cells)
+        if source.coarsen > 1:
+            most = np.asarray(most, "f8") * source.coarsen**tile_cells.ndim
         covers, cells = self.covers(source), count * source.crop_cells
         allowed = self._most_missing * cells
         touched, inside = [(c > 0) * 1.0 for c in covers], [(c == 1) * 1.0 for c in covers]
@@ -141,6 +143,9 @@ class Validity:
             ids, fields, places = frames.masks_of(kinds.rows[numbers])
             shape, count = frames.summaries.tiling.shape, places.shape[1]
             masks = np.stack([*frames.summaries.masks(fields, ids), np.zeros(shape, bool)])
+            step = frames.source.coarsen
+            for axis in range(1, masks.ndim) if step > 1 else ():
+                masks = np.any([np.roll(masks, -shift, axis) for shift in range(step)], axis=0)
             missing = np.zeros((len(numbers), *shape), np.min_scalar_type(count))
             for terms in places.transpose(1, 2, 0):
                 is_missing = masks[terms[0]]
@@ -148,7 +153,7 @@ class Validity:
                     is_missing |= masks[term]
                 missing += is_missing
             allowed = self._most_missing * count * frames.source.crop_cells
-            valid &= frames.source.crop_sums(missing, "i8") <= allowed
+            valid &= frames.source.crop_sums(missing, "i8", step) <= allowed / step ** len(shape)
         return valid
 
     def first_valid(self, kinds: Kinds, rows: Array, corners: Array, is_open: Array) -> Array:
@@ -184,7 +189,8 @@ class Validity:
             source, (ids, fields, places) = frames.source, frames.masks_of(kinds.rows[number])
             masks = frames.summaries.masks(fields, ids)
             repeats = Counter(frozenset(terms) - {-1} for terms in places.tolist())
-            allowed = self._most_missing * len(places) * source.crop_cells
+            cells = source.crop_cells // source.coarsen ** len(source.sweeps)
+            allowed = self._most_missing * len(places) * cells
             for some in batches(np.flatnonzero(valid), source.crop_cells * max(1, len(masks))):
                 crops = [_crop_bits(source, mask, corners[some]) for mask in masks]
                 missing = np.zeros(len(some), np.int64)
@@ -204,4 +210,6 @@ def _crop_bits(source: SummarisedInput, mask: Array, corners: Array) -> Array:
         if starts[-1].min() < 0 or starts[-1].max() + sweep.size > sweep.length:
             mask, starts[-1] = mask.take(sweep.cells(), axis), corners[:, sweep.axis]
     crops = sliding_window_view(mask, [sweep.size for sweep in source.sweeps])[*starts]
-    return np.packbits(crops.reshape(-1, source.crop_cells), axis=1)
+    for axis in range(1, len(starts) + 1) if source.coarsen > 1 else ():
+        crops = grouped(crops, axis, 0, source.coarsen).any(axis=axis + 1)
+    return np.packbits(crops.reshape(len(corners) if starts else 1, -1), axis=1)
