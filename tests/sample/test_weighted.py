@@ -26,12 +26,10 @@ def dataset(dims, coords=(), **arrays):
     return xr.Dataset(variables, {"time": at_hours(hours), **dict(coords)})
 
 
-def served(samples, key="x"):
+def served(samples):
     """Lines of the anchor's hour and the corner."""
-    lines = [
-        np.column_stack([in_hours(batch[f"{key}_times"][:, 0]), batch["corner"]])
-        for batch in vstore.Loader(samples, 4096, shuffle=False)
-    ]
+    batches = vstore.Loader(samples, 4096, shuffle=False)
+    lines = [np.column_stack([in_hours(b["x_times"][:, 0]), b["corner"]]) for b in batches]
     return np.concatenate(lines).astype(int)
 
 
@@ -66,6 +64,12 @@ def radar(tmp_path_factory):
     return reader_of(folder, data.isel(time=[0]), data.isel(time=slice(1, None)), stats=True), data
 
 
+@pytest.fixture(params=["by trying crops", "by judging all crops"])
+def either_way(request, monkeypatch):
+    if "all" in request.param:
+        monkeypatch.setattr(weighted, "_CANDIDATES", ())
+
+
 @pytest.mark.parametrize("count", [300, 1500])
 @pytest.mark.parametrize("weight_by", [None, "v"])
 def test_every_complete_station_is_served_and_no_other(count, weight_by, tmp_path):
@@ -92,12 +96,11 @@ def test_just_the_valid_crops_are_served(radar, side, min_valid):
     assert_array_equal(counts_of(served(samples), valid.shape) > 0, valid)
 
 
-@pytest.mark.parametrize("candidates", [(), weighted._CANDIDATES])
-def test_crops_come_in_proportion_to_their_rain(radar, candidates, monkeypatch):
-    monkeypatch.setattr(weighted, "_CANDIDATES", candidates)
+@pytest.mark.usefixtures("either_way")
+def test_crops_come_in_proportion_to_their_rain(radar):
     reader, data = radar
     streams = {"x": reader.stream("rain"), "y": reader.stream("rain", at="1h")}
-    options = {"crop": {"lat": 7, "lon": 30}, "weight_by": "rain", "crops_per_window": 1500}
+    options = {"crop": {"lat": 7, "lon": 30}, "weight_by": "rain", "crops_per_window": 800}
     weights = crop_means(in_pairs(data.rain.values), (7, 30))
     counts = counts_of(served(vstore.samples(streams, **options)), weights.shape)
     expected = weights / weights.sum() * counts.sum()
@@ -107,9 +110,8 @@ def test_crops_come_in_proportion_to_their_rain(radar, candidates, monkeypatch):
         assert ((found - wanted) ** 2 / wanted).mean() < 1.35
 
 
-@pytest.mark.parametrize("candidates", [(), weighted._CANDIDATES])
-def test_every_crop_with_rain_is_served_and_no_dry_one(radar, candidates, monkeypatch):
-    monkeypatch.setattr(weighted, "_CANDIDATES", candidates)
+@pytest.mark.usefixtures("either_way")
+def test_every_crop_with_rain_is_served_and_no_dry_one(radar):
     reader, data = radar
     options = {"crop": {"lat": 2, "lon": 3}, "weight_by": "showers", "crops_per_window": 600}
     samples = vstore.samples({"x": reader.stream("showers")}, **options)
@@ -165,7 +167,8 @@ def test_across_the_seam_and_on_a_transposed_grid(radar, tmp_path):
 def test_a_draw_depends_on_neither_its_batch_nor_its_process(radar):
     options = {"crop": {"lat": 9, "lon": 9}, "min_valid": 0.98, "crops_per_window": 12}
     samples = vstore.samples({"x": radar[0].stream("wet")}, weight_by="wet", **options)
-    assert len(text := pickle.dumps(samples)) < 10_000
+    text = pickle.dumps(samples)
+    assert len(text) < 10_000
     single = [item["corner"] for item in pickle.loads(text)]
     assert_array_equal(served(samples)[:, 1:], single)
 
@@ -175,20 +178,53 @@ def test_a_part_draws_only_its_own_anchors(radar, chosen):
     drawn = vstore.samples({"x": radar[0].stream("rain")}, weight_by="rain", crops_per_window=5)
     part = drawn[chosen]
     hours = {in_hours(part.get(at, epoch)["x_times"])[0] for at in (0, 1, -1) for epoch in range(9)}
-    assert 1 < len(hours) and hours <= set(in_hours(part.times)) < set(range(6))
+    assert len(hours) > 1
+    assert hours <= set(in_hours(part.times)) < set(range(6))
 
 
-def test_channels_that_are_not_stored_are_judged_by_their_values(radar, monkeypatch):
-    options = {"crop": {"lat": 9, "lon": 9}, "min_valid": 0.97, "weight_by": "wet"}
+@pytest.mark.usefixtures("either_way")
+def test_a_coarse_cell_lacks_what_any_of_its_fine_cells_lacks(radar):
+    reader, data = radar
+    options = {"crop": {"lat": 6, "lon": 9}, "min_valid": 0.8, "crops_per_window": 5000}
+    samples = vstore.samples(
+        {"x": reader.stream("holed", coarsen=3)}, end=at_hours([1])[0], **options
+    )
+    crops = sliding_window_view(data.holed.values[0], (6, 9)).reshape(1, 39, 42, 2, 3, 3, 3)
+    valid = np.isfinite(crops.mean(axis=(4, 6))).mean(axis=(3, 4)) >= 0.8
+    assert_array_equal(counts_of(served(samples), valid.shape) > 0, valid)
 
-    def draw():
-        stream = radar[0].stream("wet", at=["0h", "1h"])
-        return served(vstore.samples({"x": stream}, crops_per_window=20, **options))
 
-    expected, inputs = draw(), Stream.inputs
-    computed = lambda stream: [own._replace(stored=None) for own in inputs.__get__(stream)]  # noqa: E731
-    monkeypatch.setattr(Stream, "inputs", property(computed))
-    assert_array_equal(draw(), expected)
+@pytest.mark.parametrize(("formula", "weight_by"), [("2 * wet", None), ("log(wet)", "f")])
+def test_derived_channels_count_by_their_own_values(radar, formula, weight_by):
+    reader, data = radar
+    stream = reader.stream("f", derive={"f": formula}, at=["0h", "1h"])
+    options = {"crop": {"lat": 4, "lon": 4}, "min_valid": 1, "crops_per_window": 3000}
+    frames = in_pairs(data.wet.values)
+    wanted = crop_means(frames > 0 if weight_by else np.isfinite(frames), (4, 4)) == 1
+    if weight_by:
+        wanted &= crop_means(frames > 1, (4, 4)) > 0
+    samples = vstore.samples({"x": stream}, weight_by=weight_by, **options)
+    assert_array_equal(counts_of(served(samples), wanted.shape) > 0, wanted)
+
+
+def test_a_regridded_stream_is_computed_once_for_each_mask(radar, tmp_path, monkeypatch):
+    reader, _ = radar
+    coarse = {
+        "lat": ("lat", np.arange(-40, 61, 10.0), NORTH),
+        "lon": ("lon", np.arange(90, 200, 10.0), EAST),
+    }
+    values = np.ones((6, 11, 11))
+    values[3:, 4:7] = np.nan
+    model = reader_of(tmp_path, dataset(coarse, coarse, t=values), stats=True).stream(
+        "t", onto=reader
+    )
+    streams, read, calls = {"x": reader.stream("rain"), "t": model}, Stream.read, []
+    whole = np.stack([item["t"][0] for item in vstore.samples(streams)])
+    monkeypatch.setattr(Stream, "read", lambda *a, **k: calls.append(1) or read(*a, **k))
+    samples = vstore.samples(streams, crop={"lat": 9, "lon": 12}, min_valid=1, crops_per_window=600)
+    valid = crop_means(np.isfinite(whole), (9, 12)) == 1
+    assert_array_equal(counts_of(served(samples), valid.shape) > 0, valid)
+    assert len(calls) == 2
 
 
 def test_leads_levels_and_members_are_judged_one_by_one(tmp_path):

@@ -8,21 +8,22 @@ import pytest
 import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 from support.marked import forecast, marked, stamps, store_of
-from support.processes import cli, cli_json
+from support.processes import cli
 
 import vstore
 from vstore.read.archive import Archive
 from vstore.stats import compute, reading
 from vstore.stats.stored import stored_summaries
 from vstore.storage.commits import Draft
+from vstore.storage.location import Location
 
 
 def summaries_of(store, name="a"):
     return stored_summaries(Archive.open(store), name)
 
 
-def steps_read(store, *flags):
-    return cli_json("stats", store, *flags)["computed_steps"]
+def steps_read(store, *names, **options):
+    return compute.update_stats(Location.parse(store), names, 1, None, **options)
 
 
 def assert_stats_of(store, values, *period):
@@ -37,10 +38,10 @@ def short_blocks(monkeypatch):
 
 
 def test_blocks_do_not_follow_the_files(tmp_path, short_blocks):
-    store = store_of(tmp_path, *(marked([hour]) for hour in range(2, 7)))
+    store = store_of(tmp_path, *(marked([hour]) for hour in range(2, 7)), jobs=1)
     assert steps_read(store) == 5
     for hours in ([7], [8, 9, 10], [0], [4.5]):
-        assert steps_read(store_of(tmp_path, marked(hours))) == len(hours)
+        assert steps_read(store_of(tmp_path, marked(hours), jobs=1)) == len(hours)
     assert [block.count for block in summaries_of(store).blocks] == [4, 2, 4, 1]
     hours = np.array([0, 2, 3, 4, 4.5, *range(5, 11)])
     for first, stop in [(0, 11), (3, 9), (4, 5)]:
@@ -58,10 +59,11 @@ def test_an_interrupted_run_goes_on_from_its_last_block(tmp_path, short_blocks, 
         raise KeyboardInterrupt
 
     checkpoint = Draft.checkpoint
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+    with monkeypatch.context() as patch:
         patch.setattr(Draft, "needs_checkpoint", True)
         patch.setattr(Draft, "checkpoint", stop)
-        compute.update_stats(Archive.open(store).snapshot.address.store, (), 1, None)
+        with pytest.raises(KeyboardInterrupt):
+            steps_read(store)
     assert steps_read(store) == 8
     assert_stats_of(store, marked([0, *range(3, 14)]).a)
 
@@ -157,9 +159,8 @@ def test_summaries_of_releases_serve_until_they_are_refreshed(version, name, tmp
         return [stats.mean, stats.std, *np.ravel([item["corner"] for item in samples[::5]])]
 
     before = served()
-    assert steps_read(store, "--variables", name) == 0
-    location = Archive.open(store).snapshot.address.store
-    assert compute.update_stats(location, [name], 1, None, refresh=True) > 0
+    assert steps_read(store, name) == 0
+    assert steps_read(store, name, refresh=True) > 0
     assert not len(summaries_of(store, name).released.keys)
     assert_allclose(served(), before)
-    assert compute.update_stats(location, [name], 1, None, refresh=True) == 0
+    assert steps_read(store, name, refresh=True) == 0

@@ -83,7 +83,7 @@ def _of_band(values: Array, scratch: Array) -> list[tuple[float, ...]]:
         count = np.count_nonzero(valid)
         valid &= values != 0
         values = values[valid]
-        zeros = count - len(values)
+        zeros = int(count) - len(values)
     of_zeros = (zeros, 0.0, 0.0, 0.0, 0.0) if zeros else NO_VALUES
     if not len(values):
         return [of_zeros, NO_VALUES]

@@ -137,8 +137,8 @@ class Summariser:
             patches = self._patch_sums(corner, values)
             amounts = group_sums(patches, first, size, "f4")
             sides = zip(first, amounts.shape[1:], strict=True)
-            place = (fields, *(slice(at // size, at // size + n) for at, n in sides))
-            self._amounts[place] += amounts
+            box = [slice(at // size, at // size + n) for at, n in sides]
+            self._amounts[fields, *box] += amounts
         if tiling.tile == 1:
             return
         flags = patches > 0
@@ -148,7 +148,7 @@ class Summariser:
         flags = flags.reshape(*amounts.shape, -1)
         octets = np.zeros((*amounts.shape, 8), "u1")
         octets[..., : -(-flags.shape[-1] // 8)] = np.packbits(flags, axis=-1, bitorder="little")
-        self._wet[place] |= octets.view("<u8")[..., 0]
+        self._wet[fields, *box] |= octets.view("<u8")[..., 0]
 
     def finish(self) -> Summaries:
         numbers = np.stack([own for _, own in self._boxes.values()], axis=1)

@@ -83,5 +83,5 @@ def group_sums(values: Array, corner: Sequence[int], size: int, dtype: str) -> A
         axes = list(range(groups.ndim))
         # Along a short last axis, einsum is several times as fast as sum.
         kept = axes[: axis + 1] + axes[axis + 2 :]
-        values = np.einsum(groups, axes, kept, dtype=dtype, casting="unsafe")
+        values = np.einsum(groups, axes, kept, dtype=np.dtype(dtype), casting="unsafe")
     return values.astype(dtype, copy=False)

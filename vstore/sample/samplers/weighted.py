@@ -58,7 +58,11 @@ class CropWeights:
             kind = "variable for weight_by, among those on the first stream's grid,"
             raise UsageError(unknown_name(kind, weight_by, timed))
         self._sources: list[SummarisedInput] = [
-            (StoredInput if own.stored else ComputedInput)(name, streams[name], own, placement)
+            StoredInput(name, streams[name], own, placement)
+            if own.stored
+            else ComputedInput(
+                name, streams[name], own, placement, is_weighed=own.name == weight_by
+            )
             for name, own in inputs
             if min_valid or own.name == weight_by
         ]
@@ -164,8 +168,8 @@ class CropWeights:
         for frames, own in zip(weighed, weights, strict=True):
             places = np.nonzero((tiles >= 0) & (tiles < own.shape[1]))
             if len(places[0]):
-                numbers, out = shares[1:, *places], corners[places]
-                numbers = [*numbers[:2], *(numbers[2 + s.axis] for s in frames.source.sweeps)]
+                wanted = [1, 2, *(3 + sweep.axis for sweep in frames.source.sweeps)]
+                numbers, out = [shares[at][places] for at in wanted], corners[places]
                 is_open[places] = self._proposals[frames.source].corners(
                     frames, rows[places[0]], tiles[places], numbers, out
                 )

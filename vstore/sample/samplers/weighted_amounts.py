@@ -83,7 +83,7 @@ class Proposals:
         tiling = self._tiling
         self._totals: list[Array] = []
         """For each dimension and cell: the number of crops on it, summed over the cells before."""
-        self._by_tile = np.ones(())
+        self._by_tile: Array = np.ones(())
         for sweep, tiles in zip(source.sweeps, tiling.tiles, strict=True):
             counts = np.zeros(tiles * tiling.tile + 1, np.int64)
             counts[1 : sweep.length + 1] = sweep.covering(np.arange(sweep.length))[1]
@@ -115,7 +115,7 @@ class Proposals:
         for axis, own in enumerate(_unravelled(tiles, tiling.tiles)):
             cells = own[:, None] * tiling.tile + np.arange(0, tiling.tile + 1, tiling.patch)
             edges.append(self._totals[axis][cells])
-            others = [other + 1 for other in range(len(sides)) if other != axis]
+            others = tuple(other + 1 for other in range(len(sides)) if other != axis)
             weights *= np.expand_dims(np.diff(edges[-1]), others)
         weights = weights.reshape(len(rows), math.prod(sides))
         patches = _unravelled(choose(weights, shares[1]), sides)
