@@ -251,6 +251,13 @@ def stats(
     weathergen: Annotated[
         Path | None, Option(metavar="FILE", help="Also write WeatherGenerator's JSON.")
     ] = None,
+    refresh: Annotated[
+        bool,
+        Option(
+            "--refresh",
+            help="Read again what an older version summarised. Crops are then drawn faster.",
+        ),
+    ] = False,
     jobs: flags.Jobs = None,
     scheduler: flags.Scheduler = None,
     as_json: flags.AsJson = False,
@@ -258,9 +265,8 @@ def stats(
     """Show a period's statistics; compute and store those lacking."""
     from vstore.commands.stats import report_stats
 
-    report = report_stats(
-        store, flags.parse_names(variables), group, (start, end), weathergen, jobs, scheduler
-    )
+    names, period = flags.parse_names(variables), (start, end)
+    report = report_stats(store, names, group, period, weathergen, jobs, scheduler, refresh)
     show(report, as_json)
 
 

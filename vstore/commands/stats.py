@@ -83,7 +83,7 @@ def report_stats(
     weathergen: Path | None,
     jobs: int | None,
     scheduler: str | None,
-    refresh: bool = False,
+    refresh: bool,
 ) -> StatsReport:
     """Update the statistics, and give those of one group for a period."""
     archive = Archive.open(store, group=group)

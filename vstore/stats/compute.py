@@ -27,6 +27,7 @@ from vstore.stats.stored import (
     is_summarised,
 )
 from vstore.stats.summaries import Summaries
+from vstore.stats.tiling import TileGrid
 from vstore.storage import repository, sessions
 from vstore.storage.commits import Draft, RecordArray
 from vstore.storage.folder import Folder
@@ -46,7 +47,7 @@ class _Update:
         stored = StoredSummaries(fields, index, load)
         if refresh:
             index = replace(index, released={})
-            if stored.tiling != stored.tiling.of(stored.tiling.shape):
+            if stored.tiling != TileGrid.of(stored.tiling.shape):
                 index = replace(index, variables={})
             stored = StoredSummaries(fields, index, load)
         self.stored, self.fields = stored, fields

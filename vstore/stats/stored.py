@@ -58,7 +58,7 @@ class StoredSummaries:
         self.intact: dict[int, slice] = {}
         self._find_intact_blocks()
         self._find_single_steps()
-        if len(self.released.keys):
+        if len(self.released.keys) and self.released.tiling == self.tiling:
             lacking = np.flatnonzero(self.block_of == LACKING)
             self.block_of[lacking[self.released.covers(lacking)]] = RELEASED
 

@@ -29,7 +29,8 @@ _ESTIMATED_SHARES = np.array([0, 0.1, 1, 1])
 _EXACT_CELLS = 1 << 30
 """So many cells of masks are gone through to replace those estimates, for the commonest kinds."""
 _CACHED_SHARES = 1 << 12
-_MOST_ANCHORS = 1 << 14
+_MOST_ANCHORS, _MOST_NUMBERS = 1 << 14, 1 << 23
+"""Of those that are weighed at once, and in their summaries."""
 _CANDIDATES = (4, 16, 64, 256, 1024)
 """The crops that are tried in each round, before all crops of an anchor are judged."""
 
@@ -71,15 +72,16 @@ class CropWeights:
     def __reduce__(self) -> tuple[Any, ...]:
         return CropWeights, self._settings
 
-    def _look_up(self, anchors: Anchors) -> tuple[Kinds, list[FrameFields]]:
-        """What `min_valid` and what `weight_by` go by."""
+    def _look_up(self, anchors: Anchors) -> tuple[Kinds, list[FrameFields], int]:
+        """What `min_valid` goes by, what `weight_by` does, and the numbers that they hold."""
         frames = [own for source in self._sources for own in source.frames(anchors)]
         kinds = Kinds(frames if self._min_valid else [], len(anchors))
-        return kinds, [own for own in frames if own.source.name == self.weight_by]
+        size = sum(own.places.size + len(own.fields) * self._tiles for own in frames)
+        return kinds, [own for own in frames if own.source.name == self.weight_by], size
 
     @cached_property
-    def _anchor_cells(self) -> int:
-        """About the memory that the summaries behind one anchor take."""
+    def _tiles(self) -> int:
+        """The most tiles that a field has."""
         return max([1, *(math.prod(source.summaries.tiling.tiles) for source in self._sources)])
 
     def of_anchors(self, anchors: Anchors) -> Array:
@@ -89,19 +91,16 @@ class CropWeights:
         for done in tracked(np.linspace(0, len(anchors), 101)[1:], 100, "Weighing"):
             while at < done:
                 rows = slice(at, at + length)
-                kinds, weighed = self._look_up(anchors[rows])
+                kinds, weighed, size = self._look_up(anchors[rows])
                 valid = shares.of(kinds, refine=self.weight_by is not None)
                 if self.weight_by is None:
                     weights[rows] = valid.reshape(len(valid), -1).any(axis=1)[kinds.of_anchor]
                 for frames in weighed:
                     weights[rows] += anchor_amounts(frames, self._validity, valid, kinds.of_anchor)
-                at, length = at + length, self._next_length(length, [*kinds.frames, *weighed])
+                # How many anchors fit memory shows only by what these took.
+                at, fitting = at + length, _MOST_NUMBERS * length // (size + 1)
+                length = max(1, min(fitting, 4 * length, _MOST_ANCHORS))
         return weights
-
-    def _next_length(self, length: int, frames: Sequence[FrameFields]) -> int:
-        """As many anchors as fit memory, going by what the last ones took."""
-        cells = sum(own.places.size + len(own.fields) * self._anchor_cells for own in frames)
-        return int(np.clip((1 << 23) * length // (cells + 1), 1, min(4 * length, _MOST_ANCHORS)))
 
     def nothing_left(self) -> UsageError:
         needs = f" and any positive {self.weight_by}" if self.weight_by else ""
@@ -119,18 +118,18 @@ class CropWeights:
         if self._placement.crop:
             shares = draws.random()
             if validity.blocks.cells > 1:
-                for rows in batches(np.arange(len(anchors)), 16 * self._anchor_cells):
+                for rows in batches(np.arange(len(anchors)), 16 * self._tiles):
                     corners[rows] = self._corners(anchors[rows], shares[rows])
         return corners + validity.lowest
 
     def _corners(self, anchors: Anchors, shares: Array) -> Array:
         """Try crops until one is valid. On a small grid it is quicker to judge them all."""
-        validity, (kinds, weighed) = self._validity, self._look_up(anchors)
+        validity, (kinds, weighed, _) = self._validity, self._look_up(anchors)
         corners = np.zeros((len(anchors), len(validity.lowest)), np.int64)
         rows, seeds = np.arange(len(anchors)), shares.view("u8")
         for count in _CANDIDATES if validity.blocks.tile > 1 else ():
             is_left = np.ones(len(anchors), bool)
-            for some in batches(rows, count * self._anchor_cells):
+            for some in batches(rows, count * self._tiles):
                 candidates, is_open = self._candidates(weighed, some, seeds[some], count)
                 found = validity.first_valid(kinds, some, candidates, is_open)
                 corners[some], is_left[some] = candidates[np.arange(len(some)), found], found < 0

@@ -8,7 +8,7 @@ import pytest
 import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 from support.marked import forecast, marked, stamps, store_of
-from support.processes import cli
+from support.processes import cli, cli_json
 
 import vstore
 from vstore.read.archive import Archive
@@ -160,7 +160,7 @@ def test_summaries_of_releases_serve_until_they_are_refreshed(version, name, tmp
 
     before = served()
     assert steps_read(store, name) == 0
-    assert steps_read(store, name, refresh=True) > 0
+    assert cli_json("stats", store, "--variables", name, "--refresh")["computed_steps"] > 0
     assert not len(summaries_of(store, name).released.keys)
     assert_allclose(served(), before)
     assert steps_read(store, name, refresh=True) == 0
