@@ -24,6 +24,7 @@ METHODS: tuple[Method, ...] = ("nearest", "bilinear", "area")
 
 _CELLS_A_TILE = 1 << 14
 _KEPT_BYTES = 1 << 28
+_PREPARED_CELLS = 1 << 21
 _PROBES = 4096
 _COARSER = 1.1
 """A target whose cells have this many times the source's area is coarser."""
@@ -118,12 +119,24 @@ class Regridder:
         is_coarser = areas.cell_areas(self._target, cells) > _COARSER * theirs
         return "area" if 2 * is_coarser.sum() > len(cells) else "bilinear"
 
-    def weights(self, method: Method, starts: Sequence[int], shape: Sequence[int]) -> Weights:
-        """For a box of the target, which may wrap round."""
+    def prepare(self, method: Method, starts: Sequence[int], shape: Sequence[int]) -> None:
+        """Make the weights of a box now, unless it is so large that crops should not wait."""
+        self._require_suitable(method)
+        if math.prod(shape) <= _PREPARED_CELLS:
+            sides = zip(starts, shape, self._target.shape, strict=True)
+            firsts = ([first for first, _, _ in self._cuts(*side)] for side in sides)
+            for tile in itertools.product(*firsts):
+                self._block(method, tile)
+
+    def _require_suitable(self, method: Method) -> None:
         if method == "area" and not self._target.has_areas:
             raise UsageError(
                 "Stations have no area to take a mean over. Use 'bilinear' or 'nearest'."
             )
+
+    def weights(self, method: Method, starts: Sequence[int], shape: Sequence[int]) -> Weights:
+        """For a box of the target, which may wrap round."""
+        self._require_suitable(method)
         sides = zip(starts, shape, self._target.shape, strict=True)
         pieces = []
         for cuts in itertools.product(*(self._cuts(*map(int, side)) for side in sides)):

@@ -1,6 +1,7 @@
 """The nodes that change the grid: onto another one, or to means of neighbouring cells."""
 
 from dataclasses import replace
+from functools import reduce
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -69,5 +70,7 @@ class Coarsen(Source):
     def _average(self, values: Array, out: Array) -> None:
         # Adding strided views is several times as fast as a mean over two short axes.
         factor = self._factor
-        rows = sum(values[..., at::factor, :] for at in range(factor))
-        np.divide(sum(rows[..., at::factor] for at in range(factor)), factor**2, out=out)
+        rows = reduce(np.add, (values[..., at::factor, :] for at in range(factor)))
+        np.divide(
+            reduce(np.add, (rows[..., at::factor] for at in range(factor))), factor**2, out=out
+        )

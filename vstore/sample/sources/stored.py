@@ -102,7 +102,7 @@ class Stored(Source):
                 starts[..., axis], size = corners[..., at], sizes[at]
             elif dim == self.lead_dim:
                 (fields, starts[..., axis]), size = self.steps_and_leads(fields), 1
-            elif dim == self._member_dim:
+            elif dim == self._member_dim and members is not None:
                 starts[..., axis], size = members, 1
             else:
                 starts[..., axis], size = start, stop - start

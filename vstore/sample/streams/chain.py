@@ -98,12 +98,7 @@ class Chain:
     @cached_property
     def _reach(self) -> dict[str, Span]:
         grid, source = self.selection.grid, self.selection.stored_grid
-        starts = [start for start, _ in grid.region.values()]
-        return dict(
-            zip(
-                source.dims, self._regridder.reach(starts, list(grid.lengths.values())), strict=True
-            )
-        )
+        return dict(zip(source.dims, self._regridder.reach(*grid.box), strict=True))
 
     def source_cells(self, sizes: Sequence[int]) -> int:
         """About how many stored cells a box of these sizes needs."""
@@ -180,8 +175,7 @@ class Chain:
             ("regridder", source.key, target.key),
             lambda: Regridder(ours.lat, ours.lon, theirs.lat, theirs.lon),
         )
-        starts = [start for start, _ in target.region.values()]
-        if not regridder.overlaps(starts, list(target.lengths.values())):
+        if not regridder.overlaps(*target.box):
             raise UsageError(
                 f"The grid of {source.describe()} does not overlap the grid of onto, "
                 f"{target.describe()}. Choose another grid or region."
@@ -189,18 +183,13 @@ class Chain:
         return regridder
 
     def _method(self, channel: Channel, given: "Method | None") -> "Method":
-        regridder = self._regridder
-        if given == "area":
-            # This refuses stations now, and not at the first sample.
-            ndim = len(self.selection.grid.dims)
-            regridder.weights(given, [0] * ndim, [1] * ndim)
-        if (
-            given
-            or isinstance(channel, DerivedChannel)
-            or not _has_classes(self.archive, channel.variable)
-        ):
-            return given or regridder.default_method
-        return "nearest"
+        is_class = not isinstance(channel, DerivedChannel) and _has_classes(
+            self.archive, channel.variable
+        )
+        method = given or ("nearest" if is_class else self._regridder.default_method)
+        # Forked workers inherit these weights, where they would make their own in every epoch.
+        self._regridder.prepare(method, *self.selection.grid.box)
+        return method
 
     def physical(self, branches: Sequence[Branch]) -> Source:
         """The values on the stream's grid, before they are coarsened."""

@@ -107,6 +107,11 @@ class StreamGrid:
         """Of the region."""
         return {dim: stop - start for dim, (start, stop) in self.region.items()}
 
+    @property
+    def box(self) -> tuple[list[int], list[int]]:
+        """The corner and the lengths of the region."""
+        return [start for start, _ in self.region.values()], list(self.lengths.values())
+
     def whole(self) -> "StreamGrid":
         return replace(
             self, region={dim: (0, size) for dim, size in self.sizes.items()}, bounded=()

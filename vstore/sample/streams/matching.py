@@ -179,7 +179,8 @@ class RunMatcher(Matcher):
         return is_held
 
     def fields(self, found: Found, steps: Array) -> Array:
-        return np.expand_dims(found.run, -1) * self._lead_count + self._stamps.store_steps(steps)
+        first_of_run = np.expand_dims(found.run, -1) * self._lead_count
+        return np.asarray(first_of_run + self._stamps.store_steps(steps))
 
     def every_frame(self, start: int, end: int) -> tuple[Array, Array]:
         starts = self._starts.ticks[slice(*np.searchsorted(self._starts.ticks, [start, end]))]

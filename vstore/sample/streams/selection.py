@@ -138,11 +138,11 @@ class Selection:
             return []
         variable, is_derived = owner
         if owner not in self._by_name:
-            by_name = defaultdict(list)
+            found = defaultdict(list)
             for channel in self._derived(variable) if is_derived else self._stored(variable):
                 for own in dict.fromkeys(self.names_for(channel)):
-                    by_name[own].append(channel)
-            self._by_name[owner] = dict(by_name)
+                    found[own].append(channel)
+            self._by_name[owner] = dict(found)
         if name not in (by_name := self._by_name[owner]):
             raise UsageError(
                 unknown_name("channel", name, [c.name for c in by_name.get(variable, ())])

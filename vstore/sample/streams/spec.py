@@ -71,7 +71,7 @@ class StreamSpec:
     @classmethod
     def parse(cls, variables: Any = None, **keywords: Any) -> "StreamSpec":
         """From what a user types, or from `to_config`. Any sequence or mapping will do."""
-        parsed = {}
+        parsed: dict[str, Any] = {}
         for key, value in {"variables": variables, **keywords}.items():
             if key not in _PARSERS:
                 raise UsageError(unknown_name("keyword of a stream", key, _PARSERS))
