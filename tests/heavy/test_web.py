@@ -169,6 +169,8 @@ def test_a_private_authority_for_buckets(server, source):
     for store in stores:
         refusal = run([*VSTORE, "build", url, store], status=1, env=settings)
         assert "AWS_CA_BUNDLE" in refusal.stderr
+    trusting = settings | {"SSL_CERT_FILE": server.authority, "AWS_PROFILE": "unused"}
+    run([*VSTORE, "build", url, stores[0], "--dry-run"], env=trusting)
     settings["AWS_CA_BUNDLE"] = server.authority
     for store in stores:
         run([*VSTORE, "build", url, store, "--jobs", 1], env=settings)

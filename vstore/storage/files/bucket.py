@@ -84,7 +84,7 @@ class BucketSource(RemoteSource):
             return await retrying(
                 lambda: s3.list_page(root, prefix, deep=deep, token=token, after=after),
                 root,
-                f"list {root.show(prefix)}",
+                f"read {root.show(prefix)}",
             )
         page = await objects.list_folder(root, prefix.rpartition("/")[0], deep=deep)
         return s3.Page(

@@ -129,7 +129,7 @@ async def list_folder(root: Location, folder: str, *, deep: bool) -> Page:
         found = await client.list_with_delimiter_async(prefix)
         return Page(fingerprints(found["objects"]), [key[cut:] for key in found["common_prefixes"]])
 
-    return await _request(root, folder, call, "list", retry_seconds())
+    return await _request(root, folder, call, patience=retry_seconds())
 
 
 def list_metadata(root: Location) -> list[Any]:

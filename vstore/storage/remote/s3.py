@@ -5,6 +5,7 @@ with `//`, and hides the header that names a bucket's region.
 """
 
 import os
+import ssl
 from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache, partial
@@ -34,7 +35,9 @@ def can_list(root: Location) -> bool:
 
 def _client_of(root: Location) -> Any:
     keys = current_keys() if root.needs_keys else None
-    return _client(root.top, keys, timeout_seconds(), ca_bundle(), os.getpid())
+    # Left to itself, botocore would trust its own list, and not the system's as obstore does.
+    authority = (root.scheme == "s3" and ca_bundle()) or ssl.get_default_verify_paths().cafile
+    return _client(root.top, keys, timeout_seconds(), authority, os.getpid())
 
 
 @lru_cache(maxsize=4)
@@ -46,7 +49,9 @@ def _client(
     from botocore.config import Config
     from botocore.session import Session
 
-    session = Session()
+    # The location and the keys hold all that counts of the profile.
+    unread = {"profile": (None, None, None, None), "config_file": (None, None, os.devnull, None)}
+    session = Session(session_vars=unread)
     # Parsing the dates, which an ETag makes needless, would take most of a listing's time.
     session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=str)
     if keys:
