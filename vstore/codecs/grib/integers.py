@@ -37,6 +37,12 @@ class Integers(NamedTuple):
     """Which of the counted values `values` has, if the packing marks some as missing."""
 
 
+class _Groups(NamedTuple):
+    bases: Array
+    widths: Array
+    lengths: Array
+
+
 def _item_bytes(bits: int) -> int:
     return 1 if bits <= 8 else 2 if bits <= 16 else 4
 
@@ -137,7 +143,10 @@ def grouped(packing: memoryview, data: memoryview, count: int, order: int) -> In
     if order and not 0 < first_bytes <= 4:
         return None
     origins = [8 * starts[n] - n * groups * size for n, size in enumerate(sizes)]
-    table = _cut(data[: starts[-1]], np.array(origins).astype("u8"), np.array(sizes, "u8"), groups)
+    room = list(np.empty((2, 3 * groups), "i8"))
+    table = _cut(
+        data[: starts[-1]], np.array(origins).astype("u8"), np.array(sizes, "u8"), groups, room
+    )
     bases, widths, lengths = table.view("i8").reshape(3, groups)
     least_length, length_step, last_length = length_rule
     widths += least_width
@@ -148,27 +157,32 @@ def grouped(packing: memoryview, data: memoryview, count: int, order: int) -> In
         return None
     if widths @ lengths > 8 * len(packed):
         return None
-    values, present = _ungrouped(packed, bases, widths, lengths, marks, bits)
+    # As one block these are recycled by the allocator. Apart, each field would page them in anew.
+    values, *room = np.empty((3, count), "i8")
+    present = _ungroup(packed, _Groups(bases, widths, lengths), marks, bits, values, room)
     if present is not None:
         values = values[present]
     if order:
         *first, least = (
             octets(data, at + 1, at + first_bytes) for at in range(0, starts[0], first_bytes)
         )
-        values = _summed(values, first, signed(least, first_bytes))
+        values = _summed(values, first, signed(least, first_bytes), room)
     largest = int(np.bitwise_or.reduce(values))
     return Integers(values, largest.bit_length() if largest >= 0 else 64, present)
 
 
-def _ungrouped(
-    packed: memoryview, bases: Array, widths: Array, lengths: Array, marks: int, base_bits: int
-) -> tuple[Array, Array | None]:
-    """Every cell's number, and where it is none of the `marks` highest that mean missing."""
+def _ungroup(
+    packed: memoryview, groups: _Groups, marks: int, base_bits: int, out: Array, room: list[Array]
+) -> Array | None:
+    """Put each cell's number into `out`, and give where it is no mark of a missing value.
+
+    The marks are the highest numbers that a group's width allows.
+    """
+    bases, widths, lengths = groups
     cell_edges, bit_edges = np.zeros((2, len(lengths) + 1), "i8")
     lengths.cumsum(out=cell_edges[1:])
     (lengths * widths).cumsum(out=bit_edges[1:])
     count = int(cell_edges[-1])
-    values = np.empty(count, "i8")
     present = np.empty(count, bool) if marks else None
     kind = "u4" if widths.max() <= _WIDEST_IN_4_BYTES and bit_edges[-1] < 1 << 31 else "u8"
     if marks:
@@ -182,16 +196,21 @@ def _ungrouped(
         # A cell's first bit is its place in the block times its width, plus its group's origin.
         origins = bit_edges[own] - 8 * skipped - (cell_edges[own] - cells.start) * widths[own]
         data = packed[skipped : -(-int(bit_edges[stop]) // 8)]
-        numbers = _cut(data, origins.astype(kind), widths[own].astype(kind), lengths[own])
+        numbers = _cut(data, origins.astype(kind), widths[own].astype(kind), lengths[own], room)
         numbers += bases[own].astype(kind).repeat(lengths[own])
-        values[cells] = numbers
+        out[cells] = numbers
         if present is not None:
             np.less(numbers, first_marks[own].repeat(lengths[own]), out=present[cells])
-    return values, present
+    return present
 
 
-def _cut(data: memoryview, origins: Array, widths: Array, lengths: Array | int) -> Array:
-    """Numbers of varying widths, out of words that overlap by half so that one holds each whole."""
+def _cut(
+    data: memoryview, origins: Array, widths: Array, lengths: Array | int, room: list[Array]
+) -> Array:
+    """Numbers of varying widths, out of words that overlap by half so that one holds each whole.
+
+    `room` is two arrays of int64 with a place for each number. The result lies in the second.
+    """
     kind, half = widths.dtype, widths.itemsize // 2
     halves = _padded(data, (len(data) // half + 2) * half).view(f">u{half}").astype(kind)
     words = halves[:-1] << 8 * half
@@ -200,19 +219,21 @@ def _cut(data: memoryview, origins: Array, widths: Array, lengths: Array | int) 
     position = np.arange(len(width), dtype=kind)
     position *= width
     position += origins.repeat(lengths)
-    numbers: Array = words.take(position >> (8 * half).bit_length() - 1, mode="clip")
+    index, numbers = room[0][: len(width)], room[1].view(kind)[: len(width)]
+    np.right_shift(position, (8 * half).bit_length() - 1, out=index, casting="unsafe")
+    words.take(index, out=numbers, mode="clip")
     position &= 8 * half - 1
     numbers <<= position
     numbers >>= np.subtract(16 * half, width, out=width)
     return numbers
 
 
-def _summed(differences: Array, first: list[int], least: int) -> Array:
+def _summed(differences: Array, first: list[int], least: int, room: list[Array]) -> Array:
     """The values from which differences of the order `len(first)` were taken."""
     differences += least
     start = first if len(first) == 1 else [first[0], first[1] - 2 * first[0]]
     differences[: len(first)] = start[: len(differences)]
-    for _ in first:
+    for sums in room[: len(first)]:
         # NumPy would hold the GIL during a sum in place.
-        differences = differences.cumsum()
+        differences = differences.cumsum(out=sums[: len(differences)])
     return differences
