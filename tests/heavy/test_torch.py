@@ -34,7 +34,8 @@ class WithStatic(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         children = [child.pid for child in psutil.Process().children()]
-        return self.windows[index], self.reader.static("height"), children
+        window = self.windows[index]
+        return window, window.times.astype("i8"), self.reader.static("height"), children
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
@@ -45,9 +46,9 @@ def test_workers_after_the_parent_has_built_read_and_used_icechunk(method, sourc
         WithStatic(reader), None, num_workers=2, multiprocessing_context=method, timeout=120
     )
     spawned = set()
-    for index, (window, static, children) in enumerate(loader):
+    for index, (window, times, static, children) in enumerate(loader):
         same(window["RR"], expected[6 * index : 6 * index + 12])
-        same(window.times, expected.time[6 * index : 6 * index + 12])
+        same(times.numpy().astype(reader.times.dtype), expected.time[6 * index : 6 * index + 12])
         same(static, height)
         spawned.update(children)
     assert index == 10
