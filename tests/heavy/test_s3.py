@@ -256,6 +256,7 @@ def test_transient_errors_are_retried_for_a_bounded_time(endpoint, s3, source, s
     with proxy(endpoint) as (address, server):
         server.fails = lambda: server.requests % 3 != 0
         vstore.build(f"{s3}?endpoint={address}", store)
+        monkeypatch.setenv("AWS_ENDPOINT_URL", address)
         same(vstore.Reader(store).read()["RR"], truth(source))
         server.requests, server.fails = 0, lambda: True
         monkeypatch.setenv("VSTORE_RETRY_SECONDS", "2")

@@ -1,8 +1,5 @@
 """Listing, identifying and reading source files, wherever they lie. Nothing here writes."""
 
-from collections.abc import Sequence
-
-from vstore.schema.values import Fingerprint
 from vstore.storage.files.bucket import BucketSource
 from vstore.storage.files.local import LocalSource
 from vstore.storage.files.source import ByteSource, Range
@@ -18,15 +15,3 @@ def byte_source(root: Location) -> ByteSource:
 
         return WebSource(root)
     return LocalSource(root) if root.is_local else BucketSource(root)
-
-
-def require_unchanged(root: Location, indexed: Fingerprint) -> Fingerprint:
-    return byte_source(root).require_unchanged(indexed)
-
-
-def read_local(root: Location, indexed: Fingerprint, ranges: Sequence[Range]) -> list[memoryview]:
-    return byte_source(root).read_ranges([(indexed, ranges)])
-
-
-def read_remote(root: Location, wanted: Sequence[tuple[Fingerprint, Range]]) -> list[memoryview]:
-    return byte_source(root).read_ranges((file, [span]) for file, span in wanted)
