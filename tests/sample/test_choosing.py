@@ -10,7 +10,17 @@ import pytest
 import xarray as xr
 import yaml
 from numpy.testing import assert_allclose, assert_array_equal
-from support.streams import EAST, GLOBE, NORTH, at_hours, in_hours, random_field, reader_of
+from support.loading import count_decodes
+from support.streams import (
+    EAST,
+    GLOBE,
+    NORTH,
+    at_hours,
+    in_hours,
+    random_field,
+    reader_of,
+    store_of,
+)
 
 import vstore
 
@@ -164,6 +174,15 @@ def test_tiles_cover_the_region_of_every_anchor(radar, overlap):
     assert len(tiles) == 2 * (5 * 4 if overlap else 3 * 3)
 
 
+def test_tiles_of_the_last_weighted_anchor_say_if_it_is_not_the_newest(tmp_path, caplog):
+    dry_at_the_end = reader_of(tmp_path, RAIN.where(RAIN.time < at_hours(37), 0), stats=True)
+    drawn = nowcasts(dry_at_the_end, weight_by="rain").without("future")
+    assert in_hours(drawn.replace(weight_by=None)[-1:].tiles().times)[0] == 39
+    assert not caplog.text
+    assert in_hours(drawn[-1:].tiles().times)[0] == 37
+    assert "up to 2010-01-02T15:00" in caplog.text
+
+
 def test_a_rank_gets_all_tiles_of_its_anchors(radar):
     tiles = nowcasts(radar)[:5].tiles()
     counts = [
@@ -301,3 +320,19 @@ def test_the_notebook_table_escapes_names(tmp_path):
         text = shown._repr_html_()
         assert [tag in text for tag in ("&lt;script&gt;", "a&lt;b&gt;", "<script>")] == [1, 1, 0]
         assert "step: 1, channel: 1, lat: 6, lon: 8" in text
+
+
+def test_a_mixed_concatenation_still_shares_decoded_chunks(tmp_path, monkeypatch):
+    parts = []
+    for name, count in (("a", 150), ("b", 100)):
+        field = random_field("v", list(range(count)), y=48, x=48)
+        field.encoding = {"zlib": True, "chunksizes": (1, 48, 48)}
+        reader = vstore.Reader(store_of(tmp_path / name, field), cache_bytes=60 * 48 * 48 * 4)
+        parts.append(vstore.samples({"v": reader.stream(at=range(6))}))
+    both = vstore.concat(parts)[np.random.default_rng(0).permutation(240)]
+    counts, totals = count_decodes(monkeypatch), {}
+    for mixing in ("cache", "full"):
+        counts.clear()
+        assert sum(1 for _ in pickle.loads(pickle.dumps(both)).shuffled(mixing=mixing)) == 240
+        totals[mixing] = counts.total()
+    assert totals["cache"] < 1.8 * 250 < 2.5 * 250 < totals["full"]

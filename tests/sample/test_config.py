@@ -71,6 +71,9 @@ def test_a_config_keeps_the_statistics_on_a_store_without_any(store, tmp_path):
     newest = vstore.from_config(config, stores={store: live}).without("future").tiles()
     day = RAIN[:24].astype("f8")
     assert_allclose(newest[0]["past"][:, 0], (RAIN[-2:] - day.mean()) / day.std(), atol=1e-5)
+    config["streams"]["past"]["normalize"] = [None, "2010-01-02"]
+    typed = vstore.from_config(config, stores={store: live}).without("future").tiles()
+    assert_array_equal(typed[0]["past"], newest[0]["past"])
     with pytest.raises(vstore.UsageError, match=r"Unknown store in `stores` 'elsewhere'"):
         vstore.from_config(config, stores={"elsewhere": live})
 

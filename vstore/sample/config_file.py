@@ -46,7 +46,7 @@ _Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: int(node.value)
 
 def read_file(file: Path) -> Any:
     try:
-        return yaml.load(file.read_bytes(), _Loader)
+        return yaml.load(file.read_bytes(), _Loader) or {}
     except OSError as error:
         raise UsageError(f"It cannot be read: {error.strerror}.") from None
     except yaml.reader.ReaderError as error:

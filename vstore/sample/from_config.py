@@ -3,17 +3,18 @@
 import inspect
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from vstore.errors import UsageError, unknown_name
+from vstore.errors import StoreError, UsageError, unknown_name
 from vstore.sample.config_file import plain, read_file
 from vstore.sample.reader import Reader
 from vstore.sample.samples import Samples
 from vstore.sample.sets import config as configs
 from vstore.sample.sets.concat import joins_of
-from vstore.sample.streams.spec import StreamSpec
+from vstore.sample.streams.spec import Statistics, StreamSpec
 from vstore.sample.streams.stream import Stream
 from vstore.storage.location import Location, PathLike
 
@@ -28,12 +29,20 @@ def _place(store: Any) -> tuple[str, str, str]:
     return location.scheme, location.bucket, path
 
 
+def _has_period(normalize: Any) -> bool:
+    """Whether a stream's `normalize` takes statistics from a store."""
+    parsed = StreamSpec.parse(normalize=normalize).normalize
+    choices = parsed.values() if isinstance(parsed, dict) else [parsed]
+    return any(choice and not isinstance(choice, Statistics) for choice in choices)
+
+
 class _Opener:
     """Streams that name the same store in the same way share a reader, and so its cache."""
 
     def __init__(self, folder: Path, stores: Mapping[Any, Any], ref: str | None) -> None:
         self._folder, self._ref, self._readers = folder, ref, dict[str, Reader]()
         self._stores = {_place(old): new for old, new in stores.items()}
+        self._unmoved = _Opener(folder, {}, None) if stores or ref is not None else None
         self._given, self._named = stores, dict[tuple[str, str, str], str]()
 
     def _located(self, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -58,6 +67,11 @@ class _Opener:
         if (key := repr(sorted(own.items()))) not in self._readers:
             self._readers[key] = Reader(**own)
         reader, onto = self._readers[key], keywords.get("onto")
+        if self._unmoved and _has_period(keywords.get("normalize")):
+            # The statistics are those of the store that the config names, as long as that exists.
+            with suppress(StoreError):
+                trained = self._unmoved.stream(given, earlier)
+                keywords["normalize"] = trained.spec.to_config()["normalize"]
         if isinstance(onto, Mapping) and "store" in onto:
             keywords["onto"] = self._located(onto)
         elif isinstance(onto, str):
@@ -95,7 +109,7 @@ def from_config(
     Returns
     -------
     Samples
-        Statistics that the config holds as numbers stay as they are, whichever store is read.
+        The statistics stay those of the stores that the config names, whichever are read.
 
     Examples
     --------

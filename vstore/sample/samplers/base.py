@@ -21,7 +21,7 @@ def as_array(indices: Indices) -> Array:
 def pick(indices: Indices, positions: Array) -> Array:
     """`indices[positions]`, without making an array of a range."""
     if isinstance(indices, range):
-        return indices.start + indices.step * positions
+        return np.asarray(indices.start + indices.step * positions)
     return np.asarray(indices[positions])
 
 

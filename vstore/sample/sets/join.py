@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from vstore.errors import UsageError, counted, unknown_name
+from vstore.errors import UsageError, counted, log, unknown_name
 from vstore.read.archive import Archive, require_memory
 from vstore.sample.draws import Draws
 from vstore.sample.locality import Footprint, Locality
@@ -255,7 +255,19 @@ class Join:
             Join(self.streams, spec).placement.require_cover(self.placement)
         return self._respecified(spec)
 
+    def _warn_unless_newest(self) -> None:
+        """A forecast from `[-1:]` would otherwise be one for the last time that it rained."""
+        if self.spec.selection[-1:] == (Slice(-1, None, None),) and len(self):
+            (last,), newest = self.anchors(), self._anchors.times[-1]
+            if last == self._whole.anchors.times[-1] < newest:
+                log.warning(
+                    "These tiles are of %s, since min_valid or weight_by rule out anchors up to "
+                    "%s. For the newest, call replace(weight_by=None, min_valid=0) before [-1:].",
+                    *map(self.axis.in_microseconds.format, (last, newest)),
+                )
+
     def tiles(self, overlap: int) -> "Join":
+        self._warn_unless_newest()
         undrawn = {"weight_by": None, "min_valid": 0.0, "crops_per_window": 1}
         return self._respecified(self.spec.changed(tile_overlap=overlap, **undrawn))
 

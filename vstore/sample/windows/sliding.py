@@ -233,27 +233,6 @@ class Windows(Selectable[Window]):
         ticks = axis.ticks_at(places.ravel()).reshape(places.shape)
         return [(self._stamps.store_steps(axis.steps_at(places)), ticks)]
 
-    def microseconds(self, index: int) -> Array:
-        """A window's times as numbers, without reading it.
-
-        Parameters
-        ----------
-        index
-            Which window.
-
-        Returns
-        -------
-        numpy.ndarray
-            Microseconds since 1970 in the store's calendar, one for each step.
-
-        Examples
-        --------
-        >>> vstore.Reader("radklim.icechunk").windows(2).microseconds(0).tolist()
-        [1262304000000000, 1262307600000000]
-        """
-        ((_, ticks),) = self._steps(np.array([index]))
-        return self._stamps.axis.microseconds(ticks[0])
-
     def _plan(self, indices: Array, epoch: int) -> BatchPlan:
         return self._contents.plan([steps for steps, _ in self._steps(indices)])
 
