@@ -10,7 +10,7 @@ from vstore.errors import UsageError
 from vstore.read.archive import whole_number
 from vstore.sample.epochs import PassCount
 from vstore.sample.items import Items
-from vstore.sample.loading.passes import Passes, Start
+from vstore.sample.loading.passes import Passes, PassStart
 from vstore.sample.loading.progress import Epochs, Progress, Rank, checked_items
 from vstore.sample.locality import Mixing
 from vstore.torch.shared import SharedNumbers
@@ -171,9 +171,9 @@ class ShuffledDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
         if not whole_number(batches_done, "batches_done", 0):
             upcoming = passes.start_after(passes.latest)
             is_loaded = upcoming.world_size and upcoming.epoch == epoch
-            passes.choose_next(upcoming if is_loaded else Start(*count))
+            passes.choose_next(upcoming if is_loaded else PassStart(*count))
         elif self._batch_size:
-            passes.choose_next(Start(*count, position=batches_done * size))
+            passes.choose_next(PassStart(*count, position=batches_done * size))
         else:
             raise UsageError(
                 "batches_done needs a ShuffledDataset(..., batch_size=): without one, the batches "
@@ -241,7 +241,9 @@ class ShuffledDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
         saved = self._epochs.accepted(state)
         if not self._epochs.has_own_items(saved):
             saved = self._epochs.fitted(saved, saved.world_size)
-        self._passes.choose_next(Start(*(int(getattr(saved, name)) for name in Start._fields)))
+        self._passes.choose_next(
+            PassStart(*(int(getattr(saved, name)) for name in PassStart._fields))
+        )
 
     @property
     def _passes(self) -> Passes:
@@ -251,7 +253,7 @@ class ShuffledDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
     def _rank(self) -> Rank:
         return self._epochs.current_rank(self._shared.rank)
 
-    def _progress(self, start: Start) -> Progress:
+    def _progress(self, start: PassStart) -> Progress:
         world_size = self._rank.world_size
         fresh = self._epochs.beginning(start.pass_count, world_size)
         if not start.world_size:

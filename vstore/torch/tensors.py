@@ -9,7 +9,7 @@ import torch
 from vstore.errors import UsageError
 from vstore.read.archive import Archive
 from vstore.sample.items import Items
-from vstore.sample.loading.batches import Path, mapped, without_mask
+from vstore.sample.loading.batches import KeyPath, mapped, without_mask
 from vstore.schema.values import Array
 
 _SIGNED = {"uint16": "int32", "uint32": "int64"}
@@ -30,7 +30,7 @@ def read_tensors(
 ) -> Iterator[Any]:
     """Read some items at once, and give them one by one with their labels, as tensors."""
 
-    def convert(path: Path, value: Any) -> Any:
+    def convert(path: KeyPath, value: Any) -> Any:
         is_array = isinstance(value, np.ndarray)
         return as_tensor(".".join(map(str, path)), value) if is_array else value
 

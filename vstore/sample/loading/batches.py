@@ -14,7 +14,7 @@ from vstore.read.memory import Buffers
 from vstore.sample.items import Columns
 from vstore.schema.values import Array
 
-type Path = tuple[Hashable, ...]
+type KeyPath = tuple[Hashable, ...]
 """The keys that lead to a value within an item, which `map` may have nested."""
 type Collate = Callable[[str, Array | list[Any]], Any]
 """Makes what a batch holds under a name from its values, which are stacked or listed."""
@@ -68,9 +68,11 @@ class BatchMemory:
 
     def __init__(self, batch_size: int) -> None:
         self._batch_size = batch_size
-        self._buffers: dict[Path, Buffers] = defaultdict(lambda: Buffers(_NO_LIMIT, spare_count=2))
+        self._buffers: dict[KeyPath, Buffers] = defaultdict(
+            lambda: Buffers(_NO_LIMIT, spare_count=2)
+        )
 
-    def empty(self, path: Path, rows: int, shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+    def empty(self, path: KeyPath, rows: int, shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
         require_room(self._batch_size, math.prod(shape) * dtype.itemsize)
         # A short last batch takes a buffer of the usual size too, and not one more.
         return self._buffers[path].empty((self._batch_size, *shape), dtype)[:rows]
@@ -87,12 +89,12 @@ class Batch:
         self._positions, self._memory = range(first, first + size), memory
         self._lock = threading.Lock()
         self._lacking = size
-        self._arrays: dict[Path, Array] = {}
-        self._loose: dict[Path, dict[int, Any]] = defaultdict(dict)
+        self._arrays: dict[KeyPath, Array] = {}
+        self._loose: dict[KeyPath, dict[int, Any]] = defaultdict(dict)
         """The values that are in no array yet, by their rows."""
         self._structures: dict[int, Any] = {}
 
-    def rows(self, position: int, path: Path, shape: Sequence[int], dtype: Any) -> Array | None:
+    def rows(self, position: int, path: KeyPath, shape: Sequence[int], dtype: Any) -> Array | None:
         """The rows of `shape[0]` items, or None if other items have another shape or dtype."""
         size, row = len(self._positions), position - self._positions.start
         with self._lock:
@@ -102,7 +104,7 @@ class Batch:
         fits = array.shape[1:] == tuple(shape[1:]) and array.dtype == dtype
         return array[row : row + shape[0]] if fits else None
 
-    def _put(self, position: int, path: Path, values: Array | list[Any]) -> None:
+    def _put(self, position: int, path: KeyPath, values: Array | list[Any]) -> None:
         if isinstance(values, np.ndarray):
             rows = self.rows(position, path, values.shape, values.dtype)
             if rows is not None:
@@ -121,7 +123,7 @@ class Batch:
     def put_item(self, position: int, item: Any) -> None:
         """Take in one item of any structure."""
 
-        def put(path: Path, value: Any) -> None:
+        def put(path: KeyPath, value: Any) -> None:
             is_large = type(value) is np.ndarray and value.nbytes >= WORTH_A_ROW
             self._put(position, path, value[None] if is_large else [value])
 
@@ -139,7 +141,7 @@ class Batch:
         if any(structure != first for structure in self._structures.values()):
             raise UsageError("The items of a batch must all have the same keys, but these do not.")
 
-        def column(path: Path, _: None) -> Any:
+        def column(path: KeyPath, _: None) -> Any:
             name, loose = ".".join(map(str, path)) or "The item", self._loose.get(path)
             if loose is None:
                 return collate(name, self._arrays[path])
@@ -149,7 +151,7 @@ class Batch:
         return mapped(column, first)
 
 
-def mapped(function: Callable[[Path, Any], Any], item: Any, path: Path = ()) -> Any:
+def mapped(function: Callable[[KeyPath, Any], Any], item: Any, path: KeyPath = ()) -> Any:
     """The same dictionaries, tuples and lists, around what `function` makes of each value."""
     if isinstance(item, Mapping):
         return {key: mapped(function, value, (*path, key)) for key, value in item.items()}

@@ -17,7 +17,7 @@ _KEPT = 4
 _TOKEN_BITS = 32
 
 
-class Start(NamedTuple):
+class PassStart(NamedTuple):
     """Where a pass begins. The fields from `world_size` on are zero unless a state was loaded."""
 
     epoch: int
@@ -36,7 +36,7 @@ class Start(NamedTuple):
         return PassCount(self.epoch, self.deal, self.reshuffles)
 
 
-_WIDTH = len(Start._fields)
+_WIDTH = len(PassStart._fields)
 _SIZES = 1, _WIDTH, _KEPT * _WIDTH, _KEPT, _MOST_WORKERS, _MOST_WORKERS
 
 
@@ -62,19 +62,19 @@ class Passes:
     def is_next_chosen(self) -> bool:
         return bool(self._chosen_for[0] == self.latest + 1)
 
-    def _start_of(self, number: int) -> Start:
-        return Start(*self._starts[number % _KEPT].tolist())
+    def _start_of(self, number: int) -> PassStart:
+        return PassStart(*self._starts[number % _KEPT].tolist())
 
-    def start_after(self, number: int) -> Start:
+    def start_after(self, number: int) -> PassStart:
         if self._chosen_for[0] == number + 1:
-            return Start(*self._chosen.tolist())
+            return PassStart(*self._chosen.tolist())
         if not number:
-            return Start(*PassCount.at(0))
+            return PassStart(*PassCount.at(0))
         count = self._start_of(number).pass_count.begun()
         is_finished = (self._finished[: self._workers[number % _KEPT]] >= number).all()
-        return Start(*(count.dealt_anew() if is_finished else count))
+        return PassStart(*(count.dealt_anew() if is_finished else count))
 
-    def choose_next(self, start: Start) -> None:
+    def choose_next(self, start: PassStart) -> None:
         self._chosen[:] = start
         self._chosen_for[0] = self.latest + 1
 
@@ -82,7 +82,7 @@ class Passes:
         """Record that a pass serves another epoch, from which later ones then count on."""
         self._starts[number % _KEPT, : len(count)] = count
 
-    def begin(self, worker: int, workers: int, token: tuple[int, ...]) -> tuple[int, Start]:
+    def begin(self, worker: int, workers: int, token: tuple[int, ...]) -> tuple[int, PassStart]:
         """Join the pass that another worker began with the same `token`, or else begin the next."""
         marks = np.array(self._marks)
         number, own = int(marks.max()) >> _TOKEN_BITS, hash(token) % (1 << _TOKEN_BITS)
