@@ -4,7 +4,7 @@ A field keeps its moments, its exact mask of missing cells, the sum of its posit
 tile, and which patches hold any. Masks are kept once each, since few fields have their own.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Self
 
@@ -13,7 +13,7 @@ import xxhash
 
 from vstore.schema.values import Array
 from vstore.stats.hashing import distinct_rows
-from vstore.stats.moments import NO_VALUES, joined, moments_of
+from vstore.stats.moments import COUNT, LEAST, NO_VALUES, joined, moments_of
 from vstore.stats.tiling import TileGrid, group_sums, grouped
 
 type ColumnName = Literal["moments", "mask_ids", "amounts", "wet", "missing", "masks"]
@@ -24,7 +24,7 @@ COMPLETE = 0
 """The id of the mask in which nothing is missing."""
 
 _PIECE_CELLS = 1 << 18
-_BAND_CELLS = 1 << 17
+_BAND_CELLS = 1 << 18
 _LARGEST_AMOUNT = 1e30
 """Leaves room to add amounts in float32, even those of an undeclared fill value."""
 
@@ -87,6 +87,10 @@ def first_uses(ids: Array) -> tuple[Array, Array]:
     return firsts[order], np.argsort(order)[places]
 
 
+def _plain_sums(values: Array, corner: Sequence[int], size: int) -> Array:
+    return group_sums(values, corner, size, "f4")
+
+
 def _positive_sums(values: Array, corner: Sequence[int], size: int) -> Array:
     sums = group_sums(np.fmax(values, np.zeros(values.shape[-1], values.dtype)), corner, size, "f4")
     if np.isinf(sums).any():
@@ -115,30 +119,37 @@ class Summariser:
         for at in range(0, len(fields), length):
             own, piece = fields[at : at + length], values[at : at + length]
             cells = piece.reshape(len(piece), -1)
-            self._moments[own] = joined(np.stack([self._moments[own], moments_of(cells)]))
+            moments = moments_of(cells)
+            self._moments[own] = joined(np.stack([self._moments[own], moments]))
             numbers[own] = distinct_rows(np.packbits(np.isfinite(cells), axis=1), known)
-            self._add_amounts(own, corner, piece)
+            is_plain = ((moments[:, COUNT] == cells.shape[1]) & (moments[:, LEAST] >= 0)).all()
+            with np.errstate(over="ignore"):
+                sums = _plain_sums if is_plain else _positive_sums
+                self._add_amounts(own, corner, self._patch_sums(corner, piece, sums))
 
-    def _patch_sums(self, corner: Sequence[int], values: Array) -> Array:
+    def _patch_sums(
+        self,
+        corner: Sequence[int],
+        values: Array,
+        add: Callable[[Array, Sequence[int], int], Array],
+    ) -> Array:
         """Band by band, which keeps the positive values in the processor's cache."""
         size = self._tiling.patch
         if size == 1:
-            return _positive_sums(values, corner, size)
+            return add(values, corner, size)
         height = size * max(1, _BAND_CELLS // (size * values[:, 0].size))
         cuts = range(height - corner[0] % size, values.shape[1], height)
         bands = zip(np.split(values, cuts, axis=1), [0, *cuts], strict=True)
-        sums = [_positive_sums(own, [corner[0] + at, *corner[1:]], size) for own, at in bands]
+        sums = [add(own, [corner[0] + at, *corner[1:]], size) for own, at in bands]
         return np.concatenate(sums, axis=1)
 
-    def _add_amounts(self, fields: Array, corner: Sequence[int], values: Array) -> None:
+    def _add_amounts(self, fields: Array, corner: Sequence[int], patches: Array) -> None:
         tiling, rank = self._tiling, len(corner)
         first, size = [at // tiling.patch for at in corner], tiling.patches_a_side
-        with np.errstate(over="ignore"):
-            patches = self._patch_sums(corner, values)
-            amounts = group_sums(patches, first, size, "f4")
-            sides = zip(first, amounts.shape[1:], strict=True)
-            box = [slice(at // size, at // size + n) for at, n in sides]
-            self._amounts[fields, *box] += amounts
+        amounts = group_sums(patches, first, size, "f4")
+        sides = zip(first, amounts.shape[1:], strict=True)
+        box = [slice(at // size, at // size + n) for at, n in sides]
+        self._amounts[fields, *box] += amounts
         if tiling.tile == 1:
             return
         flags = patches > 0
