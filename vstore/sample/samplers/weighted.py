@@ -96,7 +96,7 @@ class CropWeights:
                 if self.weight_by is None:
                     weights[rows] = valid.reshape(len(valid), -1).any(axis=1)[kinds.of_anchor]
                 for frames in weighed:
-                    weights[rows] += anchor_amounts(frames, self._validity, valid, kinds.of_anchor)
+                    weights[rows] += anchor_amounts(frames, self._validity, valid, kinds)
                 # How many anchors fit memory shows only by what these took.
                 at, fitting = at + length, _MOST_NUMBERS * length // (size + 1)
                 length = max(1, min(fitting, 4 * length, _MOST_ANCHORS))

@@ -9,10 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from vstore.sample.samplers.weighted_inputs import FrameFields, SummarisedInput
-from vstore.sample.samplers.weighted_valid import Validity, along_each_axis, batches
+from vstore.sample.samplers.weighted_valid import Kinds, Validity, along_each_axis, batches
 from vstore.schema.values import Array
-
-_FEW_KINDS = 32
 
 
 def choose(weights: Array, shares: Array) -> Array:
@@ -24,31 +22,42 @@ def choose(weights: Array, shares: Array) -> Array:
     return np.asarray((totals[..., :-1] <= shares[..., None] * totals[..., -1:]).sum(axis=-1))
 
 
-def anchor_amounts(frames: FrameFields, validity: Validity, shares: Array, kinds: Array) -> Array:
-    """For each anchor, the mean amount in a cell of its crops, where an invalid crop has none.
-
-    `shares` are (kind, *blocks), the share of valid corners; `kinds` is each anchor's row.
-    """
+def _tile_factors(frames: FrameFields, validity: Validity, shares: Array) -> Array:
+    """From (kind, *blocks) to (kind, tile): the share of all crops that are valid and on a cell."""
     source, blocks = frames.source, validity.blocks
-    counts = shares * (blocks.tile_cells() / blocks.cells / source.crop_cells)
+    counts = shares * (blocks.tile_cells() / blocks.cells)
     axes = [sweep.axis + 1 for sweep in source.sweeps]
     others = tuple(axis for axis in range(1, counts.ndim) if axis not in axes)
     counts = counts.sum(axis=others, keepdims=True).transpose(0, *axes, *others)
     counts = counts.reshape(counts.shape[: len(axes) + 1])
-    by_tile = along_each_axis(counts, [cover.T for cover in validity.covers(source)])
-    by_tile = (by_tile * source.crop_cells).reshape(len(shares), -1).astype("f4")
-    if len(shares) <= _FEW_KINDS and frames.factors.min() >= 0:
-        by_field = np.einsum("ft,kt->kf", frames.amounts, by_tile)
-        terms = (
-            by_field[kinds[:, None, None], frames.places]
-            if len(shares) > 1
-            else by_field[0][frames.places]
-        )
-        return np.asarray(np.einsum("aft,aft->a", terms, frames.factors))
-    rows = batches(np.arange(len(kinds)), 16 * by_tile.shape[1] * frames.places.shape[2])
-    return np.concatenate(
-        [np.einsum("at,at->a", frames.totals(own), by_tile[kinds[own]]) for own in rows]
-    )
+    factors = along_each_axis(counts, [cover.T for cover in validity.covers(source)])
+    return factors.reshape(len(shares), -1)
+
+
+def anchor_amounts(frames: FrameFields, validity: Validity, shares: Array, kinds: Kinds) -> Array:
+    """For each anchor, the mean amount in its crops, where an invalid crop has none.
+
+    `shares` are (kind, *blocks), the share of valid corners.
+    """
+    by_tile, tiling = _tile_factors(frames, validity, shares), frames.summaries.tiling
+    if kinds.frames and tiling.tile > 1:
+        # At the edge of a radar, a tile's rain and its valid crops both lie in its covered part.
+        missing = frames.summaries.missing(frames.fields[frames.places[kinds.rows, 0, 0]])
+        covered = np.maximum(tiling.tile_cells() - missing, 1) / tiling.tile_cells()
+        most = _tile_factors(frames, validity, np.ones_like(shares[:1]))
+        by_tile = np.minimum(by_tile / covered.reshape(by_tile.shape), most)
+    by_tile, amounts = by_tile.astype("f4"), np.zeros(len(kinds.of_anchor))
+    # For a common kind it is quicker to weigh each field once than to add each anchor's fields.
+    is_common = np.bincount(kinds.of_anchor) * 4 * frames.places[0].size >= len(frames.fields)
+    is_common &= frames.factors.min() >= 0
+    for kind in np.flatnonzero(is_common).tolist():
+        rows = np.flatnonzero(kinds.of_anchor == kind) if len(shares) > 1 else slice(None)
+        terms = np.einsum("ft,t->f", frames.amounts, by_tile[kind])[frames.places[rows]]
+        amounts[rows] = np.einsum("aft,aft->a", terms, frames.factors[rows])
+    rare = np.flatnonzero(~is_common[kinds.of_anchor])
+    for own in batches(rare, 16 * by_tile.shape[1] * frames.places.shape[2]):
+        amounts[own] = np.einsum("at,at->a", frames.totals(own), by_tile[kinds.of_anchor[own]])
+    return amounts
 
 
 def crop_amounts(frames: FrameFields, rows: Array) -> Array:
