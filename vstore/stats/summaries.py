@@ -6,7 +6,7 @@ tile, and which patches hold any. Masks are kept once each, since few fields hav
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import xxhash
@@ -148,8 +148,8 @@ class Summariser:
         first, size = [at // tiling.patch for at in corner], tiling.patches_a_side
         amounts = group_sums(patches, first, size, "f4")
         sides = zip(first, amounts.shape[1:], strict=True)
-        box = [slice(at // size, at // size + n) for at, n in sides]
-        self._amounts[fields, *box] += amounts
+        place: tuple[Any, ...] = (fields, *(slice(at // size, at // size + n) for at, n in sides))
+        self._amounts[place] += amounts
         if tiling.tile == 1:
             return
         flags = patches > 0
@@ -159,7 +159,7 @@ class Summariser:
         flags = flags.reshape(*amounts.shape, -1)
         octets = np.zeros((*amounts.shape, 8), "u1")
         octets[..., : -(-flags.shape[-1] // 8)] = np.packbits(flags, axis=-1, bitorder="little")
-        self._wet[fields, *box] |= octets.view("<u8")[..., 0]
+        self._wet[place] |= octets.view("<u8")[..., 0]
 
     def finish(self) -> Summaries:
         numbers = np.stack([own for _, own in self._boxes.values()], axis=1)
