@@ -7,6 +7,7 @@ Octets are numbered from 1, as in the tables of GRIB 2.
 
 import math
 import struct
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -41,6 +42,31 @@ class _Groups(NamedTuple):
     bases: Array
     widths: Array
     lengths: Array
+    limits: Array | None
+    """The least number that means missing."""
+
+
+class _Sums:
+    """Undoes differences of the order `len(first)`, block by block."""
+
+    def __init__(self, first: list[int], least: int) -> None:
+        # With these as the first differences, the sums begin with the first values.
+        self._first = [first[0], first[1] - 2 * first[0]] if len(first) == 2 else first
+        self._least, self._totals = least, [0] * len(first)
+
+    def continue_with(self, differences: Array, out: Array, room: Array) -> None:
+        # The sums go back and forth and end in `out`. NumPy would hold the GIL for one in place.
+        source, target = (room, out) if len(self._totals) == 1 else (out, room)
+        source[...] = differences
+        if self._least:
+            source += self._least
+        if first := self._first[: len(out)]:
+            source[: len(first)], self._first = first, self._first[len(first) :]
+        for order, total in enumerate(self._totals):
+            source[:1] += total
+            source.cumsum(out=target)
+            self._totals[order] = target[-1]
+            source, target = target, source
 
 
 def _item_bytes(bits: int) -> int:
@@ -157,40 +183,30 @@ def grouped(packing: memoryview, data: memoryview, count: int, order: int) -> In
         return None
     if widths @ lengths > 8 * len(packed):
         return None
-    # As one block these are recycled by the allocator. Apart, each field would page them in anew.
-    values, *room = np.empty((3, count), "i8")
-    present = _ungroup(packed, _Groups(bases, widths, lengths), marks, bits, values, room)
-    if present is not None:
-        values = values[present]
+    first, least = [], 0
     if order:
-        *first, least = (
-            octets(data, at + 1, at + first_bytes) for at in range(0, starts[0], first_bytes)
-        )
-        values = _summed(values, first, signed(least, first_bytes), room)
-    largest = int(np.bitwise_or.reduce(values))
-    return Integers(values, largest.bit_length() if largest >= 0 else 64, present)
+        places = range(0, starts[0], first_bytes)
+        *first, least = (octets(data, at + 1, at + first_bytes) for at in places)
+        least = signed(least, first_bytes)
+    # A group without width is missing as a whole, if its base is one of the highest numbers.
+    limits = np.where(widths, bases + (1 << widths), 1 << bits) - marks if marks else None
+    return _ungrouped(packed, _Groups(bases, widths, lengths, limits), _Sums(first, least))
 
 
-def _ungroup(
-    packed: memoryview, groups: _Groups, marks: int, base_bits: int, out: Array, room: list[Array]
-) -> Array | None:
-    """Put each cell's number into `out`, and give where it is no mark of a missing value.
-
-    The marks are the highest numbers that a group's width allows.
-    """
-    bases, widths, lengths = groups
+def _ungrouped(packed: memoryview, groups: _Groups, sums: _Sums) -> Integers:
+    bases, widths, lengths, limits = groups
     cell_edges, bit_edges = np.zeros((2, len(lengths) + 1), "i8")
     lengths.cumsum(out=cell_edges[1:])
     (lengths * widths).cumsum(out=bit_edges[1:])
     count = int(cell_edges[-1])
-    present = np.empty(count, bool) if marks else None
     kind = "u4" if widths.max() <= _WIDEST_IN_4_BYTES and bit_edges[-1] < 1 << 31 else "u8"
-    if marks:
-        # A group without width is missing as a whole, if its base is such a mark.
-        highest = np.where(widths, bases + (1 << widths), 1 << base_bits)
-        first_marks = np.maximum(highest - marks, 0).astype(kind)
-    cuts = cell_edges.searchsorted(np.arange(0, count, _CELLS_AT_ONCE)).tolist()
-    for first, stop in zip(cuts, [*cuts[1:], len(lengths)], strict=True):
+    cuts = [*cell_edges.searchsorted(np.arange(0, count, _CELLS_AT_ONCE)).tolist(), len(lengths)]
+    longest = min(count, _CELLS_AT_ONCE + int(lengths.max()))
+    # As one block these are recycled by the allocator. Apart, each field would page them in anew.
+    block = np.empty(count + 2 * longest, "i8")
+    values, room = block[:count], list(block[count:].reshape(2, longest))
+    present, filled, largest = None if limits is None else np.empty(count, bool), 0, 0
+    for first, stop in pairwise(cuts):
         own, cells = slice(first, stop), slice(cell_edges[first], cell_edges[stop])
         skipped = int(bit_edges[first]) // 8
         # A cell's first bit is its place in the block times its width, plus its group's origin.
@@ -198,10 +214,14 @@ def _ungroup(
         data = packed[skipped : -(-int(bit_edges[stop]) // 8)]
         numbers = _cut(data, origins.astype(kind), widths[own].astype(kind), lengths[own], room)
         numbers += bases[own].astype(kind).repeat(lengths[own])
-        out[cells] = numbers
-        if present is not None:
-            np.less(numbers, first_marks[own].repeat(lengths[own]), out=present[cells])
-    return present
+        if present is not None and limits is not None:
+            own_limits = np.maximum(limits[own], 0).astype(kind).repeat(lengths[own])
+            numbers = numbers[np.less(numbers, own_limits, out=present[cells])]
+        if len(numbers):
+            part = values[filled : filled + len(numbers)]
+            sums.continue_with(numbers, part, room[0][: len(part)])
+            filled, largest = filled + len(part), largest | int(np.bitwise_or.reduce(part))
+    return Integers(values[:filled], largest.bit_length() if largest >= 0 else 64, present)
 
 
 def _cut(
@@ -226,14 +246,3 @@ def _cut(
     numbers <<= position
     numbers >>= np.subtract(16 * half, width, out=width)
     return numbers
-
-
-def _summed(differences: Array, first: list[int], least: int, room: list[Array]) -> Array:
-    """The values from which differences of the order `len(first)` were taken."""
-    differences += least
-    start = first if len(first) == 1 else [first[0], first[1] - 2 * first[0]]
-    differences[: len(first)] = start[: len(differences)]
-    for sums in room[: len(first)]:
-        # NumPy would hold the GIL during a sum in place.
-        differences = differences.cumsum(out=sums[: len(differences)])
-    return differences
