@@ -180,6 +180,7 @@ def _plan(
                 shape=arrays[key].entry.shape,
                 segments=(Segment(key, 0),),
                 origins=_origins(key, variable, steps, presence),
+                former_origins=None,
                 misfit="",
                 presence=presence,
                 periods=variable.periods and variable.periods.part(kept_steps, kept_leads),

@@ -280,10 +280,16 @@ class Archive:
         return tuple(spans[dim][1] - spans[dim][0] for dim in self.variables[name].dims)
 
     def dimensions(self, name: str) -> Dimensions:
+        variable = self.variables[name]
         return self.cached(
-            ("dimensions", name),
-            lambda: dimensions_of(self.snapshot.catalog, self.group, self.variables[name]),
+            ("dimensions", *self.placement(name)),
+            lambda: dimensions_of(self.snapshot.catalog, self.group, variable),
         )
+
+    def placement(self, name: str) -> tuple[tuple[str, ...], str]:
+        """Variables that agree in this have the same coordinates, which are then sought once."""
+        variable = self.variables[name]
+        return variable.dims, str(variable.attrs.get("coordinates", ""))
 
     def request(
         self, name: str, steps: Sequence[int] | Array, spans: Mapping[str, Span] | None = None

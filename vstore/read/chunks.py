@@ -18,8 +18,13 @@ from vstore.storage.snapshot import Chunk, Reference, Snapshot
 def decode_stack(
     snapshot: Snapshot, array: StoredArray, stored: Sequence[Stored], out: Array | None = None
 ) -> Array:
-    """Stored values as (chunk, *chunk_shape): in `out`, or else in this thread's scratch memory."""
-    layout = array.entry.layout
+    """Stored values as (chunk, *chunk_shape): in `out`, or else valid until the next call."""
+    layout, (_, first) = array.entry.layout, stored[0]
+    is_plain = not (layout.codecs or array.early_coding or array.dtype.hasobject)
+    if is_plain and out is None and len(stored) == 1 and first is not None:
+        values = np.frombuffer(first, "u1")
+        if len(values) == array.chunk_bytes:
+            return array.in_order(values.view(array.dtype).reshape(1, *layout.chunk_shape))
     if out is None and array.dtype.hasobject:
         out = np.empty(len(stored) * array.chunk_bytes // array.dtype.itemsize, array.dtype)
     elif out is None:
@@ -66,7 +71,7 @@ def copy_pieces(values: Array | Tiles, pieces: Sequence[Piece], coding: Coding |
 
 
 def compressed(
-    array: StoredArray, values: Array, place: Chunk, source: Sequence[slice]
+    array: StoredArray, values: Array, place: Chunk, source: tuple[slice, ...]
 ) -> Tiles | None:
     """Tiles, where they pay. They are cut to suit reads such as that of the part `source`."""
     if not may_compress(array.entry.layout, place.length if isinstance(place, Reference) else None):

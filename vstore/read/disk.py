@@ -16,7 +16,7 @@ from importlib.resources.abc import Traversable
 
 import msgspec
 import numpy as np
-from xxhash import xxh3_64_intdigest, xxh3_128, xxh3_128_hexdigest
+from xxhash import xxh3_64_intdigest, xxh3_128, xxh3_128_intdigest
 
 from vstore.read.decode import scratch
 from vstore.read.folder import CacheFolder, DiskSettings
@@ -65,7 +65,7 @@ class DiskCache:
         self._prefixes: dict[StoredArray, bytes] = {}
         self._trusted: dict[Fingerprint, float] = {}
 
-    def key(self, array: StoredArray, place: Chunk) -> str | None:
+    def key(self, array: StoredArray, place: Chunk) -> int | None:
         """None for what is not kept: text, and chunks that do not exist."""
         if place is None or array.dtype.hasobject:
             return None
@@ -75,12 +75,11 @@ class DiskCache:
             parts = self._decoder, root, array.entry.layout, array.entry.coding, array.order
             self._prefixes[array] = msgspec.msgpack.encode(parts)
         where = place if isinstance(place, Reference) else (address.snapshot_id, place)
-        return xxh3_128_hexdigest(self._prefixes[array] + msgspec.msgpack.encode(where))
+        return xxh3_128_intdigest(self._prefixes[array] + msgspec.msgpack.encode(where))
 
-    def holds(self, array: StoredArray, place: Chunk) -> bool:
+    def holds(self, key: int) -> bool:
         """Whether it has a file for the chunk, which may yet prove damaged or be evicted."""
-        key = self.key(array, place)
-        return key is not None and os.access(self.folder.path(key), os.F_OK)
+        return os.access(self.folder.path(key), os.F_OK)
 
     def require_unchanged(self, files: Iterable[Fingerprint]) -> None:
         """Check remote files whose chunks it serves. As that takes a request, it is done seldom."""
@@ -93,7 +92,7 @@ class DiskCache:
                 self._trusted.clear()
             self._trusted.update(dict.fromkeys(due, now + _TRUSTED_SECONDS))
 
-    def save(self, array: StoredArray, key: str, values: Array | Tiles) -> None:
+    def save(self, array: StoredArray, key: int, values: Array | Tiles) -> None:
         if isinstance(values, Tiles):
             payload, offsets = values.data, values.offsets.tobytes()
             tiling, unit = array.tilings.index(values.tiling), _LEAST_UNIT_BYTES
@@ -110,8 +109,8 @@ class DiskCache:
     def load(
         self,
         array: StoredArray,
-        key: str,
-        sources: Sequence[Sequence[slice]] | None,
+        key: int,
+        sources: Sequence[tuple[slice, ...]] | None,
         out: Array | None = None,
     ) -> Array | Tiles | None:
         """The chunk, or None if its entry is absent or damaged.
@@ -129,16 +128,16 @@ class DiskCache:
             return None
 
 
-def _checksum(key: str, header: bytes | memoryview) -> int:
+def _checksum(key: int, header: bytes | memoryview) -> int:
     """It depends on the key, so that no entry can pass for another."""
-    return xxh3_64_intdigest(header, int(key[-16:], 16))
+    return xxh3_64_intdigest(header, key >> 64)
 
 
 def _load(
     descriptor: int,
     array: StoredArray,
-    key: str,
-    sources: Sequence[Sequence[slice]] | None,
+    key: int,
+    sources: Sequence[tuple[slice, ...]] | None,
     out: Array | None,
 ) -> Array | Tiles | None:
     header = os.pread(descriptor, _FIRST_READ, 0)
@@ -159,15 +158,13 @@ def _load(
         if tiling == _RAW:
             values = np.ndarray(array.chunk_shape, array.dtype, payload)
         else:
-            offsets = memoryview(header[_HEADER.size + 8 * units : length]).cast("q")
+            offsets = memoryview(header[_HEADER.size + 8 * units : length]).cast("I")
             values = Tiles(array.tilings[tiling], offsets, payload)
     first, stop = 0, units
     if sources is not None and units > 1:
-        if isinstance(values, Tiles):
-            spans = [values.needed_bytes(source) for source in sources]
-        else:
-            spans = [(a, b + 1) for _, a, b in map(array.tilings[False].reach, sources)]
-        first, stop = min(a for a, _ in spans) // unit, -(-max(b for _, b in spans) // unit)
+        measure = values if isinstance(values, Tiles) else array.tilings[False]
+        starts, stops = zip(*map(measure.byte_span, sources), strict=True)
+        first, stop = min(starts) // unit, -(-max(stops) // unit)
     needed = payload[first * unit : stop * unit]
     if os.preadv(descriptor, [needed], length + first * unit) != len(needed):
         return None

@@ -42,7 +42,7 @@ def _room_for(size: int) -> int:
 
 
 class CacheFolder:
-    """Keys are hexadecimal hashes. No failure of the disk is raised: the entry is left out."""
+    """Keys are hashes of 128 bits. No failure of the disk is raised: the entry is left out."""
 
     def __init__(self, settings: DiskSettings) -> None:
         self._settings = settings
@@ -52,8 +52,8 @@ class CacheFolder:
         self._is_outgrown = self._has_warned = False
         self._offers = itertools.count()
 
-    def path(self, key: str) -> str:
-        return f"{self._root}/{int(key[:2], 16) % _SUBFOLDERS}/{key}"
+    def path(self, key: int) -> str:
+        return f"{self._root}/{key % _SUBFOLDERS}/{key:032x}"
 
     def wants_more(self) -> bool:
         """Whether to offer it an entry.
@@ -65,7 +65,7 @@ class CacheFolder:
             return False
         return not self._is_outgrown or next(self._offers) % _ADMITTED_WHEN_OUTGROWN == 0
 
-    def write(self, key: str, *parts: Buffer) -> None:
+    def write(self, key: int, *parts: Buffer) -> None:
         """Make or replace an entry. Others can see it unfinished, so readers must check it."""
         try:
             file = self._create(key, sum(memoryview(part).nbytes for part in parts))
@@ -87,11 +87,10 @@ class CacheFolder:
                     error.strerror or error,
                 )
 
-    def _create(self, key: str, size: int) -> BinaryIO | None:
+    def _create(self, key: int, size: int) -> BinaryIO | None:
         """An empty file of that size, which the ledger has counted; None if it cannot fit."""
         path, room = self.path(key), _room_for(size)
-        folder = os.path.dirname(path)
-        number = int(os.path.basename(folder))
+        folder, number = os.path.dirname(path), key % _SUBFOLDERS
         with self._ledger() as sizes:
             with suppress(FileNotFoundError):
                 replaced = _room_for(os.stat(path).st_size)

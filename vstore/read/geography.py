@@ -122,9 +122,8 @@ class Grid:
 def grid_of(group: Archive, name: str) -> Grid:
     """Coordinates that vary along time, as WRF's may, must be the same at steps all over it."""
     variable = group.variables[name]
-    coordinates = group.cached(("coordinates", name), lambda: coordinates_of(group, name))
     # Variables on one grid share one object, however many they are.
-    source = coordinates or str(variable.attrs.get("grid_mapping"))
+    source = coordinates_of(group, name) or str(variable.attrs.get("grid_mapping"))
     return group.cached(("grid", group.dimensions(name).grid, source), lambda: _grid(group, name))
 
 
@@ -151,6 +150,10 @@ def region_of(group: Archive, names: Sequence[str], box: Box) -> dict[str, slice
 
 def coordinates_of(group: Archive, name: str) -> tuple[str, str] | None:
     """The names of the latitudes and the longitudes of a variable's cells."""
+    return group.cached(("coordinates", *group.placement(name)), lambda: _coordinates(group, name))
+
+
+def _coordinates(group: Archive, name: str) -> tuple[str, str] | None:
     variable = group.variables[name]
     lat = geographic_coordinate(group.variables, variable, "latitude")
     lon = geographic_coordinate(group.variables, variable, "longitude")

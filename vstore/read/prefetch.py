@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Buffer, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from vstore.read.cache import ChunkCache, Entry
 from vstore.read.disk import DiskCache
@@ -42,16 +43,32 @@ class Resources:
     downloads: dict[int, Download] = field(default_factory=dict)
     """By chunk, those that plans under way have claimed, so that no chunk comes twice."""
 
-    def not_on_disk(self, places: dict[int, Chunk]) -> dict[int, Chunk]:
-        """Those that must be fetched. The remote files of the others are checked now, together."""
+    def locate(self, chunks: Sequence[int]) -> "Located":
+        """Find some chunks, whose numbers must rise, in their files and in the disk cache.
+
+        The remote files of those that the disk cache has are checked now, all together.
+        """
+        places = dict(zip(chunks, self.index.locate(chunks), strict=True))
         if self.disk is None:
-            return places
-        holds, array_of = self.disk.holds, self.index.array_of
-        wanted = {n: place for n, place in places.items() if not holds(array_of(n), place)}
+            return Located(places, {})
+        keys = {}
+        for chunk, place in places.items():
+            key = self.disk.key(self.index.array_of(chunk), place)
+            if key is not None and self.disk.holds(key):
+                keys[chunk] = key
         if self.snapshot.has_remote_source:
-            held = (place for chunk, place in places.items() if chunk not in wanted)
+            held = map(places.__getitem__, keys)
             self.disk.require_unchanged(p.file for p in held if isinstance(p, Reference))
-        return wanted
+        return Located(places, keys)
+
+
+class Located(NamedTuple):
+    places: dict[int, Chunk]
+    keys: dict[int, int]
+    """In the disk cache, for those chunks that it has."""
+
+    def to_fetch(self) -> dict[int, Chunk]:
+        return {chunk: place for chunk, place in self.places.items() if chunk not in self.keys}
 
 
 class Prefetch:
@@ -63,9 +80,8 @@ class Prefetch:
         self._awaited = {self._own}
         self.entries: dict[int, Entry] = {}
         """Cached chunks that it holds on to."""
-        missing = self._not_cached(chunks)
-        self.places = dict(zip(missing, self._index.locate(missing), strict=True))
-        self._wanted = resources.not_on_disk(self.places)
+        self.located = resources.locate(self._not_cached(chunks))
+        self._wanted = self.located.to_fetch()
 
     def _not_cached(self, chunks: Sequence[int]) -> list[int]:
         found = list(zip(chunks, self._cache.get(chunks), strict=True))
@@ -79,13 +95,13 @@ class Prefetch:
         missing = self._not_cached(list(self._wanted))
         downloads = {chunk: self._downloads.setdefault(chunk, self._own) for chunk in missing}
         self._awaited.update(downloads.values())
-        self._wanted = {n: self.places[n] for n, other in downloads.items() if other is self._own}
+        self._wanted = {n: self._wanted[n] for n, other in downloads.items() if other is self._own}
         if self._own.arrived.is_set():
             self.close()
         return sum(map(self._most_bytes, self._wanted))
 
     def _most_bytes(self, chunk: int) -> int:
-        place = self.places[chunk]
+        place = self._wanted[chunk]
         if isinstance(place, Reference):
             return place.length
         return 0 if place is None else self._index.array_of(chunk).chunk_bytes

@@ -58,12 +58,14 @@ class Run:
         self._cache, self._disk = resources.cache, resources.disk
         self._keep, self._decoded = keep, decoded
         self._places: dict[int, Chunk] = {}
+        self._disk_keys: dict[int, int] = {}
         self._fetched: dict[int, Stored] = {}
         self._cached_files: set[Fingerprint | None] = set()
 
     def complete(self, prefetch: Prefetch | None, pool: ThreadPool) -> None:
         if prefetch:
-            self._places, self._fetched = dict(prefetch.places), prefetch.wait()
+            self._places, self._disk_keys = map(dict.copy, prefetch.located)
+            self._fetched = prefetch.wait()
         sizes = self._index.chunk_bytes[self._plan.arrays]
         taken = np.add.reduceat(self._plan.extents.prod(axis=1), self._plan.edges[:-1])
         for start, stop in _stretches(sizes, _FETCHED_AT_ONCE):
@@ -90,13 +92,19 @@ class Run:
 
     def _locate(self, chunks: list[int]) -> None:
         """Find the chunks, and fetch in one concurrent call those that are no plain local read."""
-        unknown = [chunk for chunk in chunks if chunk not in self._places]
-        self._places.update(zip(unknown, self._index.locate(unknown), strict=True))
-        places = {chunk: self._places[chunk] for chunk in chunks if chunk not in self._fetched}
+        if unknown := [chunk for chunk in chunks if chunk not in self._places]:
+            places, keys = self._resources.locate(unknown)
+            self._places |= places
+            self._disk_keys |= keys
+        places = {
+            chunk: self._places[chunk]
+            for chunk in chunks
+            if chunk not in self._fetched and chunk not in self._disk_keys
+        }
         if not self._snapshot.is_direct(places.values()):
             if not self._snapshot.has_remote_source:
                 places = {n: place for n, place in places.items() if isinstance(place, str)}
-            self._fetched |= fetch(self._snapshot, self._resources.not_on_disk(places))
+            self._fetched |= fetch(self._snapshot, places)
 
     def _do_all(self, jobs: list[_Job], pool: ThreadPool, nbytes: int) -> None:
         try:
@@ -169,7 +177,9 @@ class Run:
     def _load(self, array: StoredArray, chunk: int, pieces: list[Piece], keeps: bool) -> bool:
         """Fill a chunk's pieces from the disk cache, if that has it."""
         place, late = self._places[chunk], array.late_coding
-        if not self._disk or not (key := self._disk.key(array, place)):
+        # Since it was looked for, another item or another rank may have brought it.
+        key = self._disk and (self._disk_keys.get(chunk) or self._disk.key(array, place))
+        if not (self._disk and key):
             return False
         direct = None if keeps or late else direct_output(array, pieces)
         values = self._disk.load(array, key, None if keeps else [s for _, s in pieces], direct)

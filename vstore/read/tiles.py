@@ -8,8 +8,8 @@ of them is expanded by a single call.
 import math
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from imagecodecs import lz4h5_decode, lz4h5_encode
@@ -18,21 +18,41 @@ from vstore.read.decode import scratch
 from vstore.schema.layout import STRING, Layout
 from vstore.schema.values import Array
 
-_SMALLEST_TO_COMPRESS = 1 << 15
+_SMALLEST_TO_COMPRESS, _LARGEST_TO_COMPRESS = 1 << 15, 1 << 30
 _LEAST_RATIO = 3
 _STRONGER_THAN_LZ4 = frozenset({"zlib", "gzip", "zstd", "blosc", "bz2"})
 _TILE_WIDTH, _TILE_BYTES, _BAND_BYTES = 64, 1 << 13, 1 << 18
 _FEWEST_TILES_IN_A_STRIP = 4
+_MOST_CROPS_REMEMBERED = 64
 _FRAME_HEADER, _BLOCK_HEADER = struct.Struct(">QI"), struct.Struct(">I")
 
 
 def may_compress(layout: Layout, stored_bytes: int | None) -> bool:
     """Whether LZ4 is worth a try on a chunk of this size in its file, if that is known."""
-    if layout.dtype == STRING or layout.chunk_bytes < _SMALLEST_TO_COMPRESS:
+    if (
+        layout.dtype == STRING
+        or not _SMALLEST_TO_COMPRESS <= layout.chunk_bytes <= _LARGEST_TO_COMPRESS
+    ):
         return False
     if stored_bytes is None or _STRONGER_THAN_LZ4.isdisjoint(layout.codecs):
         return True
     return stored_bytes * _LEAST_RATIO <= layout.chunk_bytes
+
+
+class _Crop(NamedTuple):
+    """How to expand one part of a chunk, which is the same in all frames of an item."""
+
+    blocks: list[tuple[int, int]]
+    """In each strip that it touches, the first and the one after the last."""
+    header: bytes
+    nbytes: int
+    """Of those blocks, expanded."""
+    skipped: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    """With `skipped` and `shape`, they make a view of the expanded bytes as (strip, *part)."""
+    copies: list[tuple[Any, Any]]
+    """For each strip, an index into the output and one into that view."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +69,7 @@ class Tiling:
     block_bytes: int
     blocks: int
     """In each strip."""
+    _crops: dict[tuple[slice, ...], _Crop] = field(default_factory=dict, compare=False)
 
     @classmethod
     def of(cls, shape: tuple[int, ...], dtype: np.dtype[Any], *, for_crops: bool) -> Self:
@@ -64,18 +85,44 @@ class Tiling:
         strip_bytes = rows * width if width == shape[-1] else blocks * block
         return cls(shape, dtype, width, strides, strip_bytes, block, blocks)
 
-    def reach(self, source: Sequence[slice]) -> tuple[range, int, int]:
-        """The strips that hold a part of the chunk, and its first and last byte within them."""
-        first = last = 0
-        for part, stride in zip(source[:-1], self.strides, strict=False):
-            first += part.start * stride
-            last += (part.stop - 1) * stride
-        start, stop, width = source[-1].start, source[-1].stop, self.width
-        strips = range(start // width, (stop - 1) // width + 1)
-        if len(strips) > 1:
-            return strips, first, last + width * self.strides[-1] - 1
-        left, itemsize = strips.start * width, self.strides[-1]
-        return strips, first + (start - left) * itemsize, last + (stop - left) * itemsize - 1
+    def byte_span(self, source: Sequence[slice]) -> tuple[int, int]:
+        """The start and stop of the bytes of a strip that hold a part of it."""
+        start, stop = 0, self.strides[-1]
+        for part, stride in zip(source, self.strides, strict=True):
+            start, stop = start + part.start * stride, stop + (part.stop - 1) * stride
+        return start, stop
+
+    def crop(self, source: tuple[slice, ...]) -> _Crop:
+        crop = self._crops.get(source)
+        if crop is None:
+            if len(self._crops) >= _MOST_CROPS_REMEMBERED:
+                self._crops.clear()
+            crop = self._crops[source] = self._make_crop(source)
+        return crop
+
+    def _make_crop(self, source: tuple[slice, ...]) -> _Crop:
+        left, right, width, block = source[-1].start, source[-1].stop, self.width, self.block_bytes
+        strips = range(left // width, (right - 1) // width + 1)
+        columns = [(max(left, n * width), min(right, (n + 1) * width)) for n in strips]
+        within = slice(0, width)
+        if len(strips) == 1:
+            within = slice(left % width, left % width + right - left)
+        start, stop = self.byte_span((*source[:-1], within))
+        low, high = start // block, -(-stop // block)
+        size = min(high * block, self.strip_bytes) - low * block
+        copies = []
+        for number, (a, b) in enumerate(columns):
+            at = a % width - within.start
+            copies.append(((..., slice(a - left, b - left)), (number, ..., slice(at, at + b - a))))
+        return _Crop(
+            blocks=[(n * self.blocks + low, n * self.blocks + high) for n in strips],
+            header=_FRAME_HEADER.pack(size * len(strips), block),
+            nbytes=size * len(strips),
+            skipped=start - low * block,
+            shape=(len(strips), *(part.stop - part.start for part in (*source[:-1], within))),
+            strides=(size, *self.strides),
+            copies=copies,
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,56 +154,47 @@ class Tiles:
             at += _BLOCK_HEADER.size + _BLOCK_HEADER.unpack_from(data, at)[0]
             offsets.append(at)
         return cls(
-            tiling, memoryview(np.array(offsets, np.int64).tobytes()).cast("q"), memoryview(data)
+            tiling, memoryview(np.array(offsets, np.uint32).tobytes()).cast("I"), memoryview(data)
         )
 
     @property
     def nbytes(self) -> int:
         return self.data.nbytes + self.offsets.nbytes
 
-    def needed_bytes(self, source: Sequence[slice]) -> tuple[int, int]:
+    def byte_span(self, source: tuple[slice, ...]) -> tuple[int, int]:
         """The start and stop of the stretch of `data` that holds a part of the chunk."""
-        strips, first, last = self.tiling.reach(source)
-        blocks, size = self.tiling.blocks, self.tiling.block_bytes
-        start, stop = strips[0] * blocks + first // size, strips[-1] * blocks + last // size + 1
-        return self.offsets[start], self.offsets[stop]
+        blocks = self.tiling.crop(source).blocks
+        return self.offsets[blocks[0][0]], self.offsets[blocks[-1][1]]
 
     def expand(self, source: tuple[slice, ...], out: Array) -> None:
         """Copy a part of the chunk to `out`."""
         tiling, offsets, data = self.tiling, self.offsets, self.data
-        strips, first, last = tiling.reach(source)
-        block, width = tiling.block_bytes, tiling.width
-        if (last - first) * len(strips) > 4 * (out.size * tiling.strides[-1] + block * len(strips)):
-            # Most of what lies between the first byte and the last is not wanted.
-            for axis, count in enumerate(out.shape[:-2]):
-                if count > 1:
-                    return self._expand_planes(source, out, axis)
-        low, high = first // block, last // block + 1
-        size = min(high * block, tiling.strip_bytes) - low * block
-        parts: list[bytes | memoryview] = [_FRAME_HEADER.pack(size * len(strips), block)]
-        for at in range(strips.start * tiling.blocks, strips.stop * tiling.blocks, tiling.blocks):
-            parts.append(data[offsets[at + low] : offsets[at + high]])
-        frame = b"".join(parts)
-        is_exact = len(strips) == 1 and size == out.nbytes == last + 1 - first
-        if is_exact and out.dtype == tiling.dtype and out.flags.c_contiguous:
+        blocks, header, nbytes, skipped, shape, strides, copies = tiling.crop(source)
+        wanted = out.size * strides[-1]
+        if (
+            nbytes > 4 * (wanted + tiling.block_bytes * len(blocks))
+            and max(shape[1:-2], default=1) > 1
+        ):
+            # Most of what lies between its planes is not wanted.
+            self._expand_planes(source, out)
+            return
+        frame = b"".join([header, *[data[offsets[a] : offsets[b]] for a, b in blocks]])
+        if (
+            nbytes == wanted
+            and len(blocks) == 1
+            and out.dtype == tiling.dtype
+            and out.flags.c_contiguous
+        ):
             lz4h5_decode(frame, out=out.reshape(-1).view("u1"))
-            return None
-        work = scratch("tiles", size * len(strips))
+            return
+        work = scratch("tiles", nbytes)
         lz4h5_decode(frame, out=work)
-        skipped = first - low * block
-        if len(strips) == 1:
-            out[...] = np.ndarray(out.shape, tiling.dtype, work, skipped, tiling.strides)
-            return None
-        shape, strides = (len(strips), *out.shape[:-1], width), (size, *tiling.strides)
         values = np.ndarray(shape, tiling.dtype, work, skipped, strides)
-        left = strips.start * width - source[-1].start
-        out[..., : left + width] = values[0, ..., -left:]
-        for number in range(1, len(strips)):
-            part = out[..., left + number * width : left + (number + 1) * width]
-            part[...] = values[number, ..., : part.shape[-1]]
-        return None
+        for target, part in copies:
+            out[target] = values[part]
 
-    def _expand_planes(self, source: tuple[slice, ...], out: Array, axis: int) -> None:
+    def _expand_planes(self, source: tuple[slice, ...], out: Array) -> None:
+        axis = next(axis for axis, count in enumerate(out.shape) if count > 1)
         for number, at in enumerate(range(source[axis].start, source[axis].stop)):
             plane = (*source[:axis], slice(at, at + 1), *source[axis + 1 :])
             self.expand(plane, out[(*[slice(None)] * axis, slice(number, number + 1))])

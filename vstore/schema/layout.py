@@ -9,7 +9,7 @@ from typing import Any, Self, cast
 import numpy as np
 from msgspec import Struct
 
-from vstore.schema.values import Array, Attrs
+from vstore.schema.values import Array, Attrs, boxes
 
 STRING = "O"
 """The dtype of variable-length text."""
@@ -21,6 +21,8 @@ FIELD_CODECS = ("vstore.grib", "vstore.odim", "vstore.radolan", "vstore.tiff")
 
 _NATIVE_CHUNK_BYTES = (1 << 18, 1 << 24)
 _NATIVE_STEPS = 1 << 13
+_CELLS_AT_ONCE = 1 << 17
+"""So many stay in the processor's cache from one pass to the next."""
 
 
 class FieldCodec(Struct, frozen=True):
@@ -133,21 +135,32 @@ class Coding(Struct, frozen=True, omit_defaults=True):
     def decode_into(self, stored: Array, out: Array) -> None:
         """Write the physical values of `stored` to `out`, which may be `stored` itself."""
         fills = self.fill_values(stored.dtype.str)
+        with np.errstate(over="ignore", invalid="ignore"):
+            if out.size <= _CELLS_AT_ONCE:
+                self._decode_block(stored, out, fills)
+                return
+            for box in boxes(out.shape, _CELLS_AT_ONCE):
+                part = out[box]
+                self._decode_block(part if stored is out else stored[box], part, fills)
+
+    def _decode_block(self, stored: Array, out: Array, fills: list[Any]) -> None:
+        if not stored.dtype.isnative:
+            # Each pass over the values would otherwise swap their bytes again.
+            stored = stored.astype(stored.dtype.newbyteorder("="))
         masks = [stored == fill for fill in fills]
         if self.unpacked:
             # A wider output must still get the rounding of the file's own arithmetic.
             work = out if out.dtype == self.unpacked else np.empty(out.shape, self.unpacked)
-            np.copyto(work, stored, casting="unsafe")
-            with np.errstate(over="ignore", invalid="ignore"):
-                if self.scale is not None:
-                    work *= self.scale
-                if self.offset is not None:
-                    work += self.offset
+            work[...] = stored
+            if self.scale is not None:
+                work *= self.scale
+            if self.offset is not None:
+                work += self.offset
             stored = work
         if stored is not out:
-            np.copyto(out, stored, casting="unsafe")
+            out[...] = stored
         for mask in masks:
-            if mask.any():
+            if np.count_nonzero(mask):
                 np.copyto(out, out.dtype.type("nan"), where=mask)
 
     def decode(self, stored: Array) -> Array:
