@@ -30,6 +30,7 @@ _HEADER = struct.Struct("<QQQQq")
 _RAW = -1
 _FIRST_READ = 1 << 13
 _RAW_UNIT_BYTES, _LEAST_UNIT_BYTES, _MOST_UNITS = 1 << 18, 1 << 15, 256
+_HITS_TO_STOP_ASKING = 64
 _TRUSTED_SECONDS = 600.0
 _MOST_TRUSTED_FILES = 1 << 16
 _DECODER_CODE = ("codecs", "read", "schema/codecs.py", "schema/layout.py")
@@ -64,6 +65,7 @@ class DiskCache:
         self._decoder = decoder_identity()
         self._prefixes: dict[StoredArray, bytes] = {}
         self._trusted: dict[Fingerprint, float] = {}
+        self._hits_in_a_row = 0
 
     def key(self, array: StoredArray, place: Chunk) -> int | None:
         """None for what is not kept: text, and chunks that do not exist."""
@@ -78,7 +80,10 @@ class DiskCache:
         return xxh3_128_intdigest(self._prefixes[array] + msgspec.msgpack.encode(where))
 
     def holds(self, key: int) -> bool:
-        """Whether it has a file for the chunk, which may yet prove damaged or be evicted."""
+        """Whether it seems to have the chunk. Only loading it can tell for certain."""
+        # Once all are hits, asking costs more than the few local reads that it would start early.
+        if self._hits_in_a_row >= _HITS_TO_STOP_ASKING and not self._snapshot.is_remote:
+            return True
         return os.access(self.folder.path(key), os.F_OK)
 
     def require_unchanged(self, files: Iterable[Fingerprint]) -> None:
@@ -121,11 +126,13 @@ class DiskCache:
         try:
             descriptor = os.open(self.folder.path(key), os.O_RDONLY | os.O_NONBLOCK)
             try:
-                return _load(descriptor, array, key, sources, out)
+                values = _load(descriptor, array, key, sources, out)
             finally:
                 os.close(descriptor)
         except OSError:
-            return None
+            values = None
+        self._hits_in_a_row = 0 if values is None else self._hits_in_a_row + 1
+        return values
 
 
 def _checksum(key: int, header: bytes | memoryview) -> int:
