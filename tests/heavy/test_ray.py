@@ -4,6 +4,7 @@ import os
 
 import numpy as np
 import pytest
+from support.chosen import assert_all_served, chosen_samples
 from support.files import axes, cube, rain_file
 from support.oracle import same, truth
 
@@ -93,3 +94,11 @@ def test_what_makes_no_rows_is_refused(built):
         read_windows(reader)
     with pytest.raises(vstore.UsageError, match="map gave tuple"):
         read_windows(reader.samples(2, 1).map(lambda item: (item["input"],))).take_all()
+
+
+def test_rows_of_chosen_and_concatenated_samples(tmp_path):
+    samples = chosen_samples(tmp_path)
+    rows = read_windows(samples, override_num_blocks=3).take_all()
+    for row in rows:
+        row["v"] = samples.denormalize("v", row["v"], part=row["part"])
+    assert_all_served(rows)

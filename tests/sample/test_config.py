@@ -1,6 +1,7 @@
 """Samples as configs: from checkpoints, from Hydra and from files that people type."""
 
 import json
+import pickle
 import shutil
 
 import numpy as np
@@ -62,6 +63,9 @@ def test_the_containers_of_hydra(store):
     given = omegaconf.OmegaConf.create({"period": [None, "2010-01-02"], "crop": {"y": 2}, "n": [1]})
     reader = vstore.Reader(store, omegaconf.ListConfig(["NO"]), normalize=given.period)
     samples = reader.samples(1, crop=given.crop).select(months=given.n, periods=[given.period])
+    region = omegaconf.OmegaConf.create({"x": [1, 4]})
+    assert_array_equal(reader.windows(2, region=region)[0]["NO"], reader.read()["NO"][:2, :, 1:4])
+    assert b"omegaconf" not in pickle.dumps((reader, samples))
     assert vstore.concat([samples[given.n]], given.n)[0]["input"].shape == (1, 1, 2, 6)
 
 

@@ -1,12 +1,13 @@
 """`Reader`: windows, streams and points of one snapshot, for training jobs."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from vstore.errors import UsageError, counted, printable, unknown_name
-from vstore.read.archive import Archive, Region, whole_number
+from vstore.read.archive import Archive, Region, Span, whole_number
 from vstore.read.executor import DEFAULT_CACHE_BYTES
 from vstore.read.geography import region_of
 from vstore.sample.points import DropMissing, PointCloud, Points
@@ -16,6 +17,7 @@ from vstore.sample.short_form import ShortForm
 from vstore.sample.sources.pointwise import denormalize
 from vstore.sample.stamps import stamps_of_any
 from vstore.sample.stream_source import Names, Period
+from vstore.sample.streams.spec import StreamSpec
 from vstore.sample.windows.labelled import time_dim
 from vstore.sample.windows.sliding import Windows, make_windows
 from vstore.sample.windows.window import Contents, LevelStatistics, Window
@@ -99,7 +101,10 @@ class Reader(ShortForm):
         self._archive = Archive.open(
             store, ref, group, source_root, threads, cache_bytes, dtype, cache_dir, cache_dir_bytes
         )
-        self._names, self._normalize = self._archive.choose(variables), normalize or None
+        # A list of Hydra's would take its whole config along into every pickle.
+        is_list = isinstance(normalize, Sequence) and not isinstance(normalize, str)
+        period: Any = tuple(normalize) if is_list else normalize  # type: ignore[arg-type]
+        self._names, self._normalize = self._archive.choose(variables), period or None
         self._clouds: dict[object, PointCloud] = {}
         self._archive.warm(self._names)
         self._contents(None)  # Statistics that are lacking are reported now, and not in a worker.
@@ -156,8 +161,12 @@ class Reader(ShortForm):
         """
         return self._archive.axis.to_dates(self._archive.axis.ticks)
 
+    def _spans(self, names: Sequence[str], region: Region | None) -> dict[str, Span]:
+        """A config has no slices, so `[start, stop]` will do, as it does for streams."""
+        return spans_of(self._archive, names, StreamSpec.parse(region=region).region)
+
     def _contents(self, region: Region | None, *, fills_gaps: bool = False) -> Contents:
-        spans = spans_of(self._archive, self._names, region)
+        spans = self._spans(self._names, region)
         names = self._names if self._normalize else ()
         statistics = {
             n: LevelStatistics.of(self._archive, n, self._normalize, spans) for n in names
@@ -253,7 +262,7 @@ class Reader(ShortForm):
         (220, 10)
         """
         self._archive.choose(name, static=True)
-        spans = spans_of(self._archive, [*self._names, name], region)
+        spans = self._spans([*self._names, name], region)
         return Contents(self._archive, [name], spans, {}).read(np.zeros(1, np.int64))[name][0, ...]
 
     def region(self, *, lat: tuple[float, float], lon: tuple[float, float]) -> dict[str, slice]:
@@ -320,7 +329,7 @@ class Reader(ShortForm):
         ((792, 2), (792, 1))
         """
         archive, static = self._archive, self._archive.choose(static, static=True)
-        spans = spans_of(archive, [*self._names, *static], region)
+        spans = self._spans([*self._names, *static], region)
         key = tuple(static), tuple(spans.items()), whole_number(thin, "thin", 1)
         cloud = self._clouds.get(key) or PointCloud(
             archive, self._names, static, spans, thin=thin, normalize=self._normalize
@@ -377,7 +386,7 @@ class Reader(ShortForm):
         names = self._names if self._normalize else []
         if name not in names:
             raise UsageError(unknown_name("normalised variable", name, names))
-        spans = spans_of(self._archive, self._names, region)
+        spans = self._spans(self._names, region)
         mean, std = LevelStatistics.of(self._archive, name, self._normalize, spans)
         if mean.size == 1:
             mean, std = mean.reshape(()), std.reshape(())

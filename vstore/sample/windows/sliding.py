@@ -154,7 +154,7 @@ class Windows(Selectable[Window]):
     def __len__(self) -> int:
         return len(self._indices)
 
-    def _positions(self, which: slice | list[int] | Array) -> tuple[Array, Array]:
+    def _positions(self, which: slice) -> tuple[Array, Array]:
         return self._schedule.positions(self._stamps.axis, self._begins[which])
 
     def _bounds(self, index: int) -> Array:
@@ -210,21 +210,23 @@ class Windows(Selectable[Window]):
         >>> vstore.Reader("radklim.icechunk").windows(2)[:10].nbytes == 10 * 2 * 220 * 180 * 4
         True
         """
+        return int(self._firsts_and_lengths[1].sum()) * self._contents.step_bytes
+
+    @cached_property
+    def _firsts_and_lengths(self) -> Array:
+        """Each window's first stamp and its length; where gaps are filled, in positions."""
         first, stop = self._positions(slice(None))
-        if self._gaps == "keep":
+        if self._gaps != "fill":
             first, stop = map(self._stamps.axis.stamps_before, (first, stop))
-        return int((stop - first).sum()) * self._contents.step_bytes
+        return np.stack([first, stop - first])
 
     def _steps(self, indices: Array) -> list[tuple[Array, Array]]:
         """The steps in the store, with -1 for a filled one, and their ticks, as (window, step).
 
         One pair serves all windows if they are equally long; otherwise each has its own.
         """
-        axis, (first, stop) = self._stamps.axis, self._positions(indices)
-        if self._gaps != "fill":
-            first, stop = axis.stamps_before(first), axis.stamps_before(stop)
-        lengths = stop - first
-        if (lengths != lengths[0]).any():
+        axis, (first, lengths) = self._stamps.axis, self._firsts_and_lengths[:, indices]
+        if len(indices) > 1 and (lengths != lengths[0]).any():
             return [pair for index in indices for pair in self._steps(index[None])]
         self._contents.require_room(int(lengths[0]))
         places = np.add.outer(first, np.arange(lengths[0]))
