@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vstore.regrid.sphere import unit_vectors
+from vstore.read.geography import unit_vectors
 from vstore.schema.values import Array
 
 OUTSIDE = -1
@@ -67,5 +67,6 @@ def box_outlines(south: Array, north: Array, west: Array, east: Array) -> Array:
     widest = float((east - west).max(initial=0))
     pieces = int(np.clip(np.ceil(widest / _DEGREES_A_PIECE - 1e-6), 1, _MOST_PIECES))
     lon = np.linspace(west, east, pieces + 1, axis=1)
-    sides = unit_vectors(south[:, None], lon), unit_vectors(north[:, None], lon[:, ::-1])
+    south, north = (np.broadcast_to(lat[:, None], lon.shape) for lat in (south, north))
+    sides = unit_vectors(south, lon), unit_vectors(north, lon[:, ::-1])
     return np.concatenate(sides, axis=1)

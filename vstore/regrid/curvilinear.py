@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 from scipy.spatial import KDTree
 
+from vstore.read.geography import unit_vectors
 from vstore.regrid import sphere
 from vstore.regrid.cells import OUTSIDE, Cells, Stencil
 from vstore.regrid.scattered import Scattered
@@ -37,9 +38,7 @@ class Curvilinear(Cells):
     def _closes(self, axis: int) -> bool:
         """Whether the last cells along an axis lie one step before the first."""
         ends = (part.take([-2, -1, 0], axis) for part in (self._lat, self._lon))
-        step, closing = sphere.length(
-            np.diff(np.moveaxis(sphere.unit_vectors(*ends), axis, 0), axis=0)
-        )
+        step, closing = sphere.length(np.diff(np.moveaxis(unit_vectors(*ends), axis, 0), axis=0))
         return self.shape[axis] > 3 and bool((abs(closing - step) < step / 2).mean() > 0.5)
 
     def _cells(self, index: Array) -> Array:
@@ -81,7 +80,7 @@ class Curvilinear(Cells):
         return self._cells(corner[:, None] + _CORNERS), within
 
     def linear(self, lat: Array, lon: Array) -> Stencil:
-        cells, within = self._locate(sphere.unit_vectors(lat, lon))
+        cells, within = self._locate(unit_vectors(lat, lon))
         is_inside = (abs(within - 0.5) < 0.5 + 1e-4).all(axis=1)
         shares = np.clip(within, 0, 1)[:, None]
         weights = np.where(_CORNERS, shares, 1 - shares).prod(axis=2)
@@ -92,7 +91,7 @@ class Curvilinear(Cells):
         return Stencil(cells, weights)
 
     def nearest(self, lat: Array, lon: Array) -> Array:
-        places = sphere.unit_vectors(lat, lon)
+        places = unit_vectors(lat, lon)
         cells, within = self._locate(places)
         best = sphere.length(self.centres(cells) - places[:, None]).argmin(axis=1)
         is_inside = (abs(within - 0.5) <= 1).all(axis=1)

@@ -5,6 +5,7 @@ from functools import cached_property
 import numpy as np
 from scipy.spatial import Delaunay, KDTree, QhullError
 
+from vstore.read.geography import unit_vectors
 from vstore.regrid import sphere
 from vstore.regrid.cells import OUTSIDE, Cells, Stencil
 from vstore.schema.values import Array
@@ -71,13 +72,13 @@ class Scattered(Cells):
         return bool(is_even.mean() > 0.5)
 
     def nearest(self, lat: Array, lon: Array) -> Array:
-        distances, cells = self.closest(sphere.unit_vectors(lat, lon))
+        distances, cells = self.closest(unit_vectors(lat, lon))
         far = np.flatnonzero(distances > self._distances(cells, 1) / 2 + sphere.SAME_DISTANCE)
         cells[far[~self.linear(lat[far], lon[far]).weights.any(axis=1)]] = OUTSIDE
         return cells
 
     def linear(self, lat: Array, lon: Array) -> Stencil:
-        places = sphere.unit_vectors(lat, lon)
+        places = unit_vectors(lat, lon)
         distances, nearest = self.closest(places)
         cells, weights = np.repeat(nearest[:, None], 3, axis=1), np.zeros((len(lat), 3))
         weights[:, 0] = is_same = distances <= sphere.SAME_DISTANCE

@@ -9,13 +9,6 @@ SAME_DEGREES = 5e-5
 SAME_DISTANCE = float(np.radians(SAME_DEGREES))
 
 
-def unit_vectors(lat: Array, lon: Array) -> Array:
-    """From degrees to (..., 3)."""
-    lat, lon = np.broadcast_arrays(np.radians(lat, dtype="f8"), np.radians(lon, dtype="f8"))
-    radius = np.cos(lat)
-    return np.stack([radius * np.cos(lon), radius * np.sin(lon), np.sin(lat)], axis=-1)
-
-
 def dot(first: Array, second: Array) -> Array:
     return np.asarray(np.einsum("...i,...i->...", first, second))
 

@@ -286,7 +286,12 @@ class Intervals:
         is_whole, last = self._table[1], np.arange(len(self._ends))
         # The first intervals of an archive or a run are always lacking.
         begun = self._interval_starts(last) >= self._starts[self._rows.searchsorted(self._rows)]
-        is_shifted = (self._ends - self._rows * self._row_length != self._stamps).any()
+        stamps = self._stamps + self._rows * self._row_length
+        at_start = self._is_at(stamps, self._starts) & (self._gaps > self._slack)
+        # A stamp at the start of its period serves only where the period before ends there.
+        is_shifted = bool(
+            (stamps > self._ends + self._slack).any() or 2 * at_start.sum() > len(stamps)
+        )
         if is_whole.any() and is_whole[begun].all() and not (self._unknown_count or is_shifted):
             return None
         lengths = listed(map(offsets.describe, np.unique(self._ends - self._starts).tolist()))
