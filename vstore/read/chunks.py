@@ -1,37 +1,124 @@
 """What happens to single chunks: decoding them, copying their pieces, and packing them to keep."""
 
-from collections.abc import Sequence
+import itertools
+import math
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from vstore.errors import SourceError, StoreError
 from vstore.read import decode
+from vstore.read.cache import Entry
 from vstore.read.index import StoredArray
 from vstore.read.plan import Piece
-from vstore.read.prefetch import Stored
+from vstore.read.prefetch import Resources, Stored
 from vstore.read.tiles import Tiles, may_compress
 from vstore.schema.layout import Coding
-from vstore.schema.values import Array
+from vstore.schema.values import Array, Fingerprint
 from vstore.storage.snapshot import Chunk, Reference, Snapshot
 
+_STACK_BYTES = 1 << 18
+"""Small chunks are decoded in stacks, which should stay in a core's cache."""
+_FEW_PIECES = 8
+"""Up to so many, it is cheaper to mask the pieces than their chunk."""
 
-def decode_stack(
-    snapshot: Snapshot, array: StoredArray, stored: Sequence[Stored], out: Array | None = None
-) -> Array:
-    """Stored values as (chunk, *chunk_shape): in `out`, or else valid until the next call."""
+
+class Decoding:
+    """Turns the stored bytes of some chunks of an array into their pieces and cache entries."""
+
+    def __init__(
+        self,
+        resources: Resources,
+        array: StoredArray,
+        stored: Mapping[int, Stored],
+        pieces: Mapping[int, list[Piece]],
+        keeps: bool,
+        decoded: bool,
+    ) -> None:
+        """`keeps` is whether the cache in memory is to have them. The disk cache decides alone."""
+        self._resources, self._array, self._stored, self._pieces = resources, array, stored, pieces
+        self._keeps, disk = keeps, resources.disk
+        self._disk = disk if disk and disk.folder.wants_more() else None
+        self._early = array.early_coding if decoded else None
+        self._late = array.late_coding if decoded else None
+
+    def complete(self) -> None:
+        array, direct = self._array, {}
+        if decode.decodes_singly(array.entry.layout) and not self._late:
+            outs = ((chunk, direct_output(array, own)) for chunk, own in self._pieces.items())
+            direct = {chunk: out for chunk, out in outs if out is not None}
+        if direct:
+            self._decode_directly(direct)
+        others = (chunk for chunk in self._pieces if chunk not in direct)
+        for chunks in itertools.batched(others, max(1, _STACK_BYTES // array.chunk_bytes)):
+            self._decode_and_copy(chunks)
+
+    def _decode_directly(self, outs: Mapping[int, Array]) -> None:
+        stored = [self._stored[chunk] for chunk in outs]
+        _decode_into(self._resources.snapshot, self._array, stored, list(outs.values()))
+        if self._early:
+            for out in outs.values():
+                self._early.decode_into(out, out)
+        self._keep(outs.items())
+
+    def _decode_and_copy(self, chunks: Sequence[int]) -> None:
+        stored, late = [self._stored[chunk] for chunk in chunks], self._late
+        stack = decode_stack(self._resources.snapshot, self._array, stored)
+        takes_little = len(chunks) == 1 and len(self._pieces[chunks[0]]) <= _FEW_PIECES
+        if self._early and takes_little and not (self._keeps or self._disk):
+            late = self._early
+        elif self._early:
+            self._early.decode_into(stack, stack)
+        self._keep(zip(chunks, stack, strict=True))
+        if late and len(chunks) > 1:
+            stack, late = late.decode(stack), None
+        for chunk, values in zip(chunks, stack, strict=True):
+            copy_pieces(values, self._pieces[chunk], late)
+
+    def _keep(self, decoded: Iterable[tuple[int, Array]]) -> None:
+        if not (self._keeps or self._disk):
+            return
+        array, entries = self._array, []
+        for chunk, values in decoded:
+            place, _ = self._stored[chunk]
+            tiles = compressed(array, values, place, self._pieces[chunk][0][1])
+            if self._disk and (key := self._disk.key(array, place)):
+                self._disk.save(array, key, tiles or values)
+            if self._keeps:
+                entries.append((chunk, Entry(tiles or self._copy(values), file_of(place))))
+        self._resources.cache.put(entries)
+
+    def _copy(self, values: Array) -> Array:
+        copy = self._resources.buffers.empty(values.shape, values.dtype)
+        copy[...] = values
+        return copy
+
+
+def file_of(place: Chunk) -> Fingerprint | None:
+    return place.file if isinstance(place, Reference) else None
+
+
+def decode_stack(snapshot: Snapshot, array: StoredArray, stored: Sequence[Stored]) -> Array:
+    """Stored values as (chunk, *chunk_shape), which are valid until this thread's next call."""
     layout, (_, first) = array.entry.layout, stored[0]
     is_plain = not (layout.codecs or array.early_coding or array.dtype.hasobject)
-    if is_plain and out is None and len(stored) == 1 and first is not None:
+    if is_plain and len(stored) == 1 and first is not None:
         values = np.frombuffer(first, "u1")
         if len(values) == array.chunk_bytes:
-            return array.in_order(values.view(array.dtype).reshape(1, *layout.chunk_shape))
-    if out is None and array.dtype.hasobject:
-        out = np.empty(len(stored) * array.chunk_bytes // array.dtype.itemsize, array.dtype)
-    elif out is None:
-        out = decode.scratch("chunks", len(stored) * array.chunk_bytes).view(array.dtype)
-    stack = out.reshape(len(stored), *layout.chunk_shape)
+            return array.in_order(values.view(array.dtype))
+    if array.dtype.hasobject:
+        stack = np.empty(len(stored) * math.prod(array.chunk_shape), array.dtype)
+    else:
+        stack = decode.scratch("chunks", len(stored) * array.chunk_bytes).view(array.dtype)
+    _decode_into(snapshot, array, stored, stack.reshape(len(stored), -1))
+    return array.in_order(stack)
+
+
+def _decode_into(
+    snapshot: Snapshot, array: StoredArray, stored: Sequence[Stored], out: Array | list[Array]
+) -> None:
     try:
-        decode.decode_into(layout, array.blank, [data for _, data in stored], stack)
+        decode.decode_into(array.entry.layout, array.blank, [data for _, data in stored], out)
     except decode.CorruptChunkError as error:
         place, _ = stored[error.index]
         kind = SourceError if isinstance(place, Reference) else StoreError
@@ -39,7 +126,6 @@ def decode_stack(
             f"Cannot decode {snapshot.describe(place)}: {error}. "
             "It is corrupt: restore it from a good copy."
         ) from None
-    return array.in_order(stack)
 
 
 def direct_output(array: StoredArray, pieces: Sequence[Piece]) -> Array | None:

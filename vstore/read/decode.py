@@ -63,36 +63,53 @@ def _expand_shuffled(names: Sequence[str], itemsize: int, data: Buffer, out: Arr
     blosc.decompress(frame, out)
 
 
-def decode_into(layout: Layout, blank: object, chunks: Sequence[Buffer | None], out: Array) -> None:
-    """Decode chunks into the C-contiguous `out`, of shape (chunks, *chunk shape)."""
-    itemsize, names = out.itemsize, layout.byte_codecs
-    lines = out.reshape(len(chunks), -1)
-    expand = _expand
-    is_text = layout.dtype == STRING
-    target = lines if is_text else lines.view("u1")
-    planes = None
-    if names[:1] == ("shuffle",) and not layout.field_codec:
+def decode_into(
+    layout: Layout, blank: object, chunks: Sequence[Buffer | None], out: Array | list[Array]
+) -> None:
+    """Decode chunks into C-contiguous arrays of their size, which may be the rows of one array."""
+    itemsize, names, nbytes = (
+        np.dtype(layout.dtype).itemsize,
+        layout.byte_codecs,
+        layout.chunk_bytes,
+    )
+    shape = layout.chunk_shape
+    is_field, is_text = layout.field_codec is not None, layout.dtype == STRING
+    expand, planes = _expand, None
+    if names[:1] == ("shuffle",) and not is_field:
         names = names[1:]
-        if itemsize > 1 and _SMALLEST_FRAME <= target.shape[1] <= _LARGEST_FRAME:
+        if itemsize > 1 and _SMALLEST_FRAME <= nbytes <= _LARGEST_FRAME:
             expand = _expand_shuffled
         elif itemsize > 1:
-            target = planes = scratch("planes", out.nbytes).reshape(target.shape)
-    for index, data in enumerate(chunks):
+            planes = scratch("planes", len(out) * nbytes).reshape(len(out), -1)
+    targets = out if is_field or is_text else _bytes_of(out) if planes is None else planes
+    for index, (data, target) in enumerate(zip(chunks, targets, strict=True)):
         try:
             if data is None:
                 continue
             if is_text:
-                out[index, ...] = codecs.decode_chunk(layout, data)
-            elif layout.field_codec:
-                decode_field(layout.codecs, data, out[index, ...])
+                target[...] = codecs.decode_chunk(layout, data).reshape(target.shape)
+            elif is_field:
+                decode_field(layout.codecs, data, target.reshape(shape))
             else:
-                expand(names, itemsize, data, target[index])
+                expand(names, itemsize, data, target)
         except (RuntimeError, ValueError, OSError, EOFError, SystemError) as error:
             raise CorruptChunkError(index, error) from None
     if planes is not None:
-        interleaved = lines.view("u1").reshape(len(chunks), -1, itemsize)
-        for byte, plane in enumerate(planes.reshape(len(chunks), itemsize, -1).swapaxes(0, 1)):
+        assert isinstance(out, np.ndarray)
+        interleaved = out.reshape(len(out), -1, 1).view("u1")
+        for byte, plane in enumerate(planes.reshape(len(out), itemsize, -1).swapaxes(0, 1)):
             interleaved[..., byte] = plane
     for index, data in enumerate(chunks):
         if data is None:
-            lines[index] = blank
+            out[index][...] = blank
+
+
+def decodes_singly(layout: Layout) -> bool:
+    """Whether `decode_into` takes a list. Small chunks are un-shuffled together, in one array."""
+    return layout.dtype != STRING and _SMALLEST_FRAME <= layout.chunk_bytes <= _LARGEST_FRAME
+
+
+def _bytes_of(out: Array | list[Array]) -> Array | list[Array]:
+    if isinstance(out, list):
+        return [chunk.reshape(-1).view("u1") for chunk in out]
+    return out.reshape(len(out), -1).view("u1")

@@ -28,8 +28,8 @@ from vstore.storage.snapshot import Chunk, Reference, Snapshot
 _HEADER = struct.Struct("<QQQQq")
 """Its checksum, its length with the tables, the bytes of the payload and a unit, the tiling."""
 _RAW = -1
-_FIRST_READ = 1 << 13
-_RAW_UNIT_BYTES, _LEAST_UNIT_BYTES, _MOST_UNITS = 1 << 18, 1 << 15, 256
+_FIRST_READ = 1 << 12
+_RAW_UNIT_BYTES, _LEAST_UNIT_BYTES, _MOST_UNITS = 1 << 18, 1 << 14, 256
 _HITS_TO_STOP_ASKING = 64
 _TRUSTED_SECONDS = 600.0
 _MOST_TRUSTED_FILES = 1 << 16

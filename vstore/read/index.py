@@ -85,11 +85,12 @@ class StoredArray:
     def _changes_values(self) -> bool:
         return bool(self.entry.coding.fills or self.entry.coding.unpacked)
 
-    def in_order(self, stack: Array) -> Array:
-        """A view of (chunk, *stored shape) as (chunk, *chunk_shape)."""
+    def in_order(self, values: Array) -> Array:
+        """A view as (chunk, *chunk_shape) of the values of some chunks, as they are stored."""
         if self.is_in_order:
-            return stack.reshape(len(stack), *self.chunk_shape)
-        time_first = self.entry.layout.time_first(stack, lead=1)
+            return values.reshape(-1, *self.chunk_shape)
+        layout = self.entry.layout
+        time_first = layout.time_first(values.reshape(-1, *layout.chunk_shape), lead=1)
         return time_first.transpose(0, 1, *(axis + 2 for axis in self.order))
 
 

@@ -10,21 +10,16 @@ import numpy as np
 
 from vstore.processes.parallel import ThreadPool
 from vstore.read.cache import Claim, Entry
-from vstore.read.chunks import compressed, copy_pieces, decode_stack, direct_output
+from vstore.read.chunks import Decoding, copy_pieces, direct_output, file_of
 from vstore.read.index import StoredArray
 from vstore.read.plan import ChunkPlan, Piece
 from vstore.read.prefetch import Prefetch, Resources, Stored, fetch
-from vstore.read.tiles import Tiles
 from vstore.schema.values import Array, Fingerprint
-from vstore.storage.snapshot import Chunk, Reference
+from vstore.storage.snapshot import Chunk
 
 _FETCHED_AT_ONCE = 1 << 28
-_JOB_BYTES = (1 << 18, 1 << 22)
+_JOB_BYTES = (1 << 20, 1 << 24)
 _JOBS_A_THREAD = 4
-_STACK_BYTES = 1 << 18
-"""Small chunks are decoded in stacks, which should stay in a core's cache."""
-_FEW_PIECES = 8
-"""Up to so many, it is cheaper to mask the pieces than their chunk."""
 _POLL_SECONDS, _CLAIM_SECONDS = 0.1, 10.0
 
 
@@ -76,6 +71,7 @@ class Run:
             costs = 4 * taken[start:stop]
             if missing := [n for n, entry in enumerate(entries) if entry is None]:
                 self._locate([chunks[n] for n in missing])
+                missing = [n for n in missing if chunks[n] not in self._disk_keys]
                 costs[missing] += sizes[start:stop][missing]
             total = int(costs.sum())
             least, most = _JOB_BYTES
@@ -134,10 +130,8 @@ class Run:
         missing = [n for n, entry in zip(job.chunks, job.entries, strict=True) if entry is None]
         # Every item reads a static field again, whatever the order.
         is_static = job.array.entry.layout.time_axis is None
-        keeps = missing and self._cache.takes(job.array.chunk_bytes)
-        if not (
-            keeps and (is_static or job.blocker or (self._keep and self._cache.wants(missing)))
-        ):
+        fits = missing and self._cache.takes(job.array.chunk_bytes)
+        if not (fits and (is_static or job.blocker or (self._keep and self._cache.wants(missing)))):
             self._fill(job, keeps=False)
             return
         job.claim = Claim(missing)
@@ -163,16 +157,11 @@ class Run:
         self._cache.hits += len(job.chunks) - len(missing)
         if self._disk:
             missing = {n: own for n, own in missing.items() if not self._load(array, n, own, keeps)}
-        if not missing:
-            return
-        stored = {n: self._fetched.pop(n) for n in missing if n in self._fetched}
-        if len(stored) < len(missing):
-            stored |= fetch(
-                self._snapshot, {n: self._places[n] for n in missing if n not in stored}
-            )
-        for stack in itertools.batched(missing, max(1, _STACK_BYTES // array.chunk_bytes)):
-            own_pieces = [missing[chunk] for chunk in stack]
-            self._decode(array, stack, [stored[chunk] for chunk in stack], own_pieces, keeps)
+        if missing:
+            stored = {n: self._fetched.pop(n) for n in missing if n in self._fetched}
+            if unfetched := {n: self._places[n] for n in missing if n not in stored}:
+                stored |= fetch(self._snapshot, unfetched)
+            Decoding(self._resources, array, stored, missing, keeps, self._decoded).complete()
 
     def _load(self, array: StoredArray, chunk: int, pieces: list[Piece], keeps: bool) -> bool:
         """Fill a chunk's pieces from the disk cache, if that has it."""
@@ -187,54 +176,10 @@ class Run:
             return False
         if values is not direct:
             copy_pieces(values, pieces, late)
-        self._cached_files.add(file := _file_of(place))
+        self._cached_files.add(file := file_of(place))
         if keeps:
             self._cache.put([(chunk, Entry(values, file))])
         return True
-
-    def _decode(
-        self,
-        array: StoredArray,
-        chunks: Sequence[int],
-        stored: list[Stored],
-        pieces: list[list[Piece]],
-        keeps: bool,
-    ) -> None:
-        early, late = (array.early_coding, array.late_coding) if self._decoded else (None, None)
-        saves = self._disk is not None and self._disk.folder.wants_more()
-        is_single = len(chunks) == 1
-        direct = direct_output(array, pieces[0]) if is_single and not late else None
-        stack = decode_stack(self._snapshot, array, stored, direct)
-        takes_little = is_single and direct is None and len(pieces[0]) <= _FEW_PIECES
-        if early and takes_little and not (keeps or saves):
-            late = early
-        elif early:
-            early.decode_into(stack, stack)
-        if keeps or saves:
-            entries = []
-            for values, (place, _), own in zip(stack, stored, pieces, strict=True):
-                kept = compressed(array, values, place, own[0][1]) or values
-                if saves and self._disk and (key := self._disk.key(array, place)):
-                    self._disk.save(array, key, kept)
-                if keeps:
-                    entries.append(Entry(self._own_copy(kept), _file_of(place)))
-            self._cache.put(zip(chunks, entries, strict=False))
-        if late and not is_single:
-            stack, late = late.decode(stack), None
-        if direct is None:
-            for values, own in zip(stack, pieces, strict=True):
-                copy_pieces(values, own, late)
-
-    def _own_copy(self, values: Array | Tiles) -> Array | Tiles:
-        if isinstance(values, Tiles):
-            return values
-        copy = self._resources.buffers.empty(values.shape, values.dtype)
-        copy[...] = values
-        return copy
-
-
-def _file_of(place: Chunk) -> Fingerprint | None:
-    return place.file if isinstance(place, Reference) else None
 
 
 def _stretches(costs: Array, limit: int, groups: Array | None = None) -> Iterator[tuple[int, int]]:

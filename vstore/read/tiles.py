@@ -125,7 +125,7 @@ class Tiling:
         )
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Tiles:
     """One compressed chunk. Block n lies in `data` from `offsets[n]` to `offsets[n + 1]`."""
 

@@ -4,12 +4,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.introspect import opt_func_info
 from numpy.typing import ArrayLike
 
 from vstore.sample.sources.base import Plan, Query, Source, blocks
 from vstore.schema.values import Array
 
 TRANSFORMS = {"log1p": np.log1p, "log": np.log, "sqrt": np.sqrt}
+_IS_LOG1P_SLOW = all(
+    loop["current"].startswith("baseline")
+    for loop in opt_func_info("^log1p$", "float32").get("log1p", {}).values()
+)
+"""NumPy has vector code for it only on some processors, and there a mask would slow it down."""
 
 _FARTHEST_MEAN = 128
 """In standard deviations. Up to there, float32 errs by about 1e-5 of one at most."""
@@ -68,8 +74,8 @@ def normalize(
     with np.errstate(divide="ignore", invalid="ignore"):
         for index in blocks(values.shape):
             block = values[index]
-            if transform == "log1p":
-                # It is slow and changes neither 0 nor NaN, of which rain mostly consists.
+            if transform == "log1p" and _IS_LOG1P_SLOW:
+                # It changes neither 0 nor NaN, of which rain mostly consists.
                 np.log1p(block, out=block, where=np.abs(block) > 0)
             elif transform:
                 TRANSFORMS[transform](block, out=block)
@@ -79,8 +85,8 @@ def normalize(
             if fill is not None:
                 # The logarithm of zero is of no more use to a model than NaN.
                 lacking = ~np.isfinite(block) if transform else np.isnan(block)
-                if lacking.any():
-                    np.putmask(block, lacking, fill)
+                if np.count_nonzero(lacking):
+                    np.copyto(block, fill, where=lacking)
             if values is not out:
                 out[index] = block
 
