@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from vstore.api import build, open_dataset
     from vstore.builder.report import BuildReport
     from vstore.read.store import open_store
+    from vstore.sample.constructors import concat, samples
     from vstore.sample.from_config import from_config
-    from vstore.sample.joining import concat, samples
     from vstore.sample.loading.loader import Loader
     from vstore.sample.points import Points
     from vstore.sample.reader import Reader
@@ -71,11 +71,11 @@ _HOMES = {
     "Window": "vstore.sample.windows.window",
     "Windows": "vstore.sample.windows.sliding",
     "build": "vstore.api",
-    "concat": "vstore.sample.joining",
+    "concat": "vstore.sample.constructors",
     "from_config": "vstore.sample.from_config",
     "open_dataset": "vstore.api",
     "open_store": "vstore.read.store",
-    "samples": "vstore.sample.joining",
+    "samples": "vstore.sample.constructors",
 }
 _ADAPTERS = ("ray", "torch", "weathergen")
 

@@ -141,7 +141,7 @@ def test_the_nearest_cell_of_a_grid_too_large_to_index_whole(readers, monkeypatc
         return next(iter(vstore.Loader(samples, 120)))
 
     expected = served()
-    monkeypatch.setattr("vstore.sample.centring._INDEXED_A_SIDE", 5)
+    monkeypatch.setattr("vstore.sample.samplers.centring._INDEXED_A_SIDE", 5)
     for key, values in served().items():
         assert_array_equal(values, expected[key])
 

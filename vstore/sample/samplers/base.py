@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vstore.sample.draws import Draws, Rows
+from vstore.sample.samplers.draws import Draws, Rows
 from vstore.schema.values import Array
 
 type Indices = range | Array

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from vstore.sample.draws import Draws
-from vstore.sample.placement import Placement
 from vstore.sample.samplers.base import Anchors, Keys, Sampler
+from vstore.sample.samplers.draws import Draws
+from vstore.sample.samplers.placement import Placement
 from vstore.schema.values import Array
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from vstore.sample.draws import Draws, Rows
+from vstore.sample.samplers.draws import Draws, Rows
 from vstore.schema.values import Array
 
 

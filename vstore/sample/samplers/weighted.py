@@ -9,9 +9,9 @@ import numpy as np
 
 from vstore.errors import UsageError, unknown_name
 from vstore.processes.progress import tracked
-from vstore.sample.draws import Draws
-from vstore.sample.placement import Placement
 from vstore.sample.samplers.base import Anchors, Indices, Keys, Sampler, as_array, pick
+from vstore.sample.samplers.draws import Draws
+from vstore.sample.samplers.placement import Placement
 from vstore.sample.samplers.weighted_amounts import Proposals, anchor_amounts, choose, crop_amounts
 from vstore.sample.samplers.weighted_inputs import (
     ComputedInput,

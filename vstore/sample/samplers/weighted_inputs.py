@@ -8,8 +8,8 @@ from functools import cached_property
 
 import numpy as np
 
-from vstore.sample.placement import Placement
 from vstore.sample.samplers.base import Anchors
+from vstore.sample.samplers.placement import Placement
 from vstore.sample.sources.stored import Stored
 from vstore.sample.streams.stream import Input, Stream
 from vstore.schema.values import Array, signature

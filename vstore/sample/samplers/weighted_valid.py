@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from vstore.sample.placement import Placement
+from vstore.sample.samplers.placement import Placement
 from vstore.sample.samplers.weighted_inputs import FrameFields, SummarisedInput, padded
 from vstore.schema.values import Array
 from vstore.stats.cache import Recent

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from vstore.errors import UsageError, counted, printable
-from vstore.sample.draws import Draws
 from vstore.sample.samplers.base import Anchors
+from vstore.sample.samplers.draws import Draws
 from vstore.sample.schedule import MOST_ITEMS, Extent, Schedule
 from vstore.sample.selection import FOREVER, Filter, Period, closed
 from vstore.sample.sets import choices

@@ -10,7 +10,7 @@ import numpy as np
 from vstore.read.archive import Archive
 from vstore.read.plan import Request
 from vstore.sample.items import BatchPlan, Columns, Workspace
-from vstore.sample.placement import Boxes, Placement
+from vstore.sample.samplers.placement import Boxes, Placement
 from vstore.sample.streams.stream import Stream, StreamPlan
 from vstore.schema.values import Array
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from vstore.errors import UsageError
 from vstore.read.archive import Archive
-from vstore.sample.draws import Draws
 from vstore.sample.locality import Footprint, Locality
 from vstore.sample.samplers.base import as_array
+from vstore.sample.samplers.draws import Draws
 from vstore.sample.selection import Choice, Filters, Period, Slice, Step, Take, mapped, taking
 from vstore.sample.sets.assembly import Function, Piece
 from vstore.sample.sets.choices import distinct, is_among, is_several

@@ -11,11 +11,11 @@ import numpy as np
 
 from vstore.errors import UsageError, counted, log, unknown_name
 from vstore.read.archive import Archive, require_memory
-from vstore.sample.draws import Draws
 from vstore.sample.locality import Footprint, Locality
-from vstore.sample.placement import Placement
 from vstore.sample.samplers.base import Anchors, Indices, Sampler, as_array, pick
 from vstore.sample.samplers.crops import RandomCrops, Tiles
+from vstore.sample.samplers.draws import Draws
+from vstore.sample.samplers.placement import Placement
 from vstore.sample.samplers.unversioned import UnversionedDraws
 from vstore.sample.samplers.weighted import CropWeights, Weighted
 from vstore.sample.schedule import MOST_ITEMS

@@ -14,8 +14,8 @@ import numpy as np
 from vstore.errors import UsageError
 from vstore.read.archive import Span
 from vstore.read.geography import Grid
-from vstore.sample.centring import Centring, probes, product
-from vstore.sample.draws import Draws, Rows
+from vstore.sample.samplers.centring import Centring, probes, product
+from vstore.sample.samplers.draws import Draws, Rows
 from vstore.sample.streams.errors import naming
 from vstore.sample.streams.grid import StreamGrid
 from vstore.sample.streams.stream import Stream
