@@ -1,6 +1,7 @@
 """Credentials go only to the provider itself, and to endpoints that this user gave."""
 
 import pickle
+from urllib.parse import quote
 
 import pytest
 import xarray as xr
@@ -65,6 +66,16 @@ def test_a_refusal_says_how_to_allow_it(theirs, server, tmp_path, monkeypatch):
             same(vstore.Reader(store).read()["RR"], rain)
     with pytest.raises(vstore.OutageError):
         vstore.Reader(store).read()
+
+
+def test_references_cannot_name_an_endpoint(theirs, server, store, tmp_path):
+    references = tmp_path / "refs.json"
+    cli("export", theirs[2], references, "--format", "kerchunk")
+    bucket = f"s3://bucket?endpoint={quote(server.endpoint, safe='')}/"
+    references.write_text(references.read_text().replace("s3://bucket/", bucket))
+    with pytest.raises(vstore.BuildError, match="question mark"):
+        vstore.build(references, store)
+    assert not server.signed
 
 
 def test_an_azure_key_stays_at_home_too(theirs, server, store, monkeypatch, own_workers):

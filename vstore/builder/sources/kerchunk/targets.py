@@ -28,6 +28,9 @@ def common_root(
         if len(buckets) > 1:
             raise unusable("its files are in more than one bucket, server or file system")
         url = "://".join(buckets.pop())
+        # It would be read as settings, and could send this user's credentials to any endpoint.
+        if "?" in url:
+            raise unusable("the name of its files' bucket or server has a question mark")
         top = Location.parse(f"{url}?{settings}" if settings else url, saved=known)
         paths = [name.partition("/")[2] for name in names]
         if top.is_web:
