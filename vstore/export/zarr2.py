@@ -45,6 +45,7 @@ def _array_arguments(entry: ArrayEntry, dims: tuple[str, ...], attrs: Attrs) -> 
         "fill_value": coding.blank(layout.dtype) if is_masked else None,
         "filters": filters or None,
         "compressors": compressor,
+        "order": "F" if layout.is_transposed else "C",
         "attributes": plain_attribute(attrs | coded | {"_ARRAY_DIMENSIONS": dims}),
     }
 
@@ -80,7 +81,7 @@ def documents(catalog: Catalog, *, is_copy: bool = False) -> dict[str, bytes]:
             array = _array_arguments(catalog.arrays[join_path(path, name)], dims, variable.attrs)
             if is_copy:
                 _adapt_to_nczarr(name, array)
-            node.create_array(name, order="C", **array)
+            node.create_array(name, **array)
     if is_copy:
         zarr.consolidate_metadata(found, zarr_format=2)
     # netCDF-C does not know JSON's escapes for letters beyond ASCII.

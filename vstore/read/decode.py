@@ -102,6 +102,8 @@ def decode_into(
     for index, data in enumerate(chunks):
         if data is None:
             out[index][...] = blank
+        elif layout.is_transposed:
+            out[index].reshape(shape)[...] = out[index].reshape(shape[::-1]).T
 
 
 def decodes_singly(layout: Layout) -> bool:

@@ -11,6 +11,7 @@ from vstore.schema.layout import CODECS as CODECS
 from vstore.schema.layout import (
     FIELD_CODECS,
     STRING,
+    TRANSPOSE,
     Codecs,
     Coding,
     FieldCodec,
@@ -28,7 +29,7 @@ def field_codec_names(layouts: Iterable[Layout]) -> list[str]:
 def format_version(layouts: Iterable[Layout]) -> int:
     """The oldest store format that can describe these layouts."""
     layouts = list(layouts)
-    if any(not {"lz4", "crc32c"}.isdisjoint(layout.byte_codecs) for layout in layouts):
+    if any(not {"lz4", "crc32c", TRANSPOSE}.isdisjoint(layout.codecs) for layout in layouts):
         return 3
     return 2 if field_codec_names(layouts) else 1
 
@@ -76,7 +77,7 @@ def encode_chunk(layout: Layout, chunk: Array) -> bytes:
     """The bytes of one whole chunk, given in storage order."""
     if layout.field_codec:
         raise ValueError(f"{layout.field_codec.name} cannot encode")
-    flat = np.array(chunk, layout.dtype, order="C").reshape(-1)
+    flat = np.array(chunk.T if layout.is_transposed else chunk, layout.dtype, order="C").reshape(-1)
     # Blosc shuffles by the item size of the array that it is given.
     data = _text_codec().encode(flat) if layout.dtype == STRING else flat
     for name in layout.byte_codecs:
@@ -96,7 +97,7 @@ def decode_chunk(layout: Layout, data: Buffer) -> Array:
     flat = (
         _text_codec().decode(data) if layout.dtype == STRING else np.frombuffer(data, layout.dtype)
     )
-    return np.reshape(flat, layout.chunk_shape)
+    return np.reshape(flat, layout.chunk_shape, order="F" if layout.is_transposed else "C")
 
 
 def _zarr_codec(name: str, itemsize: int) -> Attrs:
@@ -134,6 +135,7 @@ def array_document(
     if "_FillValue" in coded:
         coded["_FillValue"] = xarray_fill_attribute(coded["_FillValue"])
     byte_codecs = [_zarr_codec(name, dtype.itemsize) for name in layout.byte_codecs]
+    transpose = {"name": TRANSPOSE, "configuration": {"order": [*reversed(range(len(shape)))]}}
     document = {
         "zarr_format": 3,
         "node_type": "array",
@@ -142,7 +144,7 @@ def array_document(
         "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": layout.chunk_shape}},
         "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
         "fill_value": fill,
-        "codecs": [serializer, *byte_codecs],
+        "codecs": [*[transpose] * layout.is_transposed, serializer, *byte_codecs],
         "attributes": attrs | plain_attribute(coded),
         "dimension_names": list(dims),
     }

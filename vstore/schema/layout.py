@@ -16,6 +16,8 @@ STRING = "O"
 
 CODECS = ("shuffle", "zlib", "gzip", "zstd", "blosc", "bz2", "lz4", "fletcher32", "crc32c")
 """From bytes to bytes. Any reader of Zarr knows these."""
+TRANSPOSE = "transpose"
+"""A chunk's values are in Fortran order."""
 FIELD_CODECS = ("vstore.grib", "vstore.odim", "vstore.radolan", "vstore.tiff")
 """From one field in a format of its own to numbers. These need vstore, and store format 2."""
 
@@ -37,7 +39,7 @@ class FieldCodec(Struct, frozen=True):
 
 
 type Codecs = tuple[str | FieldCodec, ...]
-"""In the order of encoding, as Zarr lists them. Only the first may be a `FieldCodec`."""
+"""In the order of encoding. Only the first may be a `FieldCodec` or `TRANSPOSE`."""
 
 
 class Layout(Struct, frozen=True):
@@ -69,8 +71,13 @@ class Layout(Struct, frozen=True):
         return first if isinstance(first, FieldCodec) else None
 
     @property
+    def is_transposed(self) -> bool:
+        return self.codecs[:1] == (TRANSPOSE,)
+
+    @property
     def byte_codecs(self) -> tuple[str, ...]:
-        return cast("tuple[str, ...]", self.codecs[1:] if self.field_codec else self.codecs)
+        first = 1 if self.field_codec or self.is_transposed else 0
+        return cast("tuple[str, ...]", self.codecs[first:])
 
     def with_time[T](self, time: T, others: Sequence[T]) -> tuple[T, ...]:
         """Per-dimension values in storage order."""

@@ -20,7 +20,8 @@ from vstore.builder.scan import zarr as scanning
 from vstore.builder.sources.zarr.metadata import load_metadata
 from vstore.builder.sources.zarr.source import ZarrSource, list_files
 from vstore.errors import Problem
-from vstore.schema.codecs import decode_bytes
+from vstore.schema.codecs import decode_chunk
+from vstore.schema.layout import Layout
 from vstore.storage.files import byte_source
 from vstore.storage.location import Location
 
@@ -64,6 +65,7 @@ def arrays(draw):
         compressors = [None, numcodecs.Blosc(), numcodecs.LZ4(), numcodecs.Zlib()]
         return keywords | {
             "zarr_format": 2,
+            "order": draw(st.sampled_from("CF")),
             "attributes": {"_ARRAY_DIMENSIONS": dims},
             "chunk_key_encoding": {"name": "v2", "separator": separator},
             "filters": draw(st.sampled_from([None, [numcodecs.Shuffle(dtype.itemsize)]])),
@@ -77,6 +79,8 @@ def arrays(draw):
     codecs = zarr.codecs
     compressors = [None, codecs.ZstdCodec(), [codecs.GzipCodec(), codecs.Crc32cCodec()]]
     names = st.sampled_from(["default", "v2"])
+    if shape and draw(st.booleans()):
+        keywords["filters"] = [codecs.TransposeCodec(order=range(len(shape))[::-1])]
     return keywords | {
         "dtype": dtype.newbyteorder("="),
         "dimension_names": dims,
@@ -103,14 +107,14 @@ def test_references_give_what_was_written(tmp_path_factory, keywords, data):
     variable = source.variables["v"]
     chunks = source.chunks([variable])["v"]
     assert not chunks.obstacle
+    layout = Layout(variable.dtype.str, variable.dims, chunks.shape, None, 1, chunks.codecs)
     found = np.full([size + 4 for size in array.shape], 3, variable.dtype)
     for position in np.ndindex(chunks.table.shape[:-1]):
         number, offset, length = chunks.table[position]
         if number >= 0:
             stored = (folder / source.targets[number].path).read_bytes()[offset : offset + length]
-            cells = decode_bytes(chunks.codecs, variable.itemsize, stored)
             box = (slice(at * n, at * n + n) for at, n in zip(position, chunks.shape, strict=True))
-            found[tuple(box)] = np.frombuffer(cells, variable.dtype).reshape(chunks.shape)
+            found[tuple(box)] = decode_chunk(layout, stored)
     same(found[tuple(map(slice, array.shape))], expected)
     same(source.read("v", [slice(0, size) for size in array.shape]), expected)
 
@@ -153,6 +157,43 @@ def test_types_and_encodings_that_netcdf_lacks(tmp_path, store):
     zarr.create_array(path, name="turned", zarr_format=2, **turned)
     vstore.build(path, store, misfits="copy")
     assert_serves(store, path, [*data.data_vars, "place", "turned"])
+
+
+@pytest.mark.parametrize(
+    ("keywords", "is_copied"),
+    [
+        ({"zarr_format": 2, "order": "F", "filters": [numcodecs.Shuffle(4)]}, False),
+        ({"filters": [zarr.codecs.TransposeCodec(order=(1, 2, 0))]}, True),
+    ],
+)
+def test_chunks_in_fortran_order_are_referenced(keywords, is_copied, tmp_path, store):
+    data, path, version = weather(7), tmp_path / "turned.zarr", keywords.get("zarr_format", 3)
+    data.t[2:4] = 0
+    data.drop_vars("t").to_zarr(path, zarr_format=version, consolidated=False)
+    dims = list(data.t.dims)
+    names = {"dimension_names": dims} if version == 3 else {}
+    names |= {"attributes": {"_ARRAY_DIMENSIONS": dims}, "fill_value": np.nan}
+    zarr.create_array(path, name="t", data=data.t.values, chunks=(2, 3, 8), **names, **keywords)
+    assert bool(vstore.build(path, store).copied_bytes) == is_copied
+    same(vstore.Reader(store).read()["t"], data.t)
+    same(open_plain(store).t, data.t)
+    cli("export", store, tmp_path / "refs.json", "--format", "kerchunk")
+    same(xr.open_dataset(str(tmp_path / "refs.json"), engine="kerchunk").t, data.t)
+    # The chunk of the last old step and the first new one is written anew.
+    source = tmp_path / "source"
+    shutil.copytree(path, source / "old.zarr")
+    weather([7]).to_netcdf(source / "new.nc")
+    vstore.build(source, tmp_path / "joined")
+    same(open_plain(tmp_path / "joined").t, xr.concat([data.t, weather([7]).t], "time"))
+
+
+def test_the_zero_of_an_axis_is_no_fill_value(tmp_path, store):
+    data = weather(3).assign_coords(lon=np.arange(8.0))
+    zeros = {name: {"_FillValue": 0} for name in ("time", "lon")}
+    data.to_zarr(tmp_path / "plain.zarr", zarr_format=2, encoding=zeros)
+    vstore.build(tmp_path / "plain.zarr", store)
+    for name in zeros:
+        same(vstore.open_dataset(store)[name], data[name])
 
 
 def test_a_store_grows_and_moves(source, store, tmp_path):

@@ -131,8 +131,10 @@ class ArrayMetadata:
             return FileVariable(group, name, (), (), None, attrs, refusal=refusal)
         dtype, meaning = self._stored_type(self.declared.dtype)
         fill = self.document.get("fill_value")
-        # In Zarr 2, and only there, the fill value is what xarray masks.
-        if self.is_version_2 and fill is not None and self.declared.dtype.kind in "iuf":
+        # In Zarr 2, and only there, the fill value is what xarray masks. But zarr sets 0 unasked,
+        # and an axis has no missing values: its 0 is the equator, or the first step.
+        is_masked = self.is_version_2 and fill is not None and (fill != 0 or list(dims) != [name])
+        if is_masked and self.declared.dtype.kind in "iuf":
             attrs["_FillValue"] = self.declared.dtype.type(fill)
         attrs = manifests.with_decoded_fill(attrs) if self.declared.dtype.kind in "iuf" else attrs
         attrs |= meaning

@@ -21,6 +21,7 @@ from vstore.builder.sources.source import Chunks, FileVariable, empty_table
 from vstore.builder.sources.zarr.metadata import ArrayMetadata, codec_name
 from vstore.schema.catalog import MISSING
 from vstore.schema.codecs import codec
+from vstore.schema.layout import TRANSPOSE
 from vstore.schema.records import unreadable
 from vstore.schema.values import Array, Attrs, Fingerprint
 from vstore.storage.files import ByteSource
@@ -54,9 +55,18 @@ def _parsed(name: str, document: str) -> ManifestArray:
 
 def _changes_nothing(one: Attrs | str) -> bool:
     settings: Any = {} if isinstance(one, str) else one.get("configuration", one)
-    if codec_name(one) == "transpose":
-        return bool(settings["order"] == sorted(settings["order"]))
     return codec_name(one) in _ROUNDING and settings.get("astype") in (None, settings.get("dtype"))
+
+
+def _stored_axes(array: ArrayMetadata) -> list[int]:
+    """The axes along which a chunk is longer than one, from the slowest to the fastest."""
+    axes = list(range(len(array.shape)))
+    if array.is_version_2 and array.document.get("order") == "F":
+        axes.reverse()
+    for one in (array.sharding or array.document).get("codecs", ()):
+        if codec_name(one) == "transpose":
+            axes = [axes[at] for at in one["configuration"]["order"]]
+    return [axis for axis in axes if array.chunk_shape[axis] > 1]
 
 
 def _encoding(array: ArrayMetadata, variable: FileVariable) -> Chunks:
@@ -64,25 +74,28 @@ def _encoding(array: ArrayMetadata, variable: FileVariable) -> Chunks:
     assert variable.dtype is not None
     shape, given = list(array.chunk_shape), array.document
     before: tuple[str, ...] = ()
+    if (axes := _stored_axes(array)) != sorted(axes):
+        if axes != sorted(axes, reverse=True):
+            return Chunks(variable.nbytes, obstacle="its chunks are neither in C nor Fortran order")
+        before = (TRANSPOSE,)
     if array.is_version_2:
-        if given.get("order") == "F" and sum(side > 1 for side in shape) > 1:
-            return Chunks(variable.nbytes, obstacle="its chunks are in Fortran order")
         filters = [one for one in given.get("filters") or () if not _changes_nothing(one)]
         # The parser takes no filter that works on bytes.
         if filters == [{"id": "shuffle", "elementsize": variable.itemsize}]:
-            before = ("shuffle",)
+            before += ("shuffle",)
         elif filters:
             names = ", ".join(map(codec_name, filters))
             return Chunks(variable.nbytes, obstacle=f"vstore cannot reference the filters {names}")
         plain = {"dtype": variable.dtype.str, "fill_value": None, "filters": None, "order": "C"}
         document = given | plain | {"shape": shape, "chunks": shape}
     else:
+        codecs = [c for c in (array.sharding or given)["codecs"] if codec_name(c) != "transpose"]
         document = given | {
             "shape": shape,
             "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": shape}},
             "data_type": variable.dtype.name,
             "fill_value": 0,
-            "codecs": [c for c in (array.sharding or given)["codecs"] if not _changes_nothing(c)],
+            "codecs": [one for one in codecs if not _changes_nothing(one)],
             "dimension_names": [f"d{axis}" for axis in range(len(shape))],
         }
     try:
@@ -112,7 +125,8 @@ def chunks_of(
         table[tuple(positions.T)] = lines if variable.shape else lines[0]
     written = table[table[..., 0] != MISSING]
     raw_bytes = math.prod(found.shape) * variable.itemsize
-    is_odd = written[:, 2] <= 0 if found.codecs else written[:, 2] != raw_bytes
+    is_raw = found.codecs in ((), (TRANSPOSE,))
+    is_odd = written[:, 2] != raw_bytes if is_raw else written[:, 2] <= 0
     if is_odd.any():
         number, _, size = written[is_odd][0].tolist()
         path = next(file.path for _, own, file in placed if own == number)
