@@ -4,7 +4,7 @@ import glob
 import os
 import posixpath
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Container, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import batched
@@ -210,24 +210,35 @@ def _is_zarr(files: ByteSource, folder: str) -> bool:
 
 
 def discover(
-    selection: Selection, options: Options, store: Location, indexed: Collection[str]
+    selection: Selection,
+    options: Options,
+    store: Location,
+    indexed: Container[str],
+    sift: Callable[[Iterable[Fingerprint]], Iterable[Fingerprint]],
+    take: Callable[[Fingerprint], object],
 ) -> Listing[Fingerprint]:
-    """The selected files in path order. Those that are `indexed` need no look."""
+    """Hand the selected files to `take`, and return all else. Those `indexed` need no look.
+
+    There may be millions, so none are kept here. `sift` reads the whole listing, and then gives
+    back the files that matter, in path order.
+    """
     source = byte_source(selection.root)
     if selection.pattern in ("**", "*") and _is_zarr(source, ""):
+        sift(())
         return Listing(zarr_stores=["."])
-    chosen = _Chosen(selection, options)
-    found = sorted(source.list(chosen, without=store), key=attrgetter("path"))
-    found = [file for file in found if not chosen.is_in_zarr(file.path)]
-    unknown = [file for file in found if file.path not in indexed]
-    others = _others_among(unknown, source)
-    unfit = [f.path for f in unknown if f.path not in others and not is_fit_for_urls(f.path)]
-    left_out = {*others, *unfit}
-    listing = Listing([file for file in found if file.path not in left_out])
+    chosen, listing, unfit = _Chosen(selection, options), Listing[Fingerprint](), []
+    for batch in batched(sift(source.list(chosen, without=store)), _JUDGED_AT_ONCE):
+        found = [file for file in batch if not chosen.is_in_zarr(file.path)]
+        others = _others_among((file for file in found if file.path not in indexed), source)
+        for file in found:
+            if file.path in others:
+                listing.pass_over(file.path, others[file.path])
+            elif is_fit_for_urls(file.path):
+                take(file)
+            else:
+                unfit.append(file.path)
     for path in chosen.zarr_stores():
         (listing.zarr_stores if is_fit_for_urls(path) else unfit).append(path)
-    for path in sorted(others):
-        listing.pass_over(path, others[path])
     listing.problems += map(_unusable_name, unfit)
     return listing
 
@@ -260,9 +271,8 @@ def _others_among(files: Iterable[Fingerprint], source: ByteSource) -> dict[str,
 
     with ThreadPoolExecutor(_REQUESTS) as pool:
         try:
-            for batch in batched(unclear, _JUDGED_AT_ONCE):
-                verdicts = pool.map(judge, batch) if source.is_remote else map(judge, batch)
-                others |= {file.path: v for file, v in zip(batch, verdicts, strict=True) if v}
+            verdicts = pool.map(judge, unclear) if source.is_remote else map(judge, unclear)
+            others |= {file.path: v for file, v in zip(unclear, verdicts, strict=True) if v}
         finally:
             abandoned.set()
     return others
@@ -317,8 +327,12 @@ def new_files(
         except (SourceError, UnfitFileError):
             return True
 
-    listing = discover(Selection(root, pattern), options, store, indexed)
-    files = [file.path for file in listing.files if file.path not in indexed and holds_data(file)]
+    def sift(files: Iterable[Fingerprint]) -> list[Fingerprint]:
+        return sorted((file for file in files if file.path not in indexed), key=attrgetter("path"))
+
+    found: list[Fingerprint] = []
+    listing = discover(Selection(root, pattern), options, store, (), sift, found.append)
+    files = [file.path for file in found if holds_data(file)]
     return files + [path for path in listing.zarr_stores if path not in indexed]
 
 

@@ -8,9 +8,11 @@ from typing import Any
 
 from vstore.builder import workers as worker_pool
 from vstore.builder.options import Options, overriding, read_config
+from vstore.builder.record_pages import RecordPages
 from vstore.builder.report import BuildReport, summarize
 from vstore.builder.scan.journal import Journal
 from vstore.builder.scan.versions import with_content_of
+from vstore.builder.spool import Spool, open_spool
 from vstore.builder.state import StoreState, commit_plan, load_state, plan_store, require_room
 from vstore.builder.survey import Survey, rescan_outdated, survey_source
 from vstore.builder.workers import Workers
@@ -52,9 +54,10 @@ def build(
         options = Options.checked(overriding(given, state.options))
         jobs = options.jobs or (None if archive.is_local else _JOBS_FOR_A_BUCKET)
         workers = stack.enter_context(worker_pool.start_workers(jobs, options.scheduler))
+        spool = stack.enter_context(open_spool())
         was_absent = state.repo is None
         try:
-            report = _build(archive, state, options, workers, journal, tag)
+            report = _build(archive, state, options, workers, journal, spool, tag)
         except (BuildError, SourceError) as error:
             # A refusal leaves nothing in the store; any other failure leaves work to resume.
             if journal and (isinstance(error, BuildError) or state.repo):
@@ -77,16 +80,23 @@ def move(
     """
     options = Options.checked(state.options)
     records = [with_content_of(state.records[record.path], record) for record in records]
-    renewed = rescan_outdated(root, records, state, options, workers)
-    choices = [(records, list[str]())]
-    if renewed.scanned and not renewed.problems:
-        choices.insert(0, (renewed.records, renewed.notes))
-    for chosen, notes in choices:
-        plan, catalog = plan_store(state, root, chosen, options, state.pattern, workers)
-        if not plan.problems:
-            commit_plan(state, root, plan, catalog, chosen, workers, f"Relocate to {root}")
-            return notes
-    raise BuildError(list(plan.problems))
+    with open_spool() as spool:
+        renewed = rescan_outdated(root, records, state, options, workers, spool)
+        choices = [renewed]
+        if renewed.scanned or renewed.problems:
+            kept = Survey(renewed.selection, RecordPages((), state.read_slots, spool))
+            for record in records:
+                kept.pages.add(record)
+            choices = [kept] if renewed.problems else [renewed, kept]
+        for survey in choices:
+            pages, namings = survey.pages, survey.grib_namings
+            planned, catalog = plan_store(
+                state, root, pages, options, state.pattern, workers, namings
+            )
+            if not planned.plan.problems:
+                commit_plan(state, root, planned, catalog, pages, workers, f"Relocate to {root}")
+                return survey.notes
+    raise BuildError(list(planned.plan.problems))
 
 
 def _remove_unfinished(store: Location) -> None:
@@ -102,10 +112,11 @@ def _build(
     options: Options,
     workers: Workers,
     journal: Journal | None,
+    spool: Spool,
     tag: str | None,
 ) -> BuildReport:
     """Without a journal it is a dry run."""
-    survey = survey_source(source, state, options, workers, journal)
+    survey = survey_source(source, state, options, workers, journal, spool)
     root, pattern = survey.selection.root, survey.selection.pattern
     is_current = (
         state.is_built
@@ -117,14 +128,15 @@ def _build(
         _require_free_tag(state, tag, is_current)
     catalog, problems = state.catalog, survey.problems
     if not is_current:
-        plan, catalog = plan_store(state, root, survey.records, options, pattern, workers)
-        problems = [*problems, *plan.problems]
+        pages, namings = survey.pages, survey.grib_namings
+        planned, catalog = plan_store(state, root, pages, options, pattern, workers, namings)
+        problems = [*problems, *planned.plan.problems]
         if journal is None:
-            catalog = estimate_catalog(plan, catalog)
+            catalog = estimate_catalog(planned, catalog)
         elif problems:
             raise BuildError(problems)
         else:
-            commit_plan(state, root, plan, catalog, survey.records, workers, _message(survey))
+            commit_plan(state, root, planned, catalog, pages, workers, _message(survey))
             catalog = state.catalog
     if tag and journal and state.repo and state.snapshot_id:
         repository.create_tag(state.repo, tag, state.snapshot_id)

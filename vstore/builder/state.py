@@ -1,22 +1,25 @@
 """What a store holds before a command changes it, and committing a plan on top of that."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from operator import attrgetter
 
 import icechunk
-import msgspec
 
 from vstore.builder.options import Options
+from vstore.builder.plan.paged import PagedPlanner, StorePlan
 from vstore.builder.plan.planner import Plan, make_plan
-from vstore.builder.released import inherited_namings
-from vstore.builder.scan.sharing import EncodedRecord, RecordPool
+from vstore.builder.record_pages import RecordPages, decoded_page
+from vstore.builder.released import released_records
+from vstore.builder.scan.sharing import RecordPool
 from vstore.builder.workers import Workers
 from vstore.builder.write.compare import FileComparer
 from vstore.builder.write.writer import Writer, manifest_rules
 from vstore.errors import StoreError
 from vstore.processes.collector import collector_paused
-from vstore.schema.catalog import INDEX, Catalog, decode_record, slot_key
+from vstore.schema.catalog import INDEX, Catalog, GribNaming, decode_record, slot_key
 from vstore.schema.records import FileRecord
 from vstore.schema.values import Attrs
 from vstore.storage import files, repository, sessions
@@ -24,7 +27,6 @@ from vstore.storage.commits import Draft
 from vstore.storage.edits import edited_elsewhere
 from vstore.storage.location import Location
 from vstore.storage.lock import PENDING
-from vstore.storage.snapshot import require_inside_source
 
 PATTERN_KEY = "source_pattern"
 """Among a catalog's options: the glob that SOURCE ended in."""
@@ -42,8 +44,22 @@ class StoreState:
     source: Location | None = None
     snapshot_id: str | None = None
     catalog: Catalog = field(default_factory=Catalog)
-    records: dict[str, FileRecord] = field(default_factory=dict)
     edited: set[str] = field(default_factory=set)
+    session: icechunk.Session | None = None
+    """Reads the snapshot that was loaded."""
+
+    def read_slots(self, slots: Sequence[int]) -> list[bytes | None]:
+        assert self.session is not None
+        return repository.get_many(self.session, [slot_key(INDEX, slot) for slot in slots])
+
+    @cached_property
+    @collector_paused()
+    def records(self) -> dict[str, FileRecord]:
+        """All of them, in path order, for the commands that look at every file."""
+        records, pool = list(released_records(self.catalog, self.read_slots)), RecordPool()
+        for page in self.catalog.record_pages:
+            records += decoded_page(self.read_slots([page.slot])[0], pool)
+        return {record.path: record for record in sorted(records, key=attrgetter("path"))}
 
     @property
     def is_built(self) -> bool:
@@ -78,37 +94,20 @@ def require_room(store: Location) -> None:
     raise StoreError(f"{store} is not empty and is not a vstore. Use another path for the store.")
 
 
-# Records and plans are many objects without cycles, which the collector would walk over and over.
-@collector_paused()
 def load_state(store: Location, ref: str = repository.MAIN) -> StoreState:
     if not repository.exists(store):
         return StoreState(store)
     repo = repository.open_repository(store)
     snapshot_id = repository.resolve(repo, ref)
     state = StoreState(store, repo, repository.source_of(repo, store), snapshot_id)
-    session = repository.read_session(repo, snapshot_id)
+    session = state.session = repository.read_session(repo, snapshot_id)
     version, catalog = repository.get_many(session, [sessions.VERSION_KEY, sessions.CATALOG_KEY])
     if version is None:
         return state
     sessions.check_version(store, version)
     state.catalog = decode_record(catalog, Catalog)
     state.edited = edited_elsewhere(repo, store, snapshot_id)[1] & state.catalog.arrays.keys()
-    for record in _stored_records(session, state.catalog):
-        state.records[record.path] = record
-        for file in record.files:
-            require_inside_source(file.path)
     return state
-
-
-def _stored_records(session: icechunk.Session, catalog: Catalog) -> Iterator[FileRecord]:
-    pool = RecordPool()
-    keys = [slot_key(INDEX, slot) for slot in catalog.scan_slots]
-    for data in repository.get_many(session, keys):
-        try:
-            yield from map(pool.decoded, decode_record(data, list[EncodedRecord]))
-        except msgspec.MsgspecError:
-            decode_record(data, list[FileRecord])  # Says that the store is damaged.
-            raise
 
 
 def load_built(store: Location, ref: str = repository.MAIN) -> StoreState:
@@ -119,37 +118,49 @@ def load_built(store: Location, ref: str = repository.MAIN) -> StoreState:
     return state
 
 
+# Records and plans are many objects without cycles, which the collector would walk over and over.
+@collector_paused()
+def plan_as_stored(state: StoreState, root: Location, workers: Workers) -> Plan:
+    """The plan of all the store's records in one piece, which owes nothing to its pages."""
+    comparer = FileComparer(root, workers, dict(state.catalog.comparisons))
+    records, options = list(state.records.values()), Options.checked(state.options)
+    return make_plan(records, options, comparer, state.catalog.grib_namings)
+
+
 @collector_paused()
 def plan_store(
     state: StoreState,
     root: Location,
-    records: Sequence[FileRecord],
+    pages: RecordPages,
     options: Options,
     pattern: str,
     workers: Workers,
-) -> tuple[Plan, Catalog]:
+    inherited: Mapping[int, GribNaming],
+) -> tuple[StorePlan, Catalog]:
     """The plan, and the part of the catalog that does not depend on writing."""
-    comparer = FileComparer(root, workers, dict(state.catalog.comparisons))
-    namings = state.catalog.grib_namings or inherited_namings(state.records, records)
-    plan = make_plan(records, options, comparer, namings)
-    sizes = {file.path: file.size for record in records for file in record.files}
-    return plan, Catalog(
-        groups=plan.groups,
+    stored = state.catalog
+    comparer = FileComparer(root, workers, dict(stored.comparisons))
+    namings = stored.grib_namings or inherited
+    planned = PagedPlanner(pages.arrange(), pages.load, stored, options, comparer, namings).plan()
+    file_count, source_bytes = pages.totals(planned.pages)
+    return planned, Catalog(
+        groups=planned.plan.groups,
         options=options.remembered() | ({} if pattern == "**" else {PATTERN_KEY: pattern}),
-        file_count=sum(len(record.files) for record in records),
-        source_bytes=sum(sizes.values()),
-        comparisons=comparer.answers,
-        notes=tuple(plan.notes),
-        grib_namings=plan.grib_namings,
+        file_count=file_count,
+        source_bytes=source_bytes,
+        outline=planned.outline,
+        comparisons=({} if planned.is_all_new else stored.comparisons) | comparer.answers,
+        notes=tuple(planned.plan.notes),
+        grib_namings=planned.plan.grib_namings,
     )
 
 
 def commit_plan(
     state: StoreState,
     root: Location,
-    plan: Plan,
+    planned: StorePlan,
     catalog: Catalog,
-    records: Sequence[FileRecord],
+    pages: RecordPages,
     workers: Workers,
     message: str,
 ) -> None:
@@ -157,8 +168,8 @@ def commit_plan(
     repo = state.repo or repository.create(state.store, root)
     if state.source not in (None, root):
         repo = repository.point_at(repo, state.store, root)
-    state.repo = repo = repository.split_manifests(repo, manifest_rules(plan))
+    state.repo = repo = repository.split_manifests(repo, manifest_rules(planned.plan))
     base = state.snapshot_id or repository.resolve(repo, repository.MAIN)
     draft = Draft(repo, base, "build")
-    state.catalog = Writer(draft, root, workers, state.edited).write(plan, records, catalog)
+    state.catalog = Writer(draft, root, workers, state.edited).write(planned, pages, catalog)
     state.snapshot_id = draft.publish(message)

@@ -1,9 +1,10 @@
 """The source as it is now, set against what the store holds. Only what is new is scanned."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 
 import msgspec
 from msgspec.structs import replace
@@ -12,17 +13,21 @@ from vstore.builder import discover, zarr_stores
 from vstore.builder.discover import Listing, Selection
 from vstore.builder.globs import PathFilter
 from vstore.builder.options import Options
+from vstore.builder.record_pages import RecordPages
+from vstore.builder.released import inherit_namings, released_records
 from vstore.builder.scan import kerchunk
 from vstore.builder.scan.job import ScanJob, Tar, Unchanged, needs_digest, scan, with_record_as_json
 from vstore.builder.scan.journal import Journal
 from vstore.builder.scan.sharing import RecordPool
 from vstore.builder.scan.versions import SCAN_VERSION, has_same_bytes, succeeding
 from vstore.builder.sources.kerchunk import is_references
+from vstore.builder.spool import Shelf, Spool
 from vstore.builder.state import StoreState
 from vstore.builder.workers import Workers
 from vstore.errors import Problem, SourceError, StoreError, counted
 from vstore.processes.helper import HelperDiedError
 from vstore.processes.progress import tracked
+from vstore.schema.catalog import GribNaming
 from vstore.schema.records import FileRecord, unreadable
 from vstore.schema.values import Fingerprint, Member, signature
 from vstore.storage.location import Location
@@ -31,34 +36,33 @@ from vstore.storage.location import Location
 @dataclass
 class Survey:
     selection: Selection
-    records: list[FileRecord] = field(default_factory=list)
-    """In path order."""
+    pages: RecordPages
+    """With the records of the source as it is now."""
     problems: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     changes: Counter[str] = field(default_factory=Counter)
     scanned: int = 0
     passed_over: int = 0
+    grib_namings: dict[int, GribNaming] = field(default_factory=dict)
+    """Those that the records of an earlier release imply."""
 
 
 def survey_source(
-    source: Location, state: StoreState, options: Options, workers: Workers, journal: Journal | None
+    source: Location,
+    state: StoreState,
+    options: Options,
+    workers: Workers,
+    journal: Journal | None,
+    spool: Spool,
 ) -> Survey:
     if is_references(source):
-        return _survey_references(source, state, options)
+        return _survey_references(source, state, options, spool)
     selection = _within_source(discover.select(source), state)
-    root = selection.root
-    scanner = _Scanner(root, state, options, workers, journal)
-    listing = discover.discover(selection, options, state.store, scanner.fingerprints)
-    scanner.scan_files(listing)
-    scanner.scan_zarr_stores(listing, state)
-    survey = Survey(
-        selection,
-        problems=listing.problems,
-        scanned=scanner.scanned,
-        passed_over=listing.passed_over,
-    )
-    _compare(survey, scanner.records, state)
-    if not survey.records and not survey.problems:
+    survey = Survey(selection, RecordPages(state.catalog.record_pages, state.read_slots, spool))
+    scanner = _Scanner(survey, state, options, workers, journal, spool)
+    listing = scanner.scan_source()
+    survey.problems, survey.passed_over = listing.problems, listing.passed_over
+    if survey.pages.is_empty and not survey.problems:
         survey.problems += discover.nothing_found(selection, listing)
     elif listing.packed:
         path, packing = next(iter(listing.packed.items()))
@@ -72,7 +76,7 @@ def survey_source(
             f"Passed over {counted(len(listing.foreign), 'file')} in a format that vstore does not "
             f"read ({names}), such as {next(iter(listing.foreign))}."
         )
-    _account_for_absent(survey, listing, state, options)
+    scanner.account_for_absent(listing)
     return survey
 
 
@@ -82,20 +86,20 @@ def rescan_outdated(
     state: StoreState,
     options: Options,
     workers: Workers,
+    spool: Spool,
 ) -> Survey:
     """`records`, whose fingerprints are current, with those of an older scanner made anew."""
-    scanner = _Scanner(root, state, options, workers, None)
-    # The next build renews the records of Zarr stores.
-    scanner.records = [r for r in records if r.scan_version == SCAN_VERSION or r.zarr]
-    problems = scanner.run(
-        [
-            ScanJob(root, record.fingerprint, options, record.member)
-            for record in records
-            if record.scan_version != SCAN_VERSION and not record.zarr
-        ]
-    )[1]
-    survey = Survey(Selection(root, state.pattern), problems=problems, scanned=scanner.scanned)
-    _compare(survey, scanner.records, state)
+    survey = Survey(Selection(root, state.pattern), RecordPages((), state.read_slots, spool))
+    scanner, jobs = _Scanner(survey, state, options, workers, None, spool), []
+    for record in records:
+        # The next build renews the records of Zarr stores.
+        if record.scan_version == SCAN_VERSION or record.zarr:
+            survey.pages.add(record)
+        else:
+            scanner.recall(state.records[record.path])
+            jobs.append(ScanJob(root, record.fingerprint, options, record.member))
+    survey.problems = scanner.run(jobs, len(jobs))
+    scanner.note_rescans()
     return survey
 
 
@@ -112,7 +116,9 @@ def _within_source(selection: Selection, state: StoreState) -> Selection:
     return discover.rebased(selection, known)
 
 
-def _survey_references(source: Location, state: StoreState, options: Options) -> Survey:
+def _survey_references(
+    source: Location, state: StoreState, options: Options, spool: Spool
+) -> Survey:
     root, record = kerchunk.scan_references(
         source, options, state.source if state.is_built else None
     )
@@ -122,155 +128,208 @@ def _survey_references(source: Location, state: StoreState, options: Options) ->
             "replace its content with --prune."
         )
     record = replace(record, scan_version=SCAN_VERSION)
-    notes = [kerchunk.UNCHECKED]
+    survey = Survey(Selection(root), RecordPages((), state.read_slots, spool))
+    survey.notes.append(kerchunk.UNCHECKED)
     if before := state.records.get(record.path):
         record = succeeding(before, record)
         if before.scan_version != SCAN_VERSION:
-            notes.append(_rescan_note(1))
-    survey = Survey(Selection(root), [record], notes=notes)
+            survey.notes.append(_rescan_note(1))
+    survey.pages.add(record)
     if list(state.records.values()) != [record]:
         survey.changes["referenced"] = len(record.targets)
     return survey
 
 
 class _Scanner:
-    """Gets a record for each file: the one that is known, or else a new one from a helper."""
+    """Gives the survey a record for each file that the store does not hold as it is now."""
 
     def __init__(
         self,
-        root: Location,
+        survey: Survey,
         state: StoreState,
         options: Options,
         workers: Workers,
         journal: Journal | None,
+        spool: Spool,
     ) -> None:
-        self._root, self._options, self._workers, self._journal = root, options, workers, journal
+        self._survey, self._state, self._root = survey, state, survey.selection.root
+        self._options, self._workers, self._journal = options, workers, journal
         before = Options.checked(state.options)
-        self._known: dict[str, FileRecord] = {}
-        if before.for_scanning() == options.for_scanning():
-            self._known = {p: r for p, r in state.records.items() if r.scan_version == SCAN_VERSION}
-        # Only a commit vouches that these are all the members of a tar that the globs select.
-        self._members: dict[str, list[FileRecord]] = defaultdict(list)
-        if (before.include, before.exclude) == (options.include, options.exclude):
-            for record in state.records.values():
-                if record.member:
-                    self._members[record.fingerprint.path].append(record)
-        left: dict[str, FileRecord] = {}
-        if journal:
-            place = root.endpoint, root.url_prefix
-            left = journal.resume(signature(SCAN_VERSION, place, options.for_scanning()))
-        self._known |= left
-        self.fingerprints = {
-            record.fingerprint.path: record.fingerprint
-            for records in (state.records, left)
-            for record in records.values()
-        }
-        self.records: list[FileRecord] = []
-        self.scanned = 0
+        self._can_reuse = before.for_scanning() == options.for_scanning()
+        # Other globs may select other members of a tar, and a new checksum needs digests.
+        self._can_skip = (
+            self._can_reuse
+            and (before.include, before.exclude) == (options.include, options.exclude)
+            and before.checksum >= options.checksum
+        )
+        self._before: Shelf[FileRecord] = spool.shelf()
+        """The store's records of the files that have changed or gone."""
+        self._left: Shelf[FileRecord] = spool.shelf()
+        """Those that a build has left which did not finish."""
+        self._fingerprints: Shelf[Fingerprint] = spool.shelf()
+        self._of_zarr: list[FileRecord] = []
+        self._unknown: Shelf[Fingerprint] = spool.shelf()
+        self._files: Shelf[Fingerprint] = spool.shelf()
+        self._tars: Shelf[Tar] = spool.shelf()
         self._pool = RecordPool()
 
-    def scan_files(self, listing: Listing[Fingerprint]) -> None:
-        """Also adds to `listing` what was passed over in tars, and all problems."""
-        jobs = [job for file in listing.files if (job := self._file_job(file))]
-        tars, problems = self.run(jobs)
-        jobs = []
-        for tar in sorted(tars, key=lambda tar: tar.fingerprint.path):
+    def scan_source(self) -> Listing[Fingerprint]:
+        """Returns what was passed over, and all problems."""
+        listing = discover.discover(
+            self._survey.selection,
+            self._options,
+            self._state.store,
+            self._fingerprints,
+            self._sift,
+            lambda file: self._files.put(file.path, file),
+        )
+        problems = self.run(filter(None, map(self._file_job, self._files)), len(self._files))
+        members = 0
+        for tar in self._tars:
             listing.passed_over += tar.listing.passed_over
             listing.packed |= tar.listing.packed
             listing.foreign |= tar.listing.foreign
             problems += tar.listing.problems
-            members = (self._member_job(tar.fingerprint, member) for member in tar.listing.files)
-            jobs += filter(None, members)
-        problems += self.run(jobs)[1]
+            members += len(tar.listing.files)
+        jobs = (self._member_job(t.fingerprint, m) for t in self._tars for m in t.listing.files)
+        problems += self.run(filter(None, jobs), members)
         listing.problems += sorted(problems, key=lambda problem: problem.file)
+        self._scan_zarr_stores(listing)
+        self.note_rescans()
+        return listing
 
-    def scan_zarr_stores(self, listing: Listing[Fingerprint], state: StoreState) -> None:
-        earlier = [record for record in state.records.values() if record.zarr]
+    def _sift(self, files: Iterable[Fingerprint]) -> Iterable[Fingerprint]:
+        """The files that are new or changed. Only the pages of the changed ones are opened."""
+        pages, state = self._survey.pages, self._state
+        for file in pages.unknown_among(files, SCAN_VERSION) if self._can_skip else files:
+            self._unknown.put(file.path, file)
+        for record in chain(
+            pages.open_changed(), released_records(state.catalog, state.read_slots)
+        ):
+            self.recall(record)
+        place = self._root.endpoint, self._root.url_prefix
+        scan = signature(SCAN_VERSION, place, self._options.for_scanning())
+        for record in self._journal.resume(scan) if self._journal else ():
+            self._left.put(record.path, record)
+            self._fingerprints.put(record.fingerprint.path, record.fingerprint)
+        return self._unknown
+
+    def recall(self, record: FileRecord) -> None:
+        self._before.put(record.path, record)
+        self._fingerprints.put(record.fingerprint.path, record.fingerprint)
+        if record.zarr:
+            self._of_zarr.append(record)
+
+    def _known(self, path: str) -> FileRecord | None:
+        """The latest record of a file that this scanner made, with these options."""
+        if record := self._left.get(path):
+            return record
+        record = self._before.get(path) if self._can_reuse else None
+        return record if record and record.scan_version == SCAN_VERSION else None
+
+    def _scan_zarr_stores(self, listing: Listing[Fingerprint]) -> None:
+        records = chain(self._of_zarr, self._left) if listing.zarr_stores else ()
+        reusable = {r.path: known for r in records if r.zarr and (known := self._known(r.path))}
         for result in zarr_stores.scan_stores(
-            self._root, listing.zarr_stores, self._options, self._workers, earlier, self._known
+            self._root, listing.zarr_stores, self._options, self._workers, self._of_zarr, reusable
         ):
             if isinstance(result, Problem):
                 listing.problems.append(result)
             elif isinstance(result, FileRecord):
-                self.records.append(result)
+                self._take(result)
             else:
-                self.scanned += 1
+                self._survey.scanned += 1
                 self._keep(result)
 
-    def _serves(self, record: FileRecord, file: Fingerprint) -> bool:
-        """Whether the record is of the file as it is, and lacks nothing."""
-        return record.fingerprint.looks_like(file) and bool(
-            record.fingerprint.digest or not needs_digest(self._root, file, self._options)
-        )
-
     def _file_job(self, file: Fingerprint) -> ScanJob | None:
-        """None if the file's records are known; they are then taken."""
-        record = self._known.get(file.path)
-        if record and self._serves(record, file):
-            self.records.append(record)
+        """None if the file's record is known and lacks nothing; it is then taken."""
+        record = self._known(file.path)
+        if (
+            record
+            and record.fingerprint.looks_like(file)
+            and (record.fingerprint.digest or not needs_digest(self._root, file, self._options))
+        ):
+            self._take(record)
             return None
-        members = self._members.get(file.path)
-        if members and all(self._known.get(r.path) is r and self._serves(r, file) for r in members):
-            self.records += members
-            return None
-        earlier = self.fingerprints.get(file.path)
+        earlier = self._fingerprints.get(file.path)
         if earlier and earlier.looks_like(file):
             file = earlier  # With its digest, which then costs no second read or download.
         digest = record.fingerprint.digest if record else ""
         return ScanJob(self._root, file, self._options, known_digest=digest)
 
     def _member_job(self, tar: Fingerprint, member: Member) -> ScanJob | None:
-        record = self._known.get(f"{tar.path}/{member.name}")
+        record = self._known(f"{tar.path}/{member.name}")
         if not (record and record.member and replace(record.member, digest="") == member):
             return ScanJob(self._root, tar, self._options, member)
         if record.fingerprint == tar:
-            self.records.append(record)
+            self._take(record)
             return None
         return ScanJob(self._root, tar, self._options, member, record.member.digest)
 
-    def run(self, jobs: Sequence[ScanJob]) -> tuple[list[Tar], list[Problem]]:
-        """Keeps the records that the jobs give, and returns their other results."""
-        tars, problems = [], []
+    def run(self, jobs: Iterable[ScanJob], most: int) -> list[Problem]:
+        """Keeps the records and the tars that the jobs give, of which there are up to `most`."""
+        problems = []
         sized = ((job.path, job, job.size) for job in jobs)
         results = self._workers.map(partial(with_record_as_json, scan), sized)
-        for path, result in tracked(results, len(jobs), "Scanning"):
+        for path, result in tracked(results, most, "Scanning"):
             if isinstance(result, HelperDiedError):
                 problems.append(unreadable(f"damaged: while reading it, {result}").problem(path))
             elif isinstance(result, Problem):
                 problems.append(result)
             elif isinstance(result, Tar):
-                tars.append(result)
+                self._tars.put(path, result)
             elif isinstance(result, Unchanged):
-                record = replace(self._known[path], fingerprint=result.fingerprint)
-                self._keep(msgspec.json.encode(record))
+                known = self._known(path)
+                assert known is not None
+                self._keep(msgspec.json.encode(replace(known, fingerprint=result.fingerprint)))
             else:
-                self.scanned += 1
+                self._survey.scanned += 1
                 self._keep(result)
-        return tars, problems
+        return problems
 
     def _keep(self, record_as_json: bytes) -> None:
-        self.records.append(self._pool.from_json(record_as_json))
+        self._take(self._pool.from_json(record_as_json), record_as_json)
         if self._journal:
             self._journal.add(record_as_json)
 
-
-def _compare(survey: Survey, records: Iterable[FileRecord], state: StoreState) -> None:
-    """Give the survey its records, and count how they differ from the store's."""
-    for record in sorted(records, key=lambda record: record.path):
-        before = state.records.get(record.path)
+    def _take(self, record: FileRecord, record_as_json: bytes | None = None) -> None:
+        """Give the survey a record, and count how it differs from the store's."""
+        survey, before = self._survey, self._before.get(record.path)
         if before is None:
             survey.changes["added"] += 1
-        elif before is not record:
-            record = succeeding(before, record)
+        elif before != record:
+            record, record_as_json = succeeding(before, record), None
+            inherit_namings(survey.grib_namings, before, record)
             if not has_same_bytes(before, record):
                 survey.changes["replaced"] += 1
             elif before.scan_version != record.scan_version:
                 survey.changes["rescanned"] += 1
             elif _place(before) != _place(record):
                 survey.changes["restamped"] += 1
-        survey.records.append(record)
-    if "rescanned" in survey.changes:
-        survey.notes.append(_rescan_note(survey.changes["rescanned"]))
+        survey.pages.add(record, record_as_json)
+
+    def note_rescans(self) -> None:
+        if "rescanned" in self._survey.changes:
+            self._survey.notes.append(_rescan_note(self._survey.changes["rescanned"]))
+
+    def account_for_absent(self, listing: Listing[Fingerprint]) -> None:
+        """The store's files that have no record now are removed, if that was asked for."""
+        survey, paths = self._survey, PathFilter(self._options, self._root)
+        refused = {problem.file for problem in survey.problems}
+        vanished: dict[str, None] = {}
+        for record in self._before:
+            path, file = record.path, record.fingerprint.path
+            if survey.pages.is_added(path) or path in refused or file in refused:
+                continue
+            # A Zarr store that is cut into other stretches has lost nothing.
+            if self._options.prune or not paths.admits(path) or file in listing.zarr_stores:
+                survey.changes["removed"] += 1
+            else:
+                # A tar that is gone is named once.
+                vanished[path if file in self._files else file] = None
+        survey.problems += map(_vanished, vanished)
+        # The order in which helpers answer must not show in the report.
+        survey.changes = Counter(dict(sorted(survey.changes.items())))
 
 
 def _place(record: FileRecord) -> object:
@@ -279,28 +338,6 @@ def _place(record: FileRecord) -> object:
 
 def _rescan_note(count: int) -> str:
     return f"Rescanned {counted(count, 'file')} that an older version of vstore had scanned."
-
-
-def _account_for_absent(
-    survey: Survey, listing: Listing[Fingerprint], state: StoreState, options: Options
-) -> None:
-    """The store's files that have no record now are removed, if that was asked for."""
-    paths = PathFilter(options, survey.selection.root)
-    refused = {problem.file for problem in survey.problems}
-    absent = state.records.keys() - {record.path for record in survey.records} - refused
-    present = {file.path for file in listing.files} if absent else set()
-    vanished: dict[str, None] = {}
-    for path in sorted(absent):
-        file = state.records[path].fingerprint.path
-        if file in refused:
-            continue
-        # A Zarr store that is cut into other stretches has lost nothing.
-        if options.prune or not paths.admits(path) or file in listing.zarr_stores:
-            survey.changes["removed"] += 1
-        else:
-            # A tar that is gone is named once.
-            vanished[path if file in present else file] = None
-    survey.problems += map(_vanished, vanished)
 
 
 def _vanished(path: str) -> Problem:

@@ -192,6 +192,38 @@ class GribNaming(NamedTuple):
     units: str
 
 
+class Tally(Struct, frozen=True, array_like=True):
+    """The files that a note of the report counts, and the first of them by path."""
+
+    remark: str
+    """What was left out of them; '' for steps that `on_overlap` dropped in `group`."""
+    group: str
+    files: int
+    steps: int
+    path: str
+    when: str
+
+
+class RecordPage(Struct, frozen=True, omit_defaults=True):
+    """The scan records of one period. No file reaches into the periods of two pages."""
+
+    period: tuple[int, int] | None
+    """The first and the last stamp, in microseconds; None for files without time steps."""
+    content: int
+    """The signature of its records."""
+    records: int
+    size: int
+    """Of its records as JSON."""
+    file_count: int
+    """Without the targets of references and the chunks of Zarr stores, which pages may share."""
+    slot: int = 0
+    ledger_slot: int = 0
+    """Holds a line for each of its files: a signature of it, its size, and 1 for a target."""
+    is_basis: bool = False
+    """The decisions that hold for the whole store follow from such pages alone."""
+    tallies: tuple[Tally, ...] = ()
+
+
 class Catalog(Struct, frozen=True):
     """The record in the index's root slot; everything else is reached from it."""
 
@@ -202,6 +234,12 @@ class Catalog(Struct, frozen=True):
     file_count: int = 0
     source_bytes: int = 0
     scan_slots: tuple[int, ...] = ()
+    """Where formats 1 and 2 have their scan records."""
+    record_pages: tuple[RecordPage, ...] = ()
+    outline: int = 0
+    """The signature of the decisions that all pages share; 0 if they were planned together."""
+    written: tuple[int, ...] = ()
+    """For each record page that the arrays hold: a signature of it, its place and the outline."""
     comparisons: dict[int, bool] = {}
     slots: dict[int, int] = {}
     """The signature of the record in each used slot."""
@@ -273,6 +311,10 @@ def decode_record[T](data: bytes | None, kind: type[T]) -> T:
             raise ValueError("it is absent")
         return msgspec.json.decode(decode_chunk(_RECORD_LAYOUT, data)[0], type=kind)
     except (ValueError, RuntimeError, msgspec.MsgspecError) as error:
-        raise StoreError(
-            f"A record of the store is damaged: {error}. Build a new store from the source files."
-        ) from None
+        raise damaged(error) from None
+
+
+def damaged(error: Exception) -> StoreError:
+    return StoreError(
+        f"A record of the store is damaged: {error}. Build a new store from the source files."
+    )

@@ -4,7 +4,7 @@ import json
 from typing import Literal, Self
 
 import numpy as np
-from msgspec import Struct, field
+from msgspec import Struct
 
 from vstore.errors import Problem, VstoreError
 from vstore.schema.catalog import Role
@@ -179,7 +179,7 @@ class ZarrPart(Struct, frozen=True, omit_defaults=True, gc=False):
 
 
 class FileRecord(Struct, frozen=True, omit_defaults=True, gc=False):
-    fingerprint: Fingerprint = field(name="stamp")
+    fingerprint: Fingerprint
     times: dict[str, TimeRecord]
     groups: dict[str, GroupRecord]
     targets: tuple[Fingerprint, ...] = ()
@@ -190,7 +190,7 @@ class FileRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     member: Member | None = None
     """Where the file is inside the tar that `fingerprint` identifies."""
     scan_version: int = 0
-    """Of the scanner that made the record; the first one left it out."""
+    """Of the scanner that made the record."""
     revision: int = 0
     """Set when a newer scanner reads the same bytes differently."""
     forecasts: bool = False

@@ -3,6 +3,7 @@
 import msgspec
 import pytest
 from msgspec.structs import replace
+from support.files import rain_file
 
 import vstore
 from vstore.builder.scan.sharing import RecordPool
@@ -35,7 +36,8 @@ def test_a_damaged_variable_is_damage_of_the_store(source, built):
     records = msgspec.to_builtins(list(state.records.values()))
     del records[1]["groups"][""]["variables"]["RR"]["dtype"]
     draft = Draft(state.repo, state.snapshot_id, "build")
-    draft.set({slot_key(INDEX, state.catalog.scan_slots[0]): encode_record(records)})
+    draft.set({slot_key(INDEX, state.catalog.record_pages[0].slot): encode_record(records)})
     draft.publish("Damage a record")
+    rain_file(source, 3)
     with pytest.raises(vstore.StoreError, match="damaged"):
         vstore.build(source, built)

@@ -21,6 +21,7 @@ from vstore.schema.catalog import (
     GribNaming,
     Group,
     Segment,
+    Tally,
     Variable,
 )
 from vstore.schema.layout import Coding, native_layout
@@ -51,6 +52,14 @@ class Plan:
     problems: dict[Problem, None] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     grib_namings: dict[int, GribNaming] = field(default_factory=dict)
+    tallies: list[Tally] = field(default_factory=list)
+    """One for each remark and file. They become notes once all pages are planned."""
+    premises: list[object] = field(default_factory=list)
+    """What the plan rests on, where its arrays and groups do not show it."""
+    stepwise: set[str] = field(default_factory=set)
+    """The variables whose periods follow from their own stamps."""
+    needs_all: bool = False
+    """A rule has counted files or steps, so it holds only if these were all the store's."""
 
     def report(self, problem: Problem) -> None:
         self.problems[problem] = None
@@ -73,7 +82,7 @@ def is_side(variable: Merged) -> bool:
     return variable.form.time_axis is None or all(p.variable.is_small for p in variable.pieces)
 
 
-def _dates(axis: TimeAxis, ticks: Array, dims: tuple[str, ...], attrs: Attrs) -> ArrayPlan:
+def dates_array(axis: TimeAxis, ticks: Array, dims: tuple[str, ...], attrs: Attrs) -> ArrayPlan:
     """`dims` names the dimensions of `ticks`, of which time is the first."""
     values, units = TimeAxis(ticks, axis.tick_ns, axis.calendar).encoded()
     layout = native_layout(values.dtype, dims[1:], ticks.shape[1:], 0)
@@ -88,7 +97,7 @@ def _coordinates(group: MergedGroup, steps: slice, time_attrs: Attrs) -> dict[st
     axis, dim, axes = group.timeline.axis, group.timeline.dim, group.axes
     arrays = {}
     if group.has_time:
-        arrays[dim] = _dates(axis, axis.ticks[steps], (dim,), time_attrs)
+        arrays[dim] = dates_array(axis, axis.ticks[steps], (dim,), time_attrs)
     for name, labels in (axes.dims | axes.scalars).items():
         values, attrs = labels.encoded()
         dims, shape = ((name,), values.shape) if name in axes.dims else ((), ())
@@ -97,8 +106,8 @@ def _coordinates(group: MergedGroup, steps: slice, time_attrs: Attrs) -> dict[st
         arrays[name] = ArrayPlan(Fit(entry, ()), dim, attrs, values.reshape(1, *shape))
     if axes.leads and group.has_time:
         leads = np.array(axes.dims[axes.leads].labels) // axis.tick_ns
-        ticks = axis.ticks[steps, None] + leads
-        arrays[VALID_TIME] = _dates(axis, ticks, (dim, axes.leads), {"standard_name": "time"})
+        ticks, attrs = axis.ticks[steps, None] + leads, {"standard_name": "time"}
+        arrays[VALID_TIME] = dates_array(axis, ticks, (dim, axes.leads), attrs)
     return arrays
 
 

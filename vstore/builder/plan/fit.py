@@ -273,6 +273,28 @@ def as_one_array(pieces: Sequence[Piece], steps: int, collides: Collides | None)
     return Fit(_widest(kinds, steps, has_holes), pieces)
 
 
+def is_unweighed(fit: Fit) -> bool:
+    """Whether its array does not depend on how many steps are stored in each way."""
+    kinds = _kinds(fit.pieces)
+    if any(piece.layout for piece in kinds):
+        return len(kinds) == 1 and not fit.misfits
+    if len(kinds) == 1:
+        return (
+            kinds[0].variable.is_small
+            or np.dtype(kinds[0].variable.dtype).itemsize
+            == np.dtype(fit.entry.layout.dtype).itemsize
+        )
+    # Small variables that no file's own coding can hold are decoded, whichever is the commonest.
+    return all(p.variable.is_small and p.form == kinds[0].form for p in kinds) and (
+        kinds[0].variable.is_text
+        or not any(
+            all(_can_copy(other.variable, entry) for other in kinds)
+            for piece in kinds
+            for entry in _candidates([piece], fit.entry.steps)
+        )
+    )
+
+
 def without_time(pieces: Sequence[Piece], collides: Collides) -> Fit:
     """Small arrays are copied, because referencing them would only slow readers down."""
     piece = pieces[0]

@@ -102,23 +102,29 @@ class Merger:
     """The coordinates that no one array can hold, each with the reason."""
     own_values: dict[str, Attrs] = field(default_factory=lambda: defaultdict(dict))
     """By field, the value that its files give a scalar that is left out."""
+    has_counted: bool = False
+    """Something was settled by the majority of the files, or by the number of steps."""
 
     def merge(self, name: str, holders: Sequence[Holder]) -> Merged | None:
         """None for a variable that is left out, or that has only problems."""
         path = join_path(self.group, name)
         holders = self._that_count(_without_repeats(holders))
         are_alike = agreement.are_alike(holders)
-        holders = holders if are_alike else agreement.in_one_spelling(holders)
+        if not are_alike:
+            self.has_counted |= len({v.dims[-1:] for _, v in holders if v.is_bounds}) > 1
+            holders = agreement.in_one_spelling(holders)
         roles = {variable.role for _, variable in holders}
         role: Role = "mapping" if "mapping" in roles else min(roles)
         if role == "mapping":
             self._report(agreement.mapping_problems(path, holders))
+            self.has_counted |= len({variable.attrs for _, variable in holders}) > 1
             model = next((h for h in holders if h[1].time_axis is None), None)
             placed = _once(model) if model else self._along_time(name, holders, ())
             return self._merged(role, agreement.mapping_attributes(holders), placed)
         is_expendable = _is_expendable(variable for _, variable in holders)
         holders, problems = (holders, []) if are_alike else agreement.of_one_kind(path, holders)
         if problems and is_expendable:
+            self.has_counted = True
             self._leave_out(name, [], f"{problems[0].file} has {problems[0].found}")
             return None
         for problem in problems:
@@ -195,6 +201,7 @@ class Merger:
     def _can_gain_time(self, name: str, variable: VariableRecord) -> bool:
         """A side coordinate would be copied for every step, and a dimension's would cease to be."""
         copied = variable.step_bytes * len(self.timeline.axis) if variable.is_small else 0
+        self.has_counted |= variable.is_small and variable.step_bytes > _FEW_BYTES
         is_cheap = variable.step_bytes <= _FEW_BYTES or copied <= _MOST_REPEATED_BYTES
         return is_cheap and name not in variable.dims
 
@@ -205,6 +212,7 @@ class Merger:
         cause = "Files differ in the coordinates along which they are joined"
         path = join_path(self.group, name)
         usual, problems = agreement.agreeing(path, holders, cause, describe, describe)
+        self.has_counted = True
         if _is_expendable(variable for _, variable in holders):
             self._leave_out(name, [], f"{problems[0].file} has it {problems[0].found}")
             return None
@@ -225,6 +233,7 @@ class Merger:
                 for _, v in distinct[1:]
             )
             if not must_differ and self.comparer.agree(_against_first(distinct), rounding=rounding):
+                self.has_counted |= len(distinct) > 1
                 return _once(distinct[0])
             choices = [dims for dims in choices if dims]
         for dims in choices:
@@ -303,7 +312,9 @@ class Merger:
                 return None
         elif placed.clashes:
             self._check_repeats(name, placed.clashes)
-        return Placed(_with_tiny_steps_joined(placed.pieces), [], dims, placed.held)
+        pieces = _with_tiny_steps_joined(placed.pieces)
+        self.has_counted |= pieces is not placed.pieces
+        return Placed(pieces, [], dims, placed.held)
 
     def _check_repeats(self, name: str, clashes: Sequence[Clash]) -> None:
         """Files of different variables may each carry an equal side variable."""

@@ -9,6 +9,7 @@ from vstore.builder.plan.pieces import Piece
 from vstore.builder.plan.placing import Clash
 from vstore.builder.plan.timeline import Timeline
 from vstore.errors import Problem, counted
+from vstore.schema.catalog import Tally
 from vstore.schema.records import FileRecord
 
 
@@ -102,11 +103,6 @@ class Overlaps:
         for _, lost in clashes:
             self.dropped[lost.file.path].update(range(lost.start, lost.stop))
 
-    def note(self, on_overlap: str) -> str:
-        path = min(self.dropped)
-        steps = counted(sum(map(len, self.dropped.values())), "repeated step")
-        first = self._timeline.format(min(self.dropped[path]))
-        return (
-            f"--on-overlap {on_overlap} dropped {steps} of {counted(len(self.dropped), 'file')}, "
-            f"such as {first} in {path}."
-        )
+    def tallies(self) -> Iterator[Tally]:
+        for path, steps in self.dropped.items():
+            yield Tally("", self._group, 1, len(steps), path, self._timeline.format(min(steps)))

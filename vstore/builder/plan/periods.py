@@ -62,8 +62,8 @@ def stated_periods(pieces: Sequence[Piece], axis: TimeAxis, axes: Axes) -> Perio
 
 def declared_periods(
     since: str, pieces: Sequence[Piece], group: str, axis: TimeAxis, axes: Axes
-) -> Periods:
-    """Sums since "run", "step" or the last multiple of a duration.
+) -> tuple[Periods, object]:
+    """Sums since "run", "step" or the last multiple of a duration, and what all steps share.
 
     Raises ValueError if that cannot be told.
     """
@@ -71,12 +71,22 @@ def declared_periods(
     is_held = np.zeros((len(axis), len(leads)), bool)
     for piece in pieces:
         is_held[_places(piece, axes.leads)[1]] = True
-    if since == "step":
-        lengths = _lead_steps(leads, is_held.any(axis=0)) if axes.leads else _steps(axis, is_held)
-    else:
+    if since != "step":
         ages = leads[None] if axes.leads else _ages(pieces, group, axis)[:, None]
-        lengths = _since_restart(since, ages, axis)
-    is_held &= lengths >= 0
+        return _sums(is_held, _since_restart(since, ages, axis)), bool((ages > 0).any())
+    if not axes.leads:
+        return stepwise_periods(axis, is_held[:, 0]), None
+    lengths = _lead_steps(leads, is_held.any(axis=0))
+    return _sums(is_held, lengths), lengths.tolist()
+
+
+def stepwise_periods(axis: TimeAxis, is_held: Array) -> Periods:
+    """Sums since the step before, for a variable without leads that has the steps `is_held`."""
+    return _sums(is_held[:, None], _steps(axis, is_held[:, None]))
+
+
+def _sums(is_held: Array, lengths: Array) -> Periods:
+    is_held = is_held & (lengths >= 0)
     offsets = np.full((*is_held.shape, 2), UNKNOWN)
     offsets[is_held] = 0
     offsets[is_held, 0] = -np.broadcast_to(lengths, is_held.shape)[is_held]

@@ -1,6 +1,6 @@
 """From file records to the arrays of the store, or to every reason why they make none.
 
-First builds, updates and dry runs all plan the whole store; writing then skips what is there.
+The records are taken as a whole archive. `paged` applies this to a few pages at a time.
 """
 
 import json
@@ -18,7 +18,7 @@ from vstore.builder.plan.agreement import merged_attributes
 from vstore.builder.plan.arrays import Fits, MergedGroup, is_side, lay_out, without_names
 from vstore.builder.plan.arrays import Plan as Plan
 from vstore.builder.plan.axes import gather_axes
-from vstore.builder.plan.fit import Fit, as_one_array, without_time
+from vstore.builder.plan.fit import Fit, as_one_array, is_unweighed, without_time
 from vstore.builder.plan.grib.records import identify_fields
 from vstore.builder.plan.merge import Comparer, Merged, Merger
 from vstore.builder.plan.overlaps import Overlaps
@@ -27,7 +27,8 @@ from vstore.builder.plan.pieces import Holder
 from vstore.builder.plan.segments import as_segments
 from vstore.builder.plan.timeline import Timeline, commonest
 from vstore.errors import Problem, counted, unknown_name
-from vstore.schema.catalog import SEGMENTS_GROUP, GribNaming
+from vstore.schema.catalog import SEGMENTS_GROUP, GribNaming, Tally
+from vstore.schema.periods import Periods
 from vstore.schema.records import DISPLACED, EXCLUDE, FileRecord
 from vstore.schema.values import join_path
 
@@ -45,7 +46,7 @@ def make_plan(
 ) -> Plan:
     """`records` are in path order, and `namings` are those that the store remembers."""
     plan = Plan()
-    records, plan.grib_namings = identify_fields(records, namings, options.variables)
+    records = identify_fields(records, namings, options.variables, plan)
     _check_names(records, options, plan)
     files = _usable(records, plan)
     groups = _merge_groups(files, options, comparer, plan)
@@ -56,9 +57,14 @@ def make_plan(
         plan.report(Problem(cause=cause, file=files[0].path, found=found, way_out=way_out))
     _add_periods(groups, options.accumulated, plan)
     sizes = {file.path: file.size for record in records for file in record.files}
-    fits = _fit_variables(groups, options.misfits, sum(sizes.values()), comparer)
+    fits = _fit_variables(groups, options.misfits, sum(sizes.values()), comparer, plan)
     for path, group in groups.items():
         lay_out(path, group, fits, plan)
+    plan.needs_all |= not all(
+        fit.entry.layout.time_axis is None or is_unweighed(fit)
+        for own, _ in fits.values()
+        for fit in own
+    )
     _note_segments(plan)
     plan.notes += sorted({file.assumption for file in files} - {""})
     if files and not options.forecasts:
@@ -119,8 +125,7 @@ def _usable(records: Sequence[FileRecord], plan: Plan) -> list[FileRecord]:
             remark = re.sub(r"^[\d,]+ trailing records?", "trailing records", note)
             remarks[remark].append(record.path)
     for remark, paths in remarks.items():
-        count = counted(len(paths), "file")
-        plan.notes.append(f"Left out: {remark} in {count}, such as {paths[0]}.")
+        plan.tallies += (Tally(remark, "", 1, 0, path, "") for path in dict.fromkeys(paths))
     if len(files) > len(fixed):
         if timeless := [record.path for record in fixed if record.no_time]:
             count = counted(len(timeless), "file")
@@ -151,11 +156,13 @@ def _merge_groups(
         dated = [file for file in having if file.times]
         time_group = commonest(file.groups[path].time_group for file in dated or having)
         holders = _holders(having, path, time_group, plan)
+        plan.needs_all |= any(f.groups[path].time_group != time_group for f in dated or having)
         if time_group not in timed:
             time_group = next(iter(timed))
         if time_group not in timelines:
             timelines[time_group] = Timeline(timed[time_group], time_group, plan.report)
         timeline = timelines[time_group]
+        plan.premises.append((path, time_group, timeline.dim, timeline.axis.calendar))
         axes = gather_axes(holders, plan.report)
         if axes is None:
             continue
@@ -177,6 +184,7 @@ def _merge_groups(
         attrs = merged_attributes(file.groups[path].attrs for file in dated or having)
         groups[path] = MergedGroup(attrs, timeline, axes, variables, absent)
         _note_losses(path, merger, plan)
+        plan.needs_all |= timeline.is_mixed or merger.has_counted
     return groups
 
 
@@ -205,11 +213,15 @@ def _add_periods(groups: dict[str, MergedGroup], accumulated: dict[str, str], pl
             timed[name] = timed[key] = pieces[0].file.path
             since = accumulated.get(key) or accumulated.get(name)
             try:
-                periods = (
-                    declared_periods(since, pieces, path, axis, group.axes)
-                    if since
-                    else stated_periods(pieces, axis, group.axes)
-                )
+                periods: Periods | None
+                if since:
+                    periods, shared = declared_periods(since, pieces, path, axis, group.axes)
+                    plan.premises.append((key, shared))
+                else:
+                    periods = stated_periods(pieces, axis, group.axes)
+                if since == "step" and not group.axes.leads:
+                    plan.stepwise.add(key)
+                    plan.needs_all |= is_side(variable)
                 group.variables[name] = changed(variable, periods=periods)
             except ValueError as error:
                 if since:
@@ -232,11 +244,7 @@ def _note_losses(path: str, merger: Merger, plan: Plan) -> None:
         kept = any(name in own for own in merger.own_values.values())
         where = " Each variable has its own value as an attribute." if kept else ""
         plan.notes.append(f"Left out: {join_path(path, name)}, because {reason}.{where}")
-    if (
-        merger.overlaps.dropped
-        and (note := merger.overlaps.note(merger.on_overlap)) not in plan.notes
-    ):
-        plan.notes.append(note)
+    plan.tallies += merger.overlaps.tallies()
 
 
 def _note_segments(plan: Plan) -> None:
@@ -293,7 +301,7 @@ def _check_dimensions(path: str, variables: dict[str, Merged], merger: Merger, p
 
 
 def _fit_variables(
-    groups: dict[str, MergedGroup], mode: str, source_bytes: int, comparer: Comparer
+    groups: dict[str, MergedGroup], mode: str, source_bytes: int, comparer: Comparer, plan: Plan
 ) -> Fits:
     fits: Fits = {}
     hopeful: dict[str, tuple[Fit, Merged]] = {}
@@ -326,6 +334,7 @@ def _fit_variables(
                     else ""
                 )
                 fits[key] = segments, f"{counted(len(segments), 'segment')}: {fit.reason()}{why}"
+                plan.needs_all = True
                 continue
             fit = as_one_array(variable.pieces, fit.entry.steps, comparer.collides)
         budget -= fit.copied_bytes

@@ -32,6 +32,7 @@ class Timeline:
     ) -> None:
         records = [file.times[group] for file in files]
         self.dim = commonest(record.name for record in records)
+        self.is_mixed = len({(record.name, record.calendar) for record in records}) > 1
         self.attrs = [record.attrs for record in records]
         counts = np.array([record.steps for record in records])
         offsets = np.cumsum(counts) - counts

@@ -3,6 +3,7 @@
 import os
 import shutil
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -29,16 +30,15 @@ class Journal:
         self._file, self._store = file, store
         self._heading = b""
 
-    def resume(self, scan: int) -> dict[str, FileRecord]:
-        """Start on the scan with this signature, and return the records that earlier runs left."""
+    def resume(self, scan: int) -> Iterator[FileRecord]:
+        """Start on the scan with this signature, and yield the records that earlier runs left."""
         self._heading = heading = f"vstore scan {scan:x}\n".encode()
         self._file.seek(0)
         if self._file.read(len(heading)) != heading:
             self._file.truncate(0)
             if not self._take_back():
-                return {}
+                return
         self._heading = b""
-        records: dict[str, FileRecord] = {}
         pool, whole = RecordPool(), 0
         with open(self._file.fileno(), "rb", closefd=False) as lines:
             lines.seek(0)
@@ -46,10 +46,8 @@ class Journal:
             for line in filter(lambda line: line.endswith(b"\n"), lines):
                 whole += len(line)
                 with suppress(msgspec.MsgspecError):
-                    record = pool.from_json(line)
-                    records[record.path] = record
+                    yield pool.from_json(line)
         self._file.truncate(whole)
-        return records
 
     def add(self, record_as_json: bytes) -> None:
         self._file.write(self._heading + record_as_json + b"\n")

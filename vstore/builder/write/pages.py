@@ -10,7 +10,7 @@ import xxhash
 
 from vstore.builder.plan.arrays import ArrayPlan
 from vstore.builder.plan.pieces import Piece
-from vstore.schema.catalog import MISSING, NATIVE
+from vstore.schema.catalog import MISSING, NATIVE, ArrayEntry
 from vstore.schema.layout import axis_order
 from vstore.schema.values import Array, Fingerprint, Ints, signature
 
@@ -40,6 +40,7 @@ def _hash_of(values: Array) -> int:
 class PagePlan:
     array: ArrayPlan
     rows: range
+    """All of a page's rows, or some of them."""
     pieces: Sequence[Piece]
 
     @property
@@ -143,12 +144,20 @@ class PagePlan:
         np.copyto(target, lines, where=(kinds != NATIVE)[..., None])
 
 
-def pages_of(array: ArrayPlan) -> Iterator[PagePlan]:
+def rows_of_page(entry: ArrayEntry, number: int) -> range:
+    return range(number * entry.rows_per_page, min((number + 1) * entry.rows_per_page, entry.rows))
+
+
+def pages_of(array: ArrayPlan, steps: range) -> Iterator[tuple[int, PagePlan]]:
+    """By the number of each page, its rows that hold any of the steps."""
     entry = array.fit.entry
-    for first in range(0, entry.rows, entry.rows_per_page):
-        rows = range(first, min(first + entry.rows_per_page, entry.rows))
-        steps = slice(rows.start * entry.layout.time_chunk, rows.stop * entry.layout.time_chunk)
-        yield PagePlan(array, rows, array.fit.within(steps))
+    chunk = entry.layout.time_chunk
+    first, stop = steps.start // chunk, -(-steps.stop // chunk)
+    for number in range(first // entry.rows_per_page, -(-stop // entry.rows_per_page)):
+        own = rows_of_page(entry, number)
+        rows = range(max(own.start, first), min(own.stop, stop))
+        pieces = array.fit.within(slice(rows.start * chunk, rows.stop * chunk))
+        yield number, PagePlan(array, rows, pieces)
 
 
 def referenced_bytes(table: Array) -> int:

@@ -18,7 +18,7 @@ from vstore.builder.scan.versions import SCAN_VERSION
 from vstore.builder.sources import formats
 from vstore.builder.sources.opening import open_scanned, open_view
 from vstore.builder.sources.source import SLAB_BYTES
-from vstore.builder.state import StoreState, plan_store
+from vstore.builder.state import StoreState, plan_as_stored
 from vstore.commands.deep import agreement, served
 from vstore.commands.deep.direct import DirectFile, ParsedFile, Truth, unzipped
 from vstore.commands.deep.grib import GribFile, is_grib
@@ -183,11 +183,10 @@ def find_mismatches(
     state: StoreState, root: Location, unusable: Set[str], touched: Set[str]
 ) -> list[str]:
     assert state.snapshot_id is not None
-    records = [record for _, record in sorted(state.records.items())]
     options = Options.checked(state.options)
     with worker_pool.start_workers(None, "") as workers:
         try:
-            plan, _ = plan_store(state, root, records, options, state.pattern, workers)
+            plan = plan_as_stored(state, root, workers)
         except SourceError as error:
             return [f"Values were not compared: {error}"]
         if difference := agreement.of_arrays(plan, state.catalog):

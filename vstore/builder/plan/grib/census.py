@@ -4,6 +4,7 @@ import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from vstore.builder.sources.grib.names import CODEC, Identity
 from vstore.schema.periods import UNKNOWN
 from vstore.schema.records import AxisRecord, FileRecord, GribRecord, Label, VariableRecord
-from vstore.schema.values import Array
+from vstore.schema.values import Array, signature
 
 type StepRange = tuple[int, int]
 """Start and end, in microseconds from the start of the run."""
@@ -37,8 +38,6 @@ class Traits(NamedTuple):
 
 @dataclass
 class Census:
-    """Those of parts of an archive add up with `update`, if no time stamp is in two parts."""
-
     traits: set[Traits] = field(default_factory=set)
     members: set[Label | None] = field(default_factory=set)
     combinations: Counter[frozenset[tuple[Identity, Numbering]]] = field(default_factory=Counter)
@@ -46,12 +45,14 @@ class Census:
     eras: dict[Traits, tuple[int, int]] = field(default_factory=dict)
     """For fields with periods along valid time: the first and last stamp of their files."""
 
-    def update(self, other: "Census") -> None:
-        self.traits |= other.traits
-        self.members |= other.members
-        self.combinations += other.combinations
-        for traits, era in other.eras.items():
-            self.add_era(traits, *era)
+    def variety(self) -> list[int]:
+        """What the fields are, however files cut them. A part of a known run adds nothing."""
+        found: set[object] = {*self.members}
+        for traits in self.traits:
+            kind = signature(traits._replace(keys=(), bottoms=(), periods=frozenset()))
+            found.update((kind, key) for key in traits.keys)
+            found.update(product([kind], traits.bottoms or [None], traits.periods or [None]))
+        return sorted(map(signature, found))
 
     def add_era(self, traits: Traits, first: int, last: int) -> None:
         known = self.eras.get(traits, (first, last))

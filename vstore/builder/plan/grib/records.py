@@ -1,11 +1,13 @@
 """A file's record as the archive has it: with the store's variables, names and grids."""
 
+import dataclasses
 import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 from msgspec.structs import replace
 
+from vstore.builder.plan.arrays import Plan
 from vstore.builder.plan.grib.census import (
     TraitFinder,
     Traits,
@@ -34,13 +36,23 @@ _CONTROL = AxisRecord(MEMBER_DIM, "member", (0,), "<i8", as_json(COORDINATES[MEM
 
 
 def identify_fields(
-    records: Sequence[FileRecord], remembered: Mapping[int, GribNaming], asked: Collection[str]
-) -> tuple[list[FileRecord], dict[int, GribNaming]]:
-    """The records with the variables that hold in the whole archive, and what to remember."""
+    records: Sequence[FileRecord],
+    remembered: Mapping[int, GribNaming],
+    asked: Collection[str],
+    plan: Plan,
+) -> list[FileRecord]:
+    """The records with the variables that hold in the whole archive."""
     finder = TraitFinder()
-    identities = decide(take_census(records, finder), remembered, asked)
+    census = take_census(records, finder)
+    identities = decide(census, remembered, asked)
+    plan.grib_namings = identities.namings
+    plan.premises.append(census.variety())
+    if census.eras:
+        # One kind of period that follows another may turn out to overlap it in any other file.
+        timeless = decide(dataclasses.replace(census, eras={}), remembered, asked)
+        plan.needs_all |= timeless.shares != identities.shares
     rewriter = Rewriter(identities, finder)
-    return [own for record in records for own in rewriter.rewritten(record)], identities.namings
+    return [own for record in records for own in rewriter.rewritten(record)]
 
 
 class Rewriter:

@@ -1,0 +1,98 @@
+"""An update opens and writes only what it touches."""
+
+import icechunk
+import pytest
+from support.arrivals import write_netcdf
+from support.files import rain_file
+from support.oracle import assert_exact
+from support.paging import assert_as_fresh, catalog_of, opened_records, small_pages
+from support.runs import assert_runs, places
+
+import vstore
+from vstore.builder.plan import paged
+from vstore.schema import catalog
+
+
+@pytest.fixture
+def paged_store(source, store):
+    with small_pages(2):
+        for day in range(7):
+            rain_file(source, day, steps=2)
+        vstore.build(source, store, jobs=1)
+        yield store
+
+
+def names(*days):
+    return {f"rain_{day:03}.nc" for day in days}
+
+
+def changed_chunks(store, array):
+    repo = icechunk.Repository.open(icechunk.local_filesystem_storage(str(store)))
+    now, before, *_ = (snapshot.id for snapshot in repo.ancestry(branch="main"))
+    changes = repo.diff(from_snapshot_id=before, to_snapshot_id=now)
+    assert f"/{array}" not in {*changes.new_arrays, *changes.deleted_arrays}
+    return {tuple(place) for place in changes.updated_chunks.get(f"/{array}", ())}
+
+
+def test_an_update_opens_the_first_page_and_those_that_it_touches(source, paged_store):
+    with opened_records() as opened:
+        assert not vstore.build(source, paged_store).committed
+    assert not opened
+    rain_file(source, 7, steps=2)
+    with opened_records() as opened:
+        vstore.build(source, paged_store, jobs=1)
+    assert opened == names(0, 1, 6)
+    assert changed_chunks(paged_store, "RR") == {(14, 0, 0), (15, 0, 0)}
+    rain_file(source, 4, steps=2, version=1)
+    (source / "rain_007.nc").unlink()
+    with opened_records() as opened:
+        vstore.build(source, paged_store, jobs=1, prune=True)
+    assert opened == names(0, 1, 4, 5, 6, 7)
+    assert {row for row, *_ in changed_chunks(paged_store, "RR")} == {8, 9, 14, 15}
+    assert_exact(paged_store, source)
+    assert_as_fresh(paged_store, source)
+
+
+def test_a_huge_archive_refuses_a_file_without_opening_all_pages(source, paged_store, monkeypatch):
+    monkeypatch.setattr(paged, "MOST_RECORDS_IN_A_REFUSAL", 3)
+    rain_file(source, 7, steps=2, shape=(5, 5))
+    with pytest.raises(vstore.BuildError, match="Grids differ") as caught:
+        vstore.build(source, paged_store, jobs=1)
+    assert {problem.file for problem in caught.value.problems} == names(7)
+
+
+def test_files_that_are_stored_in_two_ways_are_planned_together(source, paged_store):
+    assert catalog_of(paged_store).outline
+    rain_file(source, 7, steps=2, compress=False)
+    assert vstore.build(source, paged_store, jobs=1).copied_bytes
+    assert not catalog_of(paged_store).outline
+    assert_as_fresh(paged_store, source)
+
+
+def test_new_leads_and_members_leave_the_references_of_other_runs(source, store, monkeypatch):
+    monkeypatch.setattr(catalog, "CHUNKS_PER_PAGE", 12)
+    held = set()
+
+    def add(run, leads, members):
+        own = places([run], leads, members)
+        style = {"scalars": False, "order": (0, 1, 2), "chunk": 1, "packed": False}
+        write_netcdf(source / f"{run:02}.nc", [("t", *place) for place in sorted(own)], **style)
+        held.update(own)
+
+    def update():
+        vstore.build(source, store, forecasts=True, jobs=1)
+        assert_runs(store, {"t": held})
+
+    with small_pages():
+        for run in (0, 6, 12):
+            add(run, [0, 6], [0, 1])
+        update()
+        add(18, [0, 6, 12], [0, 1, 2])
+        update()
+        assert {row for row, *_ in changed_chunks(store, "t")} == {3}
+        # Leads rise, so those after a new one move to other chunks. Those before it stay.
+        add(24, [0, 3], [0, 1])
+        update()
+        assert {lead for row, lead, *_ in changed_chunks(store, "t") if row < 4} == {1, 2, 3}
+        assert catalog_of(store).outline
+    assert_as_fresh(store, source)

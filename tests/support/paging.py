@@ -1,0 +1,57 @@
+"""Stores with small record pages, against a fresh build that plans all records together."""
+
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+from unittest.mock import patch
+
+import xarray as xr
+from msgspec.structs import replace
+
+import vstore
+from support.oracle import open_plain
+from vstore.builder import record_pages
+from vstore.builder.state import load_state
+from vstore.storage.location import Location
+
+
+def small_pages(records=1):
+    return patch.object(record_pages, "RECORDS_PER_PAGE", records)
+
+
+def catalog_of(store):
+    return load_state(Location.parse(store)).catalog
+
+
+@contextmanager
+def opened_records():
+    """Collects the paths of the records that a build takes out of the store's pages."""
+    paths, load = set(), record_pages.RecordPages.load
+
+    def noting(self, page):
+        records = load(self, page)
+        paths.update(record.path for record in records if page.slot)
+        return records
+
+    with patch.object(record_pages.RecordPages, "load", noting):
+        yield paths
+
+
+def _decisions(catalog):
+    arrays = {
+        path: (replace(entry, pages=()), sum(page.virtual_bytes for page in entry.pages))
+        for path, entry in catalog.arrays.items()
+    }
+    totals = catalog.file_count, catalog.source_bytes
+    return catalog.groups, arrays, catalog.group_documents, catalog.notes, totals
+
+
+def assert_as_fresh(store, source):
+    held = catalog_of(store)
+    with tempfile.TemporaryDirectory() as folder, small_pages(10**9):
+        fresh = Path(folder, "fresh")
+        vstore.build(source, fresh, jobs=1, **held.options)
+        assert not catalog_of(fresh).outline
+        assert _decisions(held) == _decisions(catalog_of(fresh))
+        for opened in (vstore.open_dataset, open_plain):
+            xr.testing.assert_identical(opened(store).load(), opened(fresh).load())
