@@ -1,14 +1,13 @@
 """Archives with very many files or chunks, on a small grid: `make scale`.
 
-One has as many files and chunks as RADKLIM YW, one a segment for each file, one has 100,000
-files of one step, and one millions of samples. Every figure is from a fresh process, imports
-included.
+By default it shows how the cost of a build grows with the archive. `--only` chooses another part:
+as many files and chunks as RADKLIM YW, a segment for each file, or millions of samples. Every
+figure is from a fresh process, imports included.
 """
 
 import argparse
 import os
 import shutil
-import struct
 import subprocess
 import sys
 import tempfile
@@ -17,27 +16,19 @@ from contextlib import suppress
 from pathlib import Path
 
 import bench_archives as archives
-import h5py
 import netCDF4
 import numpy as np
 import psutil
+import scale_growth
 import scale_samples
 
 from vstore.commands import synthetic
 
 STEPS, GRID, SEGMENTS = 288, (16, 16), 1000
-FRAMES, CADENCE_SECONDS = 16, 300
 KEPT = Path(__file__).parents[1] / ".bench"
 VSTORE, PYTHON = [sys.executable, "-m", "vstore"], [sys.executable, "-c"]
 FIRST_WINDOW = "import sys, vstore; vstore.Reader(sys.argv[1]).windows(12)[-7]"
 OPEN_DATASET = "import sys, vstore; vstore.open_dataset(sys.argv[1]).t2m[-12:].load()"
-LAST_STEP = """
-import sys, netCDF4, numpy as np, vstore
-reader = vstore.Reader(sys.argv[1])
-expected = netCDF4.Dataset(sys.argv[2])["RR"][:].filled(np.nan)
-np.testing.assert_array_equal(reader.windows(1)[-1]["RR"], expected)
-print(f"{len(reader.times):,} steps, and the last is the new file's")
-"""
 RANDOM_READS = """
 import sys, time, numpy as np, psutil, vstore
 windows = vstore.Reader(sys.argv[1], cache_bytes=int(sys.argv[2])).windows(12)
@@ -81,32 +72,6 @@ def measure(label: str, *command: object) -> None:
     print(f"{label}: {seconds:.1f} s ({cpu:.1f} s of CPU), {peaks}. {said.strip()}", flush=True)
 
 
-def one_step_files(folder: Path, steps: range) -> None:
-    """Five-minute files with time bounds: a few frames in turn, with the times set in place."""
-    templates = []
-    with tempfile.TemporaryDirectory() as name:
-        for frame in range(FRAMES):
-            path = Path(name, f"{frame}.nc")
-            start = np.array(["2001-01-01"], "M8[s]")
-            synthetic.write_file(path, synthetic.Weather(GRID), start, 10 * frame)
-            with netCDF4.Dataset(path, "a") as file:
-                first = float(file["time"][0])
-                file["time"].bounds = "time_bnds"
-                file.createDimension("ends", 2)
-                file.createVariable("time_bnds", "f8", ("time", "ends"))[0] = 0
-            with h5py.File(path) as file:
-                places = [file[v].id.get_chunk_info(0).byte_offset for v in ("time", "time_bnds")]
-            templates.append((bytearray(path.read_bytes()), *places))
-    for step in steps:
-        content, time_at, bounds_at = templates[step % FRAMES]
-        end = first + step * CADENCE_SECONDS
-        struct.pack_into("<d", content, time_at, end)
-        struct.pack_into("<2d", content, bounds_at, end - CADENCE_SECONDS, end)
-        path = folder / f"{step // STEPS:04}" / f"step_{step:07}.nc"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content)
-
-
 def packed_files(folder: Path) -> None:
     """Each with its own scale factor, as in ERA5."""
     folder.mkdir()
@@ -145,35 +110,18 @@ def many_segments(folder: Path, arguments: argparse.Namespace) -> None:
     measure("  open_dataset and 12 steps", *PYTHON, OPEN_DATASET, store)
 
 
-def many_files(folder: Path, arguments: argparse.Namespace) -> None:
-    count, store = arguments.one_step_files, folder / "store"
-    source = archives.kept(
-        arguments.kept / f"one-step-{count}", lambda path: one_step_files(path, range(count))
-    )
-    appended = source / "new"
-    shutil.rmtree(appended, ignore_errors=True)
-    measure(f"Build of {count:,} one-step files", *VSTORE, "build", source, store)
-    measure("  first window", *PYTHON, FIRST_WINDOW, store)
-    measure("  rerun with nothing new", *VSTORE, "build", source, store)
-    one_step_files(appended, range(count, count + 1))
-    measure("  rerun with one new file", *VSTORE, "build", source, store)
-    measure("  last step", *PYTHON, LAST_STEP, store, *appended.rglob("*.nc"))
-    shutil.rmtree(appended)
-
-
 def main() -> None:
-    parts = {"chunks": many_chunks, "segments": many_segments, "files": many_files}
+    parts = {"growth": scale_growth.growth, "chunks": many_chunks, "segments": many_segments}
     parts["samples"] = scale_samples.many_samples
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=parts, help="one of the archives")
-    parser.add_argument("--files", type=int, default=8400)
-    parser.add_argument("--reads", type=int, default=100_000)
-    parser.add_argument("--one-step-files", type=int, default=100_000)
-    parser.add_argument("--kept", type=Path, default=KEPT, help="where those files stay")
+    parser.add_argument("--only", choices=parts, default="growth")
+    parser.add_argument("--size", type=float, default=1, help="of the growing archives, as a share")
+    parser.add_argument("--kept", type=Path, default=KEPT, help="where their files stay")
+    parser.add_argument("--files", type=int, default=8400, help="for --only chunks")
+    parser.add_argument("--reads", type=int, default=100_000, help="for --only chunks")
     arguments = parser.parse_args()
-    for part in [arguments.only] if arguments.only else parts:
-        with tempfile.TemporaryDirectory() as name:
-            parts[part](Path(name), arguments)
+    with tempfile.TemporaryDirectory() as name:
+        parts[arguments.only](Path(name), arguments)
 
 
 if __name__ == "__main__":

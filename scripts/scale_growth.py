@@ -1,0 +1,149 @@
+"""What a first build and an update cost, for an archive and for one ten times as large."""
+
+import argparse
+import shutil
+import struct
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from pathlib import Path
+
+import bench_archives as archives
+import eccodes
+import h5py
+import netCDF4
+import numpy as np
+
+import vstore
+from vstore.commands import synthetic
+
+FILES, RUNS, LEADS, MEMBERS = 100_000, 2000, 20, 5
+STEPS, GRID, FRAMES, CADENCE_SECONDS = 288, (16, 16), 16, 300
+UPDATES = 3
+# A child's `ru_maxrss` starts at its parent's, so the command reports its own peak.
+BUILD = """
+import atexit, runpy
+atexit.register(lambda: print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]))
+runpy.run_module("vstore", run_name="__main__")
+"""
+
+
+def one_step_files(folder: Path, steps: range) -> None:
+    """Five-minute files with time bounds: a few frames in turn, with the times set in place."""
+    templates = []
+    with tempfile.TemporaryDirectory() as name:
+        for frame in range(FRAMES):
+            path = Path(name, f"{frame}.nc")
+            start = np.array(["2001-01-01"], "M8[s]")
+            synthetic.write_file(path, synthetic.Weather(GRID), start, 10 * frame)
+            with netCDF4.Dataset(path, "a") as file:
+                first = float(file["time"][0])
+                file["time"].bounds = "time_bnds"
+                file.createDimension("ends", 2)
+                file.createVariable("time_bnds", "f8", ("time", "ends"))[0] = 0
+            with h5py.File(path) as file:
+                places = [file[v].id.get_chunk_info(0).byte_offset for v in ("time", "time_bnds")]
+            templates.append((bytearray(path.read_bytes()), *places))
+    for step in steps:
+        content, time_at, bounds_at = templates[step % FRAMES]
+        end = first + step * CADENCE_SECONDS
+        struct.pack_into("<d", content, time_at, end)
+        struct.pack_into("<2d", content, bounds_at, end - CADENCE_SECONDS, end)
+        path = folder / f"{step // STEPS:04}" / f"step_{step:07}.nc"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+
+
+def ensemble_files(folder: Path, runs: range) -> None:
+    """A GRIB file for each six-hourly run and member, with the dates set in place."""
+    templates = [[_message(6 * lead, member) for lead in range(LEADS)] for member in range(MEMBERS)]
+    for run in runs:
+        start = datetime(2020, 1, 1) + timedelta(hours=6 * run)
+        # The reference time begins at byte 12 of section 1, which follows 16 bytes.
+        date = struct.pack(">HBBB", start.year, start.month, start.day, start.hour)
+        (own := folder / f"{start:%Y%m%d%H}").mkdir(parents=True)
+        for member, messages in enumerate(templates):
+            content = b"".join(message[:28] + date + message[33:] for message in messages)
+            (own / f"member{member}.grib2").write_bytes(content)
+
+
+def _message(lead: int, member: int) -> bytes:
+    handle = eccodes.codes_grib_new_from_samples("regular_ll_sfc_grib2")
+    keys = {"productDefinitionTemplateNumber": 1, "number": member, "shortName": "2t", "step": lead}
+    for key, value in keys.items():
+        eccodes.codes_set(handle, key, value)
+    size = eccodes.codes_get(handle, "numberOfDataPoints")
+    eccodes.codes_set_values(handle, np.full(size, 100.0 * member + lead))
+    message = eccodes.codes_get_message(handle)
+    eccodes.codes_release(handle)
+    return message
+
+
+@dataclass(frozen=True, order=True)
+class Cost:
+    seconds: float
+    megabytes: float
+
+
+@dataclass(frozen=True)
+class Costs:
+    first: Cost
+    update: Cost
+    """The median of a few."""
+
+
+def _build(source: Path, store: Path, *options: str) -> Cost:
+    started = time.perf_counter()
+    command = [sys.executable, "-c", BUILD, "build", source, store, *options]
+    output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    return Cost(time.perf_counter() - started, int(output.split()[-1]) * 1024 / 1e6)
+
+
+def _costs(
+    write: Callable[[Path, range], None], count: int, kept: Path, store: Path, *options: str
+) -> Costs:
+    name = f"{write.__name__}-{count}"
+    source = archives.kept(kept / name, lambda path: write(path, range(count)))
+    shutil.rmtree(source / "new", ignore_errors=True)
+    shutil.rmtree(store, ignore_errors=True)
+    first, updates = _build(source, store, *options), []
+    nothing = _build(source, store)
+    for step in range(count, count + UPDATES):
+        write(source / "new", range(step, step + 1))
+        updates.append(_build(source, store))
+    if (steps := len(vstore.Reader(store).times)) != count + UPDATES:
+        sys.exit(f"The store of {name} has {steps:,} steps.")
+    shutil.rmtree(source / "new")
+    costs = Costs(first, sorted(updates)[UPDATES // 2])
+    measured = {"first build": first, "nothing new": nothing, "one more": costs.update}
+    words = (f"{what} {c.seconds:.2f} s, {c.megabytes:.0f} MB" for what, c in measured.items())
+    print(f"{name}: {'; '.join(words)}", flush=True)
+    return costs
+
+
+def _line(label: str, small: float, large: float, unit: str, target: float) -> str:
+    figures = [f"{value:.{2 if unit == 's' else 0}f} {unit}" for value in (small, large)]
+    verdict = "met" if large <= target * small else "MISSED"
+    return f"| {label} | {' | '.join(figures)} | {large / small:.2f} | {target:g} | {verdict} |"
+
+
+def growth(folder: Path, arguments: argparse.Namespace) -> None:
+    files, runs = (max(10, round(full * arguments.size)) for full in (FILES, RUNS))
+    place = arguments.kept, folder / "store"
+    few, many = (_costs(one_step_files, count, *place) for count in (files // 10, files))
+    young, old = (_costs(ensemble_files, n, *place, "--forecasts") for n in (runs // 10, runs))
+    of_files = f"{files // 10:,} and {files:,} one-step files"
+    of_runs = f"{runs // 10:,} and {runs:,} runs of {LEADS} leads and {MEMBERS} members"
+    lines = [
+        (f"Adding a file to {of_files}: time", few.update.seconds, many.update.seconds, "s", 2),
+        ("The same: peak memory", few.update.megabytes, many.update.megabytes, "MB", 1.3),
+        (f"Adding a run to {of_runs}: time", young.update.seconds, old.update.seconds, "s", 2),
+        ("First build of the files: memory", few.first.megabytes, many.first.megabytes, "MB", 1.5),
+        ("First build of the runs: memory", young.first.megabytes, old.first.megabytes, "MB", 1.5),
+    ]
+    print("\n| | Small | Ten times as large | Ratio | At most | |\n|---|---|---|---|---|---|")
+    print("\n".join(_line(*line) for line in lines))
