@@ -118,3 +118,12 @@ def test_rain_has_its_period(write, source, store):
     samples = vstore.samples({"rain": vstore.Reader(store).stream(over="2h", reduce="sum")})
     assert len(samples) >= 2
     assert {item["rain"].flat[0] for item in samples} == {2}
+
+
+def test_radolan_rain_of_one_scan_has_no_period(source, store):
+    data = radar.radolan(np.full((2, 2), 20, "u2"), NOON, "YW")
+    (source / "a").write_bytes(data.replace(b"INT  60", b"INT   5"))
+    vstore.build(source, store, jobs=1)
+    attrs = open_plain(store).YW.attrs
+    assert attrs["accumulation_minutes"] == 5
+    assert "cell_methods" not in attrs

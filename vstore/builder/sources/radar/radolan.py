@@ -32,6 +32,9 @@ _REFLECTIVITIES = {"RX", "WX", "EX", "WN", "FX", "FZ", "CX", "TX", "HX", "EA"}
 _RAIN_AMOUNTS = re.compile(r"R[A-DF-WYZ]|E[BCHMWYZ]|S[23FHJMQYZ]|D[23]|W[1-4]|T[BHWZ]|YW|CH")
 _WEEKLY_SUMS = re.compile(r"W[1-4]")
 _FOUR_BYTE_PRODUCTS = {"HG", "WW"}
+_SCAN_MINUTES = 5
+"""Rain from one scan, such as RY and YW, gets no period. The header does not say whether its stamp
+starts or ends these minutes, and those who use it disagree."""
 
 _STEREOGRAPHIC = "+proj=stere +lat_0=90 +lat_ts=60 +lon_0=10 +units=m"
 _FIRST_VERSION_ON_WGS84 = 5
@@ -161,8 +164,9 @@ def _meaning(header: _Header, valid: datetime) -> Attrs:
     if _RAIN_AMOUNTS.fullmatch(header.product):
         attrs |= composite.RAIN_AMOUNT
         if "INT" in header.entries:
-            start = valid - timedelta(minutes=_interval_minutes(header))
-            attrs |= composite.accumulation(start, valid, valid)
+            minutes = attrs["accumulation_minutes"] = _interval_minutes(header)
+            if minutes > _SCAN_MINUTES:
+                attrs |= composite.accumulation(valid - timedelta(minutes=minutes), valid, valid)
     return attrs
 
 
