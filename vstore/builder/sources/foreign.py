@@ -2,7 +2,9 @@
 
 import re
 
+from vstore.builder.sources.tiff.selection import WAYS_OUT
 from vstore.builder.sources.view import View
+from vstore.schema.records import UnfitFileError
 
 CAUSE = "Files cannot be read, since vstore does not support their format"
 WAY_OUT = (
@@ -40,6 +42,13 @@ _SIGNATURES = {
 }
 _TABLE_SUFFIXES = (".csv", ".tsv", ".csv.gz")
 _PROSE_SUFFIXES = (".md", ".rst", ".py", ".sh", ".log", ".json", ".yaml", ".yml", ".xml")
+
+
+def refusal(name: str) -> UnfitFileError:
+    """For a format's name, or for the reason that a TIFF file is passed over."""
+    if name in WAYS_OUT:
+        return UnfitFileError("TIFF files were not taken for data", name, WAYS_OUT[name])
+    return UnfitFileError(CAUSE, name, WAY_OUT)
 
 
 def foreign_format(view: View, path: str = "") -> str:

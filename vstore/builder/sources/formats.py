@@ -9,6 +9,7 @@ from typing import Any
 
 from vstore.builder.sources import foreign
 from vstore.builder.sources.source import Source
+from vstore.builder.sources.tiff.selection import SIGNATURE
 from vstore.builder.sources.view import View
 from vstore.schema.records import UnfitFileError, unreadable
 
@@ -54,9 +55,7 @@ def _is_knmi(file: Any) -> bool:
 
 NETCDF3 = Format("NetCDF3", "", rb"CDF[\x01\x02\x05]", suffixes=(".nc", ".nc3", ".netcdf"))
 NETCDF4 = Format("NetCDF4", "", in_hdf5=lambda _: True, suffixes=(".nc4",))
-GEOTIFF = Format(
-    "GeoTIFF", "tiff.parser:TiffParser", rb"II[*+]\0|MM\0[*+]", suffixes=(".tif", ".tiff")
-)
+GEOTIFF = Format("GeoTIFF", "tiff.parser:TiffParser", SIGNATURE, suffixes=(".tif", ".tiff"))
 FORMATS = (
     NETCDF3,
     GEOTIFF,
@@ -114,7 +113,7 @@ def _open(view: View, stack: ExitStack, forecasts: bool) -> Source:
         if not view.size:
             raise unreadable("the file is empty")
         if name := foreign.foreign_format(view):
-            raise UnfitFileError(foreign.CAUSE, f"{name}, by its first bytes", foreign.WAY_OUT)
+            raise foreign.refusal(f"{name}, by its first bytes")
         raise unreadable(f"not a NetCDF file: it starts with {view.read(0, 8)!r}")
     if found is NETCDF3:
         from vstore.builder.sources.netcdf.classic import ClassicSource

@@ -1,1 +1,9 @@
-"""GeoTIFF, whose tags tifffile reads. It needs the extra `tiff`."""
+"""GeoTIFF, whose tags tifffile reads. What every build calls here does without the extra `tiff`."""
+
+from vstore.builder.sources.tiff.selection import (
+    SIDECAR_SUFFIXES,
+    check_sidecars,
+    reason_to_pass_over,
+)
+
+__all__ = ["SIDECAR_SUFFIXES", "check_sidecars", "reason_to_pass_over"]

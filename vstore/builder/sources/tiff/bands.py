@@ -2,6 +2,7 @@
 
 import html
 import math
+import re
 from dataclasses import dataclass
 from typing import Any
 from xml.etree import ElementTree
@@ -10,9 +11,12 @@ import numpy as np
 
 from vstore.schema.layout import Coding
 from vstore.schema.records import unreadable
+from vstore.schema.values import Attrs
 
 _METADATA, _NO_DATA = 42112, 42113
 _SIX_DIGITS = 1e-5
+_ATTRIBUTE_NAME = r"(?!coordinates$)[A-Za-z][\w ]*"
+"""Not those that xarray acts on, nor the copies of other variables' that GDAL marks with "#"."""
 
 
 @dataclass(frozen=True)
@@ -63,15 +67,30 @@ def _fills(page: Any) -> tuple[float | str, ...]:
     return (number,)
 
 
+def _items(page: Any) -> list[tuple[dict[str, str], str]]:
+    """The attributes and the text of each item of GDAL's metadata."""
+    try:
+        root = ElementTree.fromstring(page.tags.valueof(_METADATA) or "<none/>")
+    except ElementTree.ParseError as error:
+        raise unreadable(f"damaged: its GDAL metadata is no XML ({error})") from None
+    return [(item.attrib, html.unescape(item.text or "").strip()) for item in root.iter("Item")]
+
+
+def file_attributes(page: Any) -> Attrs:
+    """What the producer notes of the whole image, as text. GDAL applies none of it either."""
+    return {
+        attrs["name"]: text
+        for attrs, text in _items(page)
+        if re.fullmatch(_ATTRIBUTE_NAME, attrs.get("name", ""))
+        and attrs.keys().isdisjoint(("sample", "domain"))
+    }
+
+
 def bands_of(page: Any) -> list[Band]:
-    items: dict[tuple[str | None, str], str] = {}
-    if document := page.tags.valueof(_METADATA):
-        try:
-            for item in ElementTree.fromstring(document).iter("Item"):
-                key = item.get("sample"), item.get("role") or f"named {item.get('name')}"
-                items[key] = html.unescape(item.text or "").strip()
-        except ElementTree.ParseError as error:
-            raise unreadable(f"damaged: its GDAL metadata is no XML ({error})") from None
+    items = {
+        (attrs.get("sample"), attrs.get("role") or f"named {attrs.get('name')}"): text
+        for attrs, text in _items(page)
+    }
     fills, bands = _fills(page), []
     for sample in map(str, range(page.samplesperpixel)):
         scale = _number(items.get((sample, "scale"), "1"), "scale")

@@ -12,7 +12,7 @@ from virtualizarr.manifests import ManifestArray, ManifestGroup
 from vstore.builder.sources.arrays import inlined, referenced
 from vstore.builder.sources.manifests import ParsedStore, view_at
 from vstore.builder.sources.tiff import chunks
-from vstore.builder.sources.tiff.bands import Band, bands_of
+from vstore.builder.sources.tiff.bands import Band, bands_of, file_attributes
 from vstore.builder.sources.tiff.grid import coordinates, grid_of
 from vstore.builder.sources.view import View
 from vstore.errors import require_extra
@@ -33,8 +33,11 @@ _LERC = 34887
 
 
 @contextmanager
-def _opened(view: View) -> Iterator[Any]:
-    """tifffile logs a tag that it cannot read and goes on, as if no-data had never been stated."""
+def opened(view: View) -> Iterator[Any]:
+    """The file's pages, if their tags are sound.
+
+    tifffile logs a tag that it cannot read and goes on, as if no-data had never been stated.
+    """
     tifffile, errors = require_extra("tifffile", "tiff"), []
 
     def note(record: logging.LogRecord) -> bool:
@@ -66,7 +69,7 @@ class TiffParser:
 
     def __call__(self, url: str, registry: Any) -> ParsedStore:
         view = view_at(url, registry)
-        with _opened(view) as pages:
+        with opened(view) as pages:
             page, *others = [p for p in pages if not (p.is_reduced or p.is_mask)] or pages[:1]
             masks = [p for p in pages if p.is_mask and not p.is_reduced and p is not page]
             reason = "a further image in the file, of which only the first is read"
@@ -76,7 +79,8 @@ class TiffParser:
                 refused[ALL_BANDS] = reason
             else:
                 arrays = _arrays(url, page, chunks.spans_of(page, view.size), masks)
-        return ParsedStore(ManifestGroup(arrays, attributes={}), registry=registry, refused=refused)
+            group = ManifestGroup(arrays, attributes=file_attributes(page))
+        return ParsedStore(group, registry=registry, refused=refused)
 
 
 def _refusal(page: Any, masks: list[Any]) -> str:
