@@ -39,14 +39,20 @@ def mixed(tmp_path_factory):
 
 
 def image(panel):
-    return panel.images[0].get_array().filled(np.nan)
+    """The values by where they are drawn: rows from south to north, columns from west to east."""
+    (mesh,) = panel.collections
+    corners, values = mesh.get_coordinates(), mesh.get_array().filled(np.nan)
+    east, north = np.moveaxis(corners[1:, 1:] + corners[:-1, :-1], -1, 0)
+    return values.ravel()[np.lexsort([east.ravel(), north.ravel()])].reshape(
+        len(np.unique(north)), -1
+    )
 
 
 def test_north_is_up_and_only_held_steps_are_drawn(mixed, drawn):
     panels = drawn(mixed, "--variable", "t_500", "--frames", 3)
     assert [panel.get_title()[-5:] for panel in panels] == ["00:00", "01:00", "04:00"]
     same(image(panels[2]), marked([4]).a[0].sortby("lat").astype("f8") + 100)
-    assert (panels[0].get_xlabel(), panels[0].get_ylabel()) == ("lon", "lat")
+    assert (panels[0].get_xlabel(), panels[0].get_ylabel()) == ("longitude", "latitude")
     assert "level 500" in panels[0].figure.get_suptitle()
 
 

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from vstore.errors import UsageError, VstoreError, counted, printable, require_extra, unknown_name
+from vstore.errors import UsageError, VstoreError, counted, unknown_name
 from vstore.read.archive import Archive
 from vstore.read.channels import Channel, channels_of, labels_of
-from vstore.read.geography import coordinate_of, grid_of, located_grid
+from vstore.read.geography import coordinate_of, located_grid
+from vstore.sample.forecast import maps
 from vstore.sample.stamps import held_fields, stamps_of_any
 from vstore.schema import dates
 from vstore.schema.dimensions import kinds_of
@@ -18,19 +19,6 @@ from vstore.schema.values import Array
 
 _COVERAGE_BINS = 600
 _MOST_COVERAGES = 8
-_MOST_PIXELS_A_SIDE = 1000
-_MOST_DOTS = 100_000
-
-
-def _literal(text: object) -> str:
-    """Matplotlib takes what stands between dollar signs for a formula."""
-    return printable(text).replace("$", r"\$")
-
-
-def _figure(width: float, height: float) -> Any:
-    # A bare Figure needs no display and leaves pyplot's state alone.
-    module = require_extra("matplotlib.figure", "plot")
-    return module.Figure(figsize=(width, height), layout="constrained")
 
 
 def _save(figure: Any, out: Path) -> None:
@@ -96,10 +84,6 @@ def fields_to_draw(
         )
     places = places if end else places[:frames]
     shape = [spans[dim][1] for dim in dimensions.grid]
-    if len(shape) == 2:
-        stride = -(-max(shape) // _MOST_PIXELS_A_SIDE)
-    else:
-        stride = -(-int(np.prod(shape)) // _MOST_DOTS)
     fields = []
     for step, at in places[np.unique(np.linspace(0, len(places) - 1, frames).round().astype(int))]:
         title = axis.format(axis.ticks[found[step]]).replace("T", " ")
@@ -108,52 +92,24 @@ def fields_to_draw(
             ahead = group.snapshot.catalog.groups[group.group].leads[at]
             title += f" +{dates.format_duration(ahead) if ahead else '0h'}"
         values = group.read(name, [found[step]], spans).reshape(shape)
-        thinned = values[::stride, ::stride] if len(shape) == 2 else values.ravel()[::stride]
-        fields.append(Field(title, thinned.astype("f8")))
+        fields.append(Field(title, maps.thinned(values)))
     return fields
 
 
-def _upright(group: Archive, name: str, values: Array) -> tuple[Array, str, str]:
-    """A 2-D field with north at the end of its first axis, and the dimensions up and across."""
-    up, across = group.dimensions(name).grid
+def _places(group: Archive, name: str) -> maps.Places:
+    """Latitudes and longitudes, or else the coordinates or the indices of rows and columns."""
+    if grid := located_grid(group, name):
+        return maps.Places.of(grid.lat, grid.lon)
+    (up, across), spans = group.dimensions(name).grid, group.spans([name], None)
+    rows, columns = (
+        np.arange(*spans[dim]) if (own := coordinate_of(group, dim)) is None else own
+        for dim in (up, across)
+    )
+    places = maps.Places.unlocated(rows, columns, (across, up))
     kinds = kinds_of(group.snapshot.catalog, group.group, group.variables[name])
     if kinds[up] == "x" or kinds[across] == "y":
-        values, up, across = values.T, across, up
-    northward = coordinate_of(group, up)
-    if northward is None and (grid := located_grid(group, name)):
-        lat = np.moveaxis(grid.lat, grid.dims.index(up), 0)
-        northward = lat[:, lat.shape[1] // 2]
-    is_falling = northward is not None and northward[-1] < northward[0]
-    return values[::-1] if is_falling else values, up, across
-
-
-def _draw(panel: Any, group: Archive, name: str, values: Array, colours: dict[str, Any]) -> Any:
-    if values.ndim == 2:
-        values, up, across = _upright(group, name, values)
-        panel.set(xticks=[], yticks=[], xlabel=_literal(across), ylabel=_literal(up))
-        return panel.imshow(
-            values, origin="lower", aspect="auto", interpolation="nearest", **colours
-        )
-    grid = grid_of(group, name)
-    stride = -(-grid.lat.size // _MOST_DOTS)
-    lat, lon = grid.lat.ravel()[::stride], grid.lon.ravel()[::stride]
-    panel.set(xlabel="longitude", ylabel="latitude")
-    size = np.clip(20_000 / len(values), 1, 80)
-    return panel.scatter(lon, lat, size, values, linewidths=0, plotnonfinite=True, **colours)
-
-
-def _colours(values: Array) -> dict[str, Any]:
-    colors, matplotlib = (
-        require_extra("matplotlib.colors", "plot"),
-        require_extra("matplotlib", "plot"),
-    )
-    finite = values[np.isfinite(values)]
-    finite = finite if finite.size else np.array([0.0, 1.0])
-    low, high = finite.min(), finite.max()
-    # Mostly zero and never negative, as rain is: white for none, and room for the light rain.
-    is_sparse = low == 0 and high > 0 and (finite == 0).mean() > 0.3
-    colormap = matplotlib.colormaps["Blues" if is_sparse else "viridis"].with_extremes(bad="0.8")
-    return {"cmap": colormap, "norm": colors.PowerNorm(0.5 if is_sparse else 1, low, high)}
+        return places._replace(east=places.north, north=places.east, labels=(up, across))
+    return places
 
 
 def plot_window(
@@ -167,20 +123,19 @@ def plot_window(
     """A row of maps of a variable's first channel, or of the channel of that name."""
     channel = _channel(group, name)
     name, fields = channel.variable, fields_to_draw(group, channel, start, end, frames)
-    first, attrs = fields[0].values, group.variables[name].attrs
-    rows, columns = _upright(group, name, first)[0].shape if first.ndim == 2 else (1, 1)
-    figure = _figure(2.2 * len(fields) + 1.4, 2.2 * min(2.0, max(0.5, rows / columns)) + 0.8)
-    panels = figure.subplots(1, len(fields), squeeze=False, sharey=True)[0]
-    colours = _colours(np.stack([field.values for field in fields]))
+    places, attrs = _places(group, name), group.variables[name].attrs
+    figure = maps.new_figure(2.2 * len(fields) + 1.6, 2.2 * places.height + 1.1)
+    panels = figure.subplots(1, len(fields), squeeze=False, sharex=True, sharey=True)[0]
+    colours = maps.colours_for(np.stack([field.values for field in fields]))
     for panel, field in zip(panels, fields, strict=True):
-        image = _draw(panel, group, name, field.values, colours)
+        drawn = maps.draw_map(panel, places, field.values, colours)
         panel.set_title(field.title, fontsize=10)
         panel.label_outer()
     units = f" [{attrs['units']}]" if attrs.get("units") else ""
-    figure.colorbar(image, ax=panels, label=_literal(f"{name}{units}"), pad=0.01)
+    maps.add_colour_bar(figure, drawn, panels, f"{name}{units}")
     title = attrs.get("long_name") or attrs.get("standard_name") or name
     place = "".join(f", {dim} {labels_of(group, name, dim)[at]}" for dim, at in channel.place)
-    figure.suptitle(_literal(f"{title}{place} (grey: missing)"), wrap=True)
+    figure.suptitle(maps.literal(f"{title}{place} (grey: missing)"), wrap=True)
     _save(figure, out)
 
 
@@ -212,14 +167,14 @@ def _draw_coverage(panel: Any, axis: TimeAxis, names: list[str]) -> None:
     if names:
         others = f" and {len(names) - 3} more" if len(names) > 3 else ""
         title = f"{', '.join(names[:3])}{others}: {title}"
-    panel.set(ylim=(0, 100), ylabel="% of steps", title=_literal(title))
+    panel.set(ylim=(0, 100), ylabel="% of steps", title=maps.literal(title))
 
 
 def plot_coverage(group: Archive, out: Path) -> None:
     """One row for each set of fields that have the same stamps."""
     axis, rows = group.axis, list(coverages(group).items())
     shown = rows[:_MOST_COVERAGES]
-    figure = _figure(10, 1.3 + 1.5 * len(shown))
+    figure = maps.new_figure(10, 1.3 + 1.5 * len(shown))
     panels = figure.subplots(len(shown), squeeze=False, sharex=True)[:, 0]
     for panel, (own, names) in zip(panels, shown, strict=True):
         _draw_coverage(panel, own, names if len(rows) > 1 else [])

@@ -2,10 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from vstore.errors import UsageError, printable, unknown_name
+from vstore.errors import UsageError, printable
 from vstore.read.archive import Archive, whole_number
+from vstore.sample.forecast.items import locate, require_stream, to_xarray
+from vstore.sample.forecast.picture import plot_sample
+from vstore.sample.forecast.writer import Writer
 from vstore.sample.items import BatchPlan
 from vstore.sample.locality import Locality
 from vstore.sample.selection import Selectable, Step
@@ -22,6 +25,10 @@ from vstore.sample.sets.html import html_of
 from vstore.sample.streams.errors import naming
 from vstore.schema import dates
 from vstore.schema.values import Array
+from vstore.storage.location import PathLike
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 type Sample = dict[str, Any]
 
@@ -310,11 +317,81 @@ class Samples(Selectable[Sample]):
         >>> np.allclose(physical, reader.windows(1)[0]["RR"], atol=1e-5, equal_nan=True)
         True
         """
-        streams = joins_of(self._set)[0].streams
-        if name not in streams:
-            raise UsageError(unknown_name("stream", name, streams))
+        require_stream(self._set, name)
         with naming(repr(name)):
             return denormalized(self._set, name, values, part)
+
+    def to_xarray(self, name: str, values: Any, index: int, epoch: int = 0) -> "xr.Dataset":
+        """One item's values, true or predicted, in physical units and with their coordinates.
+
+        Parameters
+        ----------
+        name, values
+            A stream, and an array or a tensor in its shape and normalisation.
+        index, epoch
+            The item. Random crops and members depend on the epoch.
+
+        Returns
+        -------
+        xarray.Dataset
+            Variables on (step, *levels, *grid), with the anchor as `time`, and `valid_time`.
+
+        Examples
+        --------
+        >>> samples = vstore.Reader("radklim.icechunk").samples(2, 2)
+        >>> samples.to_xarray("target", samples[5]["input"], 5)["RR"].dims
+        ('step', 'y', 'x')
+        """
+        require_stream(self._set, name)
+        return to_xarray(*locate(self._set, self._checked([index]), epoch), name, values)
+
+    def writer(self, name: str, path: PathLike, *, overwrite: bool = False) -> Writer:
+        """Write a stream's values for many batches to one CF file, with overlapping tiles blended.
+
+        Variables lie on (time, step, *members, *levels, *grid), where `time` is the anchor. Memory
+        holds the anchors under way, so do not shuffle. Each rank writes a file of its own.
+
+        Parameters
+        ----------
+        name
+            The stream that the values stand for. It may be one of `without`.
+        path, overwrite
+            A local `.nc` or `.zarr`, which appears whole or not at all, and whether it may exist.
+
+        Returns
+        -------
+        Writer
+            A context manager, whose `add(batch, values)` takes arrays and tensors.
+
+        Examples
+        --------
+        >>> tiles = vstore.Reader("radklim.icechunk").samples(1, 1)[-2:].tiles()
+        >>> with tiles.writer("target", "persistence.nc", overwrite=True) as writer:
+        ...     for batch in vstore.Loader(tiles, 8, shuffle=False):
+        ...         writer.add(batch, batch["input"])
+        """
+        require_stream(self._set, name)
+        return Writer(self._set, name, path, overwrite)
+
+    def plot(self, index: int, epoch: int = 0) -> Any:
+        """Draw an item's streams in physical units, on shared latitudes and longitudes.
+
+        Parameters
+        ----------
+        index, epoch
+            The item, which is shown as it is before any `map`.
+
+        Returns
+        -------
+        matplotlib.figure.Figure
+            Up to six steps and four channels of each stream. It needs the `plot` extra.
+
+        Examples
+        --------
+        >>> samples = vstore.Reader("radklim.icechunk").samples(2, 2)
+        >>> samples.plot(30).savefig("sample.png")  # doctest: +SKIP
+        """
+        return plot_sample(*locate(self._set, self._checked([index]), epoch))
 
     def _repr_html_(self) -> str:
         return html_of(self._set)
