@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from vstore.builder.globs import PathFilter
 from vstore.builder.options import Options
-from vstore.builder.sources import foreign, formats
+from vstore.builder.sources import foreign, formats, tiff
 from vstore.builder.sources.containers import packed, tar
 from vstore.builder.sources.opening import open_view
 from vstore.builder.sources.view import View
@@ -35,10 +35,10 @@ _DATA_SUFFIXES = (
     *(f"{suffix}.gz" for row in formats.FORMATS if row.may_be_gzipped for suffix in row.suffixes),
     _TAR_SUFFIX,
 )
-# Copies that editors and downloads leave, GRIB's indexes and GeoTIFF's overviews.
+# Copies that editors and downloads leave, GRIB's indexes, and GeoTIFF's overviews and masks.
 _OTHER_SUFFIXES = (
     *("~", "#", ".swp", ".bak", ".orig", ".tmp", ".part", ".crdownload"),
-    *(".idx", ".ovr"),
+    *(".idx", ".ovr", *tiff.SIDECAR_SUFFIXES),
 )
 _UNFIT_FOR_URLS = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]|//")
 _REQUESTS = 32
@@ -140,12 +140,14 @@ def _name_tells(path: str, size: int) -> bool | None:
     """Whether the file is one to scan. None if only its content can tell."""
     if path.startswith(".") or "/." in path:
         return False
+    if path.lower().endswith(formats.GEOTIFF.suffixes):
+        return None
     if path.lower().endswith(_DATA_SUFFIXES):
         return True
     return False if size <= 0 or path.endswith(_OTHER_SUFFIXES) else None
 
 
-def _judge_content(path: str, view: View) -> _Other | None:
+def _judge_content(path: str, view: View, options: Options) -> _Other | None:
     if packing := packed.packing_of(view):
         return _Other(packing)
     if compression := packed.compression_of(view):
@@ -154,7 +156,11 @@ def _judge_content(path: str, view: View) -> _Other | None:
             is_tar = path.lower().endswith(_PACKED_TAR_SUFFIXES)
             return _Other(f"a damaged {compression.adjective} tar") if is_tar else None
         view = content
-    if tar.is_tar(view) or formats.recognise(view):
+    found = formats.recognise(view)
+    if found is formats.GEOTIFF or (not found and path.lower().endswith(formats.GEOTIFF.suffixes)):
+        reason = tiff.reason_to_pass_over(view, options)
+        return _Other(format=reason) if reason else None
+    if found or tar.is_tar(view):
         return None
     name = foreign.foreign_format(view, path)
     return _Other(format=name) if name else _OTHER
@@ -229,7 +235,9 @@ def discover(
     chosen, listing, unfit = _Chosen(selection, options), Listing[Fingerprint](), []
     for batch in batched(sift(source.list(chosen, without=store)), _JUDGED_AT_ONCE):
         found = [file for file in batch if not chosen.is_in_zarr(file.path)]
-        others = _others_among((file for file in found if file.path not in indexed), source)
+        others = _others_among(
+            (file for file in found if file.path not in indexed), source, options
+        )
         for file in found:
             if file.path in others:
                 listing.pass_over(file.path, others[file.path])
@@ -243,7 +251,9 @@ def discover(
     return listing
 
 
-def _others_among(files: Iterable[Fingerprint], source: ByteSource) -> dict[str, _Other]:
+def _others_among(
+    files: Iterable[Fingerprint], source: ByteSource, options: Options
+) -> dict[str, _Other]:
     """Those that hold no data. A file is opened only where its name leaves that open."""
     others, unclear, unreachable, abandoned = {}, [], [], Event()
     for file in files:
@@ -265,7 +275,7 @@ def _others_among(files: Iterable[Fingerprint], source: ByteSource) -> dict[str,
     def judge(file: Fingerprint) -> _Other | None:
         try:
             with giving_up_on(abandoned), open_view(source.root, file) as view:
-                return _judge_content(file.path, view)
+                return _judge_content(file.path, view, options)
         except (SourceError, OSError):
             return None  # It may be data; the scan reports why it cannot be read.
 
@@ -278,19 +288,22 @@ def _others_among(files: Iterable[Fingerprint], source: ByteSource) -> dict[str,
     return others
 
 
-def discover_members(view: View, path: str, paths: PathFilter) -> Listing[Member]:
+def discover_members(view: View, path: str, root: Location, options: Options) -> Listing[Member]:
     """The selected members of the tar at `path`, and those of the tars within it."""
     view = tar.reading_ahead(view) if view.is_remote else view
     found: dict[str, tuple[tar.Entry, _Other | None]] = {}
+    paths, sidecars = PathFilter(options, root), dict[str, View]()
 
     def walk(start: int, size: int, above: str) -> None:
         for entry in tar.entries(view.part(start, size)):
             name, offset = above + entry.name, start + entry.offset
+            content = view.part(offset, entry.size)
+            if name.endswith(tiff.SIDECAR_SUFFIXES):
+                sidecars[name] = content
             if not _is_selected(f"{path}/{name}", paths):
                 continue
-            content = view.part(offset, entry.size)
             if (is_data := _name_tells(name, entry.size)) is None:
-                other = _judge_content(name, content)
+                other = _judge_content(name, content, options)
             else:
                 other = None if is_data else _OTHER
             if other is None and not entry.is_sparse and tar.is_tar(content):
@@ -307,6 +320,8 @@ def discover_members(view: View, path: str, paths: PathFilter) -> Listing[Member
             refusal = packed.must_be_unpacked("a sparse member, which is no byte range of its tar")
             listing.problems.append(refusal.problem(f"{path}/{name}"))
         else:
+            if sidecars:
+                tiff.check_sidecars(view.part(entry.offset, entry.size), name, sidecars.get)
             listing.files.append(Member(name, entry.offset, entry.size))
     return listing
 
@@ -316,14 +331,13 @@ def new_files(
 ) -> list[str]:
     """The files that the next build would scan for the first time."""
     indexed = {record.fingerprint.path for record in records}
-    paths = PathFilter(options, root)
 
     def holds_data(file: Fingerprint) -> bool:
         if not file.path.lower().endswith(_TAR_SUFFIX):
             return True
         try:
             with open_view(root, file) as view:
-                return bool(discover_members(view, file.path, paths).files)
+                return bool(discover_members(view, file.path, root, options).files)
         except (SourceError, UnfitFileError):
             return True
 
@@ -359,10 +373,7 @@ def nothing_found(selection: Selection, listing: Listing[Fingerprint]) -> list[P
             for path, packing in listing.packed.items()
         ]
     if listing.foreign:
-        return [
-            Problem(cause=foreign.CAUSE, file=path, found=name, way_out=foreign.WAY_OUT)
-            for path, name in listing.foreign.items()
-        ]
+        return [foreign.refusal(name).problem(path) for path, name in listing.foreign.items()]
     pattern = "" if selection.pattern == "**" else _escaped(selection.pattern)
     return [
         Problem(

@@ -1,6 +1,7 @@
 """GeoTIFF through its parser and in stores. tests/heavy compares it with GDAL."""
 
 import io
+import tarfile
 import warnings
 
 import numpy as np
@@ -9,6 +10,7 @@ import xarray as xr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
+from support.files import rain_file
 from support.oracle import open_plain
 from support.processes import cli
 
@@ -130,3 +132,64 @@ def test_a_further_image_is_named_and_can_be_left_out(source, store):
         vstore.build(source, store, **BY_NAME)
     vstore.build(source, store, variables=["band_data"], **BY_NAME)
     assert_array_equal(open_plain(store).band_data, [CELLS])
+
+
+@pytest.mark.parametrize("how", [{}, {"bigtiff": True, "byteorder": ">"}])
+def test_pictures_beside_an_archive_are_passed_over(source, store, how):
+    picture = np.zeros((8, 8, 3), "u1")
+    tifffile.imwrite(source / "map_20200101.tif", picture, photometric="rgb", **how)
+    with pytest.raises(vstore.BuildError, match="--time-from-name"):
+        vstore.build(source, store, jobs=1)
+    with pytest.raises(vstore.BuildError, match="--variables band_data"):
+        vstore.build(source, store, **BY_NAME)
+    rain_file(source, 0)
+    geotiff(source / "grey_20200101.tiff", CELLS)
+    (source / "empty.tif").touch()
+    assert "Passed over 3 files" in str(vstore.build(source, store, jobs=1))
+    assert "band_data" not in vstore.open_dataset(store)
+
+
+def auxiliary(band="", rest=""):
+    return f'<PAMDataset>{rest}<PAMRasterBand band="1">{band}</PAMRasterBand></PAMDataset>'
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "what"),
+    [
+        ("tif.msk", "II*\0", "mask"),
+        ("tif.aux.xml", auxiliary("<NoDataValue>0.00000000000000E+00</NoDataValue>"), "no-data"),
+        ("tif.aux.xml", auxiliary("<Scale>0.1</Scale>"), "scale"),
+        ("tif.aux.xml", auxiliary(rest="<GeoTransform>9,.5,0,50,0,-.5</GeoTransform>"), "place"),
+        ("tif.aux.xml", auxiliary(rest="<SRS>EPSG:3035</SRS>"), "projection"),
+    ],
+)
+def test_a_sidecar_that_overrules_the_image_is_refused(source, store, name, content, what):
+    geotiff(source / "20200101.tif", CELLS)
+    (source / f"20200101.{name}").write_text(content)
+    with tarfile.open(source / "day.tar", "w") as archive:
+        for member in ("20200101.tif", f"20200101.{name}"):
+            archive.add(source / member, member)
+    for chosen in ("*.tif", "day.tar"):
+        with pytest.raises(vstore.BuildError, match=f"(?s){name} has the {what}.*gdal_translate"):
+            vstore.build(source / chosen, store, **BY_NAME)
+
+
+def test_sidecars_that_repeat_the_image_do_no_harm(source, store):
+    geotiff(source / "20200101.tif", CELLS, no_data=3)
+    place = "<SRS>OGC:CRS84</SRS><GeoTransform> 1e1, 0.5, 0, 50, 0, -0.5</GeoTransform>"
+    band = '<NoDataValue>3.0E+00</NoDataValue><Metadata><MDI key="MEAN">2</MDI></Metadata>'
+    (source / "20200101.tif.aux.xml").write_text(auxiliary(band, place))
+    (source / "20200101.tfw").write_text("0.5\n0\n0\n-0.5\n10.25\n49.75\n")
+    vstore.build(source, store, **BY_NAME)
+    assert_array_equal(open_plain(store).band_data, [np.where(CELLS == 3, np.nan, CELLS)])
+    tifffile.imwrite(source / "20200101.tif", CELLS)
+    (source / "20200101.tif.aux.xml").unlink()
+    with pytest.raises(vstore.BuildError, match="tfw has the place"):
+        vstore.build(source, store, **BY_NAME)
+
+
+def test_what_a_producer_notes_is_kept_as_text():
+    items = '<Item name="Gain">0.5</Item><Item name="lat#units">degrees</Item>'
+    tag = 42112, "s", 0, f"<GDALMetadata>{items}</GDALMetadata>"
+    tifffile.imwrite(file := io.BytesIO(), CELLS, extratags=[tag])
+    assert parsed(file.getvalue()).root.metadata.attributes == {"Gain": "0.5"}

@@ -9,10 +9,10 @@ import xxhash
 from msgspec.structs import replace
 
 from vstore.builder.discover import Listing, discover_members
-from vstore.builder.globs import PathFilter
 from vstore.builder.options import Options
 from vstore.builder.scan.describe import describe
 from vstore.builder.scan.versions import SCAN_VERSION
+from vstore.builder.sources import tiff
 from vstore.builder.sources.containers.tar import is_tar
 from vstore.builder.sources.opening import open_content, open_view
 from vstore.builder.sources.view import View
@@ -113,7 +113,7 @@ def _lacks_digest(job: ScanJob) -> bool:
 
 def _list_tar(job: ScanJob, view: View) -> Tar:
     fingerprint = job.fingerprint
-    listing = discover_members(view, fingerprint.path, PathFilter(job.options, job.root))
+    listing = discover_members(view, fingerprint.path, job.root, job.options)
     if listing.files and _lacks_digest(job):
         fingerprint = replace(fingerprint, digest=byte_source(job.root).digest(fingerprint))
     return Tar(fingerprint, listing)
@@ -148,9 +148,16 @@ def _scan_member(job: ScanJob, member: Member, view: View) -> FileRecord | Uncha
     return _record(view, job.fingerprint, member, job)
 
 
+def _whole_file(root: Location, path: str) -> View | None:
+    files = byte_source(root)
+    return View.of_bytes(files.read(files.stat(path))) if files.is_file(path) else None
+
+
 def _record(
     view: View, fingerprint: Fingerprint, member: Member | None, job: ScanJob
 ) -> FileRecord:
+    if not member:
+        tiff.check_sidecars(view, job.path, partial(_whole_file, job.root))
     forecasts = job.options.forecasts
     with open_content(view, member.offset if member else 0, forecasts=forecasts) as source:
         # A time may come from the name, which is the member's.
