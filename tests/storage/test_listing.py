@@ -103,6 +103,14 @@ def test_odd_keys_stop_a_build_only_if_they_are_data(server, rain, source, store
     assert not vstore.build(url, store, exclude="more.nc").changes
 
 
+def test_on_azure_the_folder_of_an_odd_key_can_be_left_out(server, rain, store):
+    server.reset({"in/2020/rain.nc": rain, "in/2020/logs//today": b"x"})
+    url = CLOUDS["az"].format("in", server.endpoint)
+    with pytest.raises(vstore.SourceError, match=r"in/2020/logs, .*--exclude"):
+        vstore.build(url, store)
+    assert vstore.build(url, store, exclude="logs").committed
+
+
 @pytest.mark.parametrize("cloud", ["gs", "az"])
 def test_other_clouds_keep_their_settings(cloud, server, rain, source, store):
     server.reset({"in/rain.nc": rain})

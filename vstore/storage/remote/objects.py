@@ -1,6 +1,7 @@
 """Requests for the objects of a bucket, through obstore."""
 
 from collections.abc import Awaitable, Buffer, Callable, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from datetime import timedelta
 from functools import lru_cache
@@ -117,6 +118,8 @@ async def get(root: Location, path: str, start: int, end: int) -> tuple[Fingerpr
 
 async def list_folder(root: Location, folder: str, *, deep: bool) -> Page:
     """obstore does not show its pages, so it must itself repeat the one that fails."""
+    from obstore.exceptions import InvalidPathError
+
     cut, prefix = len(root.child("")), root.child(folder).rstrip("/") or None
 
     def fingerprints(found: Any) -> list[Fingerprint]:
@@ -124,9 +127,18 @@ async def list_folder(root: Location, folder: str, *, deep: bool) -> Page:
 
     async def call(client: Any) -> Page:
         if deep:
-            parts = client.list(prefix, chunk_size=_LISTED_AT_ONCE)
-            return Page([file async for part in parts for file in fingerprints(part)], [])
-        found = await client.list_with_delimiter_async(prefix)
+            # One odd key fails the listing. Folder by folder, its folder can be left out.
+            with suppress(InvalidPathError):
+                parts = client.list(prefix, chunk_size=_LISTED_AT_ONCE)
+                return Page([file async for part in parts for file in fingerprints(part)], [])
+        try:
+            found = await client.list_with_delimiter_async(prefix)
+        except InvalidPathError as error:
+            cause = str(error).partition("\n")[0]
+            raise SourceError(
+                f"Cannot list {root.show(folder)}, since no URL can name a key in it ({cause}). "
+                "Rename that key or, if the folder holds no data, leave it out with --exclude."
+            ) from None
         return Page(fingerprints(found["objects"]), [key[cut:] for key in found["common_prefixes"]])
 
     return await _request(root, folder, call, patience=retry_seconds())
