@@ -69,8 +69,8 @@ def build(
         str | None,
         Argument(
             metavar="SOURCE",
-            help="A folder, glob, file or URL (a bucket's, or http): NetCDF, GRIB, RADOLAN, ODIM "
-            "or KNMI files, also in a plain tar; a Zarr store; or Kerchunk references.",
+            help="A folder, glob, file or URL (a bucket's, or http): NetCDF, GRIB, GeoTIFF, "
+            "RADOLAN, ODIM or KNMI files, also in a plain tar; Zarr; or Kerchunk references.",
         ),
     ] = None,
     store: Annotated[str | None, Argument(metavar="STORE", help=flags.STORE_HELP)] = None,

@@ -36,11 +36,11 @@ _PRESSURE_UNITS = {"Pa", "hPa", "mbar", "millibar", "millibars"}
 _GEOGRAPHIC: dict[Geographic, tuple[str, str]] = {
     "latitude": (
         "degrees_north degree_north degrees_n degree_n degreen degreesn",
-        "lat latitude nav_lat xlat clat",
+        "lat latitude latitudes nav_lat xlat clat",
     ),
     "longitude": (
         "degrees_east degree_east degrees_e degree_e degreee degreese",
-        "lon longitude nav_lon xlong clon",
+        "lon longitude longitudes nav_lon xlong clon",
     ),
 }
 

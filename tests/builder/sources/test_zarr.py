@@ -196,6 +196,26 @@ def test_the_zero_of_an_axis_is_no_fill_value(tmp_path, store):
         same(vstore.open_dataset(store)[name], data[name])
 
 
+def test_a_dataset_of_anemoi_keeps_its_dates_and_places(tmp_path, store):
+    group = zarr.create_group(tmp_path / "anemoi.zarr", zarr_format=2)
+    dates = np.datetime64("2020-01-01", "s") + np.arange(4) * np.timedelta64(6, "h")
+    places = np.stack([np.linspace(-50, 50, 11), np.linspace(0, 300, 11)], axis=1)
+    arrays = {
+        "data": (noise(0, (4, 3, 1, 11)), ["time", "variable", "ensemble", "cell"]),
+        "dates": (dates, ["time"]),
+        "latitudes": (places[:, 0], ["cell"]),
+        "longitudes": (places[:, 1], ["cell"]),
+    }
+    for name, (values, dims) in arrays.items():
+        attributes = {"_ARRAY_DIMENSIONS": dims}
+        group.create_array(name, data=values, fill_value=None, attributes=attributes)
+    vstore.build(tmp_path / "anemoi.zarr", store, variables=["data"])
+    found = vstore.open_dataset(store)
+    same(found.time, dates.astype("M8[ns]"))
+    same(found["data"], arrays["data"][0])
+    same(np.stack([found.latitudes, found.longitudes], axis=1), places)
+
+
 def test_a_store_grows_and_moves(source, store, tmp_path):
     path = write(source / "old/era5.zarr", weather(5), 3, shards=(4, 6, 8))
     weather(range(20, 24)).to_netcdf(source / "recent.nc")

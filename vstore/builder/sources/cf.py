@@ -229,7 +229,8 @@ def geographic_axis(variable: FileVariable) -> bool:
     return (
         unit_meaning(variable.text("units")) in ("degrees_north1", "degrees_east1")
         or variable.text("standard_name") in ("latitude", "longitude")
-        or variable.name.lower() in ("lat", "lon", "latitude", "longitude")
+        or variable.name.lower()
+        in ("lat", "lon", "latitude", "longitude", "latitudes", "longitudes")
     )
 
 
