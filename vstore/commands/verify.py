@@ -121,8 +121,9 @@ def _compare_zarr_stores(
     with worker_pool.start_workers(None, "") as workers:
         options = Options.checked(state.options)
         for path, found in zarr_stores.outlines(root, sorted(stores), options, workers):
+            name = str(root) if path == "." else path
             if isinstance(found, Problem):
-                changed.append(f"{root.show(path)}: {found.found}")
+                changed.append(f"{name}: {found.found}")
                 continue
             records = stores[path]
             missing += sorted({*zarr_stores.lost_chunks(root, records, found)} - {*missing})
@@ -131,7 +132,7 @@ def _compare_zarr_stores(
             now = {(job.part.start, job.part.stop): job.part.declared for job in found}
             parts = (record.zarr for record in records if record.zarr)
             if any(now.get((p.start, p.stop), p.declared) != p.declared for p in parts):
-                changed.append(f"{root.show(path)}: its metadata or its coordinates")
+                changed.append(f"{name}: its metadata or its coordinates")
 
 
 def _new_files(state: StoreState, root: Location) -> list[str]:
