@@ -20,7 +20,7 @@ from vstore.builder.scan import times
 from vstore.builder.sources import cf
 from vstore.codecs import grib as grib_codec
 from vstore.codecs import radolan
-from vstore.storage import repository
+from vstore.storage import access
 
 
 def mismatches(store, *more):
@@ -74,7 +74,7 @@ def test_a_wrong_reference_in_the_manifest_alone(source, store, patch):
         chunk = file["RR"].id.get_chunk_info(0)
     repo = icechunk.Repository.open(icechunk.local_filesystem_storage(str(store)))
     session = repo.writable_session("main")
-    url = f"vcc://{repository.CONTAINER}/rain_000.nc"
+    url = f"vcc://{access.CONTAINER}/rain_000.nc"
     session.store.set_virtual_ref("RR/c/3/0/0", url, offset=chunk.byte_offset, length=chunk.size)
     session.commit("as a fault of vstore would", repo.lookup_snapshot(session.snapshot_id).metadata)
     (found,) = mismatches(store)

@@ -18,7 +18,7 @@ from support.processes import VSTORE, cli, cli_json, free_port, python, run
 from torch.utils.data import DataLoader
 
 import vstore
-from vstore.storage import commits, repository
+from vstore.storage import access, commits
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 
@@ -283,7 +283,7 @@ def test_an_outage_right_after_a_change_of_the_store(
 ):
     """Of three changes two are made but not answered, so they are repeated."""
     monkeypatch.setattr(commits, "CHECKPOINT_CHUNKS", 1 if checkpoints else 10**6)
-    monkeypatch.setattr(repository, "_QUICK_TRIES", 1)
+    monkeypatch.setattr(access, "_QUICK_TRIES", 1)
     monkeypatch.setenv("VSTORE_RETRY_SECONDS", "10")
     rain_file(source, 0)
     changes = []

@@ -17,7 +17,7 @@ from vstore.schema.codecs import field_codec_names
 from vstore.schema.dates import UNIT_NAMES
 from vstore.schema.dimensions import dimensions_of
 from vstore.schema.values import join_path
-from vstore.storage import repository
+from vstore.storage import access, repository
 from vstore.storage.location import Location
 from vstore.storage.repository import ask
 from vstore.storage.sessions import VERSION_KEY
@@ -158,12 +158,12 @@ def _plain_lines(snapshot: Snapshot, ref: str) -> str:
     group = f", group={timed!r}" if timed else ""
     if source is None:
         return f"import xarray as xr\nds = xr.open_zarr({store.path!r}{group}, consolidated=False)"
-    function, keywords = repository.storage_call(store)
+    function, keywords = access.storage_call(store)
     at = "'main'" if ref == "main" else f"snapshot_id={snapshot.address.snapshot_id!r}"
     lines = [
         "import icechunk, xarray as xr",
-        f"storage = {_call(function, keywords | repository.credential_keywords(store))}",
-        f"access = {repository.access_code(source)}",
+        f"storage = {_call(function, keywords | access.credential_keywords(store))}",
+        f"access = {access.access_code(source)}",
         "repo = icechunk.Repository.open(storage, authorize_virtual_chunk_access=access)",
         f"session = repo.readonly_session({at})",
         f"ds = xr.open_zarr(session.store{group})",

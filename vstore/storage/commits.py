@@ -22,8 +22,9 @@ from vstore.schema.catalog import (
 )
 from vstore.schema.values import Array, Fingerprint
 from vstore.storage import repository
+from vstore.storage.access import CONTAINER
 from vstore.storage.folder import Folder
-from vstore.storage.repository import COMMIT_MARK, CONTAINER, MAIN, UNFINISHED, ask
+from vstore.storage.repository import COMMIT_MARK, MAIN, UNFINISHED, ask
 
 CHECKPOINT_CHUNKS = 100_000
 CHECKPOINT_SECONDS = 30.0
