@@ -174,13 +174,43 @@ def test_tiles_cover_the_region_of_every_anchor(radar, overlap):
     assert len(tiles) == 2 * (5 * 4 if overlap else 3 * 3)
 
 
-def test_tiles_of_the_last_weighted_anchor_say_if_it_is_not_the_newest(tmp_path, caplog):
-    dry_at_the_end = reader_of(tmp_path, RAIN.where(RAIN.time < at_hours(37), 0), stats=True)
-    drawn = nowcasts(dry_at_the_end, weight_by="rain").without("future")
-    assert in_hours(drawn.replace(weight_by=None)[-1:].tiles().times)[0] == 39
-    assert not caplog.text
-    assert in_hours(drawn[-1:].tiles().times)[0] == 37
-    assert "up to 2010-01-02T15:00" in caplog.text
+@pytest.fixture(scope="module")
+def ending_badly(tmp_path_factory):
+    """The last three frames have no rain, and half of their cells no value."""
+    end = xr.zeros_like(RAIN).where(RAIN.x % 2 == 0)
+    field = RAIN.where(RAIN.time < at_hours(37), end)
+    return reader_of(tmp_path_factory.mktemp("ending"), field, stats=True)
+
+
+def tiled_hours(samples):
+    return sorted(set(in_hours(samples.tiles().times)))
+
+
+@pytest.mark.parametrize(
+    "options", [{"weight_by": "rain", "crops_per_window": 2}, {"min_valid": 0.9}], ids=str
+)
+def test_tiles_of_the_last_weighted_samples_are_the_newest(ending_badly, options):
+    drawn = nowcasts(ending_badly, **options).without("future")
+    assert in_hours(drawn.times)[-1] < 39
+    for last in (drawn[-1:], drawn[5:][-1:], vstore.concat([drawn, drawn])[-1:]):
+        for same in (last, *travelled(last)):
+            assert tiled_hours(same) == [39]
+            assert len(same.tiles()) == 9
+    assert tiled_hours(drawn.split(at_hours(38))[0][-1:]) == [37]
+
+
+@pytest.mark.parametrize("at", [-20, -1, 10, 32])
+def test_tiles_of_weighted_slices_stay_on_their_side(ending_badly, at):
+    drawn = nowcasts(ending_badly, min_valid=0.9).without("future")
+    training, validation = drawn[:at], drawn[at:]
+    last = in_hours(training.times)[-1]
+    assert tiled_hours(training[-1:]) == [last]
+    assert min(tiled_hours(validation) + tiled_hours(validation[-100:])) > last
+
+
+def test_small_integers_index_many_samples(radar):
+    samples = nowcasts(radar, crops_per_window=10)
+    assert in_hours(samples[np.array([-1, 20], np.int8)].times) == [36, 3]
 
 
 def test_a_rank_gets_all_tiles_of_its_anchors(radar):

@@ -93,6 +93,28 @@ def test_a_config_is_pinned_until_ref_moves_it(tmp_path):
     assert "source_root" not in config["streams"]["input"]
 
 
+def test_the_newest_forecast_needs_no_statistics_of_new_steps(tmp_path):
+    store = store_of(tmp_path, RAIN[:30], stats=True)
+    config = nowcasts(store, weight_by="NO", min_valid=0.5, crop={"y": 3}).to_config()
+    (RAIN[30:] * 0).to_netcdf(tmp_path / "source" / "dry.nc")
+    vstore.build(tmp_path / "source", store)
+    tiles = vstore.from_config(config, ref="main").without("future")[-1:].tiles()
+    assert in_hours(tiles.times) == [47, 47]
+
+
+def test_a_period_is_not_looked_up_in_a_store_that_has_only_part_of_it(store, tmp_path):
+    def moved(period):
+        config = {"streams": {"v": {"store": "gone", "normalize": period}}}
+        return vstore.from_config(config, stores={"gone": store})
+
+    day = RAIN[:24].astype("f8")
+    served = moved(["2010-01-01", "2010-01-02"])[0]["v"][0, 0]
+    assert_allclose(served, (RAIN[0] - day.mean()) / day.std(), atol=1e-5)
+    for period in (["2009-01-01", "2010-01-02"], {"NO": ["2010-01-02", "2011-01-01"]}, True):
+        with pytest.raises(vstore.UsageError, match="statistics of training"):
+            moved(period)
+
+
 def test_even_runs_of_a_selection_take_one_entry(store):
     indices = np.r_[3, 5:40:2, 40:9:-1, [7] * 12]
     chosen = nowcasts(store)[indices]

@@ -2,22 +2,23 @@
 
 import inspect
 import os
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from vstore.errors import StoreError, UsageError, unknown_name
-from vstore.sample.config_file import plain, read_file
+from vstore.sample.config_file import read_file
 from vstore.sample.reader import Reader
 from vstore.sample.samples import Samples
 from vstore.sample.sets import config as configs
 from vstore.sample.sets.concat import joins_of
 from vstore.sample.streams.spec import Statistics, StreamSpec
 from vstore.sample.streams.stream import Stream
+from vstore.schema.timeaxis import TimeAxis
 from vstore.storage.location import Location, PathLike
 
+_DEEPEST = 32
 _STREAM_KEYS = [field.name for field in fields(StreamSpec)]
 _READER_KEYS = [key for key in inspect.signature(Reader).parameters if key not in _STREAM_KEYS]
 
@@ -29,11 +30,30 @@ def _place(store: Any) -> tuple[str, str, str]:
     return location.scheme, location.bucket, path
 
 
-def _has_period(normalize: Any) -> bool:
-    """Whether a stream's `normalize` takes statistics from a store."""
+def _periods(normalize: Any) -> list[tuple[Any, Any]]:
+    """Those for which a stream's `normalize` takes statistics from a store."""
     parsed = StreamSpec.parse(normalize=normalize).normalize
     choices = parsed.values() if isinstance(parsed, dict) else [parsed]
-    return any(choice and not isinstance(choice, Statistics) for choice in choices)
+    looked_up = (one for one in choices if one and not isinstance(one, Statistics))
+    return [one if isinstance(one, tuple) else (None, None) for one in looked_up]
+
+
+def _holds(axis: TimeAxis, start: Any, end: Any) -> bool:
+    """Whether a store has all of a period. Its stamps need not fall on the period's ends."""
+    if start is None or end is None:
+        return False
+    return axis.span[0] <= axis.tick_of(start) and axis.tick_of(end) <= axis.span[1]
+
+
+def _plain(value: Any, depth: int = 0) -> Any:
+    """Dictionaries and lists in place of the containers of Hydra and its like."""
+    if depth > _DEEPEST:
+        raise UsageError("It holds itself, or is nested too deeply.")
+    if isinstance(value, Mapping):
+        return {key: _plain(own, depth + 1) for key, own in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes | range):
+        return [_plain(own, depth + 1) for own in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 class _Opener:
@@ -67,11 +87,19 @@ class _Opener:
         if (key := repr(sorted(own.items()))) not in self._readers:
             self._readers[key] = Reader(**own)
         reader, onto = self._readers[key], keywords.get("onto")
-        if self._unmoved and _has_period(keywords.get("normalize")):
-            # The statistics are those of the store that the config names, as long as that exists.
-            with suppress(StoreError):
+        archive = reader._archive  # noqa: SLF001
+        if self._unmoved and (periods := _periods(keywords.get("normalize"))):
+            try:
                 trained = self._unmoved.stream(given, earlier)
                 keywords["normalize"] = trained.spec.to_config()["normalize"]
+            except StoreError as error:
+                # A store that has only moved gives the same statistics; one of recent days not.
+                if not all(_holds(archive.axis, *period) for period in periods):
+                    raise UsageError(
+                        "The statistics of training are in the store that the config names, and "
+                        "the new one may lack part of their period. Give `normalize` as numbers, "
+                        f"as to_config does, or put that store's new path in the config. {error}"
+                    ) from None
         if isinstance(onto, Mapping) and "store" in onto:
             keywords["onto"] = self._located(onto)
         elif isinstance(onto, str):
@@ -79,7 +107,7 @@ class _Opener:
                 raise UsageError(unknown_name("earlier stream for onto", onto, earlier))
             keywords["onto"] = earlier[onto]
             return reader.stream(**keywords)
-        return Stream(reader._archive, StreamSpec.parse(**keywords))  # noqa: SLF001
+        return Stream(archive, StreamSpec.parse(**keywords))
 
     def require_all_moved(self) -> None:
         for old in self._given:
@@ -125,7 +153,7 @@ def from_config(
     file = Path(config).expanduser() if isinstance(config, str | os.PathLike) else None
     try:
         opener = _Opener(file.parent if file else Path(), stores or {}, ref)
-        chosen = configs.from_config(plain(read_file(file) if file else config), opener.stream)
+        chosen = configs.from_config(_plain(read_file(file) if file else config), opener.stream)
         opener.require_all_moved()
         # Another store may have no statistics, and anchors only once the targets are left out.
         for join in joins_of(chosen) if not stores and ref is None else ():

@@ -83,7 +83,7 @@ def narrowed(indices: Indices, step: Step, accepts: Callable[[Filter, Array], Ar
 def _in_range(positions: Array, count: int) -> Array:
     if (is_outside := (positions < -count) | (positions >= count)).any():
         raise IndexError(f"Index {positions[is_outside][0]} is outside the {count} items.")
-    return np.where(positions < 0, positions + count, positions).astype(np.int64)
+    return positions.astype(np.int64) % max(count, 1)
 
 
 def taking(positions: Array) -> Slice | Take:
@@ -94,14 +94,24 @@ def taking(positions: Array) -> Slice | Take:
     return Take(Ints.pack(positions))
 
 
-def step_of(index: Any, count: int) -> Slice | Take:
-    """For a slice, a sequence of indices or a mask, with NumPy's rules."""
-    if isinstance(index, slice):
-        index.indices(count)  # This refuses what is no slice of integers.
-        ends = index.start, index.stop, index.step
-        return Slice(
-            *(None if end is None else max(-FOREVER, min(FOREVER, int(end))) for end in ends)
-        )
+def last_count(steps: Sequence[Step]) -> int:
+    """`n` if the steps are slices that keep the end, of which the last is `[-n:]`; otherwise 0."""
+    count = 0
+    for step in steps:
+        if not isinstance(step, Slice) or step.stop is not None or step.step not in (None, 1):
+            return 0
+        count = max(0, -(step.start or 0))
+    return count
+
+
+def slice_of(index: slice) -> Slice:
+    index.indices(0)  # This refuses what is no slice of integers.
+    ends = index.start, index.stop, index.step
+    return Slice(*(None if end is None else max(-FOREVER, min(FOREVER, int(end))) for end in ends))
+
+
+def _listed(index: Any, count: int) -> Slice | Take:
+    """For a sequence of indices or a mask, with NumPy's rules."""
     given = np.asarray(index)
     if given.ndim != 1 or (given.dtype.kind not in "iub" and len(given)):
         raise IndexError(
@@ -142,7 +152,8 @@ class Selectable[T](Items[T]):
     def __getitem__(self, index: Any) -> T | Self:
         if hasattr(index, "__index__") and not np.ndim(index):
             return self.get(int(index))
-        step = step_of(index, len(self))
+        # A slice does not ask for the length, which may take a pass over the statistics.
+        step = slice_of(index) if isinstance(index, slice) else _listed(index, len(self))
         return self._selected(lambda _: step)
 
     def split(self, *boundaries: dates.Instant) -> list[Self]:

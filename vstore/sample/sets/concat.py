@@ -12,7 +12,17 @@ from vstore.read.archive import Archive
 from vstore.sample.locality import Footprint, Locality
 from vstore.sample.samplers.base import as_array
 from vstore.sample.samplers.draws import Draws
-from vstore.sample.selection import Choice, Filters, Period, Slice, Step, Take, mapped, taking
+from vstore.sample.selection import (
+    Choice,
+    Filters,
+    Period,
+    Slice,
+    Step,
+    Take,
+    last_count,
+    mapped,
+    taking,
+)
 from vstore.sample.sets.assembly import Function, Piece
 from vstore.sample.sets.choices import distinct, is_among, is_several
 from vstore.sample.sets.join import Join
@@ -176,10 +186,12 @@ class Concat:
         assert isinstance(step, Slice | Take)
         chosen = as_array(mapped(range(len(self)) if self._order is None else self._order, step))
         numbers = np.searchsorted(self._starts, chosen, "right") - 1
-        parts = [
-            part.selected(taking(chosen[numbers == number] - self._starts[number]))
-            for number, part in enumerate(self.parts)
-        ]
+        parts = []
+        for number, part in enumerate(self.parts):
+            own = chosen[numbers == number] - self._starts[number]
+            # The last items stay the last ones, so that their tiles are the newest.
+            is_last = self.order is None and last_count([step]) and len(own)
+            parts.append(part.selected(Slice(-len(own), None, None) if is_last else taking(own)))
         places = np.empty(len(chosen), np.int64)
         places[np.argsort(numbers, kind="stable")] = np.arange(len(chosen))
         return self._mixed(parts, places)

@@ -10,7 +10,7 @@ import numpy as np
 from vstore.errors import UsageError, unknown_name
 from vstore.read.archive import whole_number
 from vstore.sample.schedule import MOST_ITEMS, Extent, is_count
-from vstore.sample.selection import Interval, Period, Slice, Step, Take, step_of
+from vstore.sample.selection import Interval, Period, Slice, Step, Take, slice_of
 from vstore.sample.sets import choices
 from vstore.sample.sets.concat import Concat, SampleSet, checked_weights, selected_by_dates
 from vstore.sample.sets.join import Join
@@ -191,7 +191,7 @@ def _step(given: Any, calendar: str) -> Step:
             or not all(e is None or is_count(e) for e in ends)
         ):
             raise UsageError(f"slice takes [start, stop] or [start, stop, step], not {ends!r}.")
-        return step_of(slice(*ends), 0)
+        return slice_of(slice(*ends))
     if "among" in given:
         times = _joined([_time_run(run, calendar) for run in _listed(given.pop("among"))])
         return choices.with_times(choices.parse_choice(calendar, **given), times)

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from vstore.errors import UsageError, counted, log, unknown_name
+from vstore.errors import UsageError, counted, unknown_name
 from vstore.read.archive import Archive, require_memory
 from vstore.sample.locality import Footprint, Locality
 from vstore.sample.samplers.base import Anchors, Indices, Sampler, as_array, pick
@@ -27,6 +27,7 @@ from vstore.sample.selection import (
     Slice,
     Step,
     closed,
+    last_count,
     narrowed,
     taking,
     within_splits,
@@ -121,7 +122,7 @@ class Join:
 
     @cached_property
     def _crop_weights(self) -> CropWeights | None:
-        if not self.spec.min_valid and self.spec.weight_by is None:
+        if not self.spec.is_weighted:
             return None
         return CropWeights(self.read, self.placement, self.spec.min_valid, self.spec.weight_by)
 
@@ -255,21 +256,23 @@ class Join:
             Join(self.streams, spec).placement.require_cover(self.placement)
         return self._respecified(spec)
 
-    def _warn_unless_newest(self) -> None:
-        """A forecast from `[-1:]` would otherwise be one for the last time that it rained."""
-        if self.spec.selection[-1:] == (Slice(-1, None, None),) and len(self):
-            (last,), newest = self.anchors(), self._anchors.times[-1]
-            if last == self._whole.anchors.times[-1] < newest:
-                log.warning(
-                    "These tiles are of %s, since min_valid or weight_by rule out anchors up to "
-                    "%s. For the newest, call replace(weight_by=None, min_valid=0) before [-1:].",
-                    *map(self.axis.in_microseconds.format, (last, newest)),
-                )
-
     def tiles(self, overlap: int) -> "Join":
-        self._warn_unless_newest()
+        """After `[-n:]`, they are of the newest anchors, whatever the weights made of those.
+
+        A forecast would otherwise be one for the last time that it rained. The newest anchors
+        are no earlier than those of the slice, so they do not reach into what `[:-n]` holds.
+        """
         undrawn = {"weight_by": None, "min_valid": 0.0, "crops_per_window": 1}
-        return self._respecified(self.spec.changed(tile_overlap=overlap, **undrawn))
+        spec = self.spec.changed(tile_overlap=overlap, **undrawn)
+        slices = self.spec.selection[len(self._leading_filters) :]
+        count = last_count(slices)
+        if not count or not self.spec.is_weighted:
+            return self._respecified(spec)
+        # One slice needs no weights, for which the newest steps may have no statistics yet.
+        count = count if len(slices) == 1 else len(self)
+        tiles = self._with_spec(spec.changed(selection=self._leading_filters))
+        count = -(-count // self.spec.crops_per_window) * len(self.placement.tiles(overlap))
+        return tiles.selected(Slice(-count, None, None) if count else Slice(0, 0, None))
 
     def without(self, names: Sequence[str]) -> "Join":
         for name in names:

@@ -42,6 +42,10 @@ class Spec(Struct, frozen=True, kw_only=True):
     """If set, tiles take the place of random crops."""
     selection: tuple[Step, ...] = ()
 
+    @property
+    def is_weighted(self) -> bool:
+        return bool(self.min_valid) or self.weight_by is not None
+
     def changed(self, **fields: Any) -> Self:
         return structs.replace(self, **fields)
 
@@ -70,8 +74,7 @@ class Spec(Struct, frozen=True, kw_only=True):
         if not isinstance(given.get("weight_by"), str | None):
             raise UsageError(f"weight_by is the name of a variable, not {given['weight_by']!r}.")
         spec = self.changed(**given)
-        is_drawn = spec.weight_by or spec.min_valid or spec.crops_per_window > 1
-        if spec.tile_overlap is not None and is_drawn:
+        if spec.tile_overlap is not None and (spec.is_weighted or spec.crops_per_window > 1):
             raise UsageError(
                 "Tiles are not drawn, so they take no weight_by, min_valid or crops_per_window."
             )
