@@ -3,6 +3,7 @@
 import pickle
 from urllib.parse import quote
 
+import icechunk
 import pytest
 import xarray as xr
 from support.files import rain_file
@@ -11,7 +12,9 @@ from support.paged_bucket import serve_paged_bucket
 from support.processes import cli, cli_json
 
 import vstore
+from vstore.storage.access import CONTAINER, access_code
 from vstore.storage.location import Location
+from vstore.storage.repository import source_of
 
 
 @pytest.fixture(scope="module")
@@ -107,3 +110,25 @@ def test_which_endpoints_are_trusted(scheme, settings, signs):
     """No request is made."""
     store = Location.parse("s3://mine/store?endpoint=https://stores.example")
     assert Location(scheme, "in", "bucket", **settings).as_named_by(store).signs == signs
+
+
+@pytest.mark.parametrize("is_odd", [False, True])
+def test_settings_that_vstore_does_not_save_get_no_credentials(is_odd, tmp_path):
+    """No request is made."""
+    elsewhere = "https://other.example" if is_odd else None
+    aliased = {"account": "lab"} | ({"azure_storage_endpoint": elsewhere} if is_odd else {})
+    for number, stores in enumerate(
+        [
+            {"az://bucket/in/": icechunk.ObjectStoreConfig.Azure(aliased)},
+            {
+                "s3://bucket/%25/": icechunk.s3_store(),
+                "s3://bucket/%/": icechunk.s3_store(endpoint_url=elsewhere),
+            },
+        ]
+    ):
+        config, place = icechunk.RepositoryConfig(), Location.parse(tmp_path / str(number))
+        for (prefix, store), name in zip(stores.items(), (CONTAINER, None), strict=False):
+            container = icechunk.VirtualChunkContainer(prefix, store, name=name)
+            config.set_virtual_chunk_container(container)
+        repo = icechunk.Repository.create(icechunk.local_filesystem_storage(place.path), config)
+        assert ("anonymous=True" in access_code(source_of(repo, place))) == is_odd

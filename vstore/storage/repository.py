@@ -164,6 +164,9 @@ def source_of(repo: icechunk.Repository, store: Location) -> Location:
     if source.is_web:
         return source
     options = container.store[0]  # type: ignore[index]
+    # Plain Icechunk, which the lines of `vstore info` give credentials, obeys all that is saved.
+    prefixes = container_prefixes(source)
+    is_odd = any(c.store != container.store for c in containers if c.url_prefix in prefixes)
     if scheme == "s3":
         source = replace(
             source,
@@ -173,13 +176,16 @@ def source_of(repo: icechunk.Repository, store: Location) -> Location:
         )
     else:
         options = options or {}
+        is_odd |= bool(
+            {*options} - {ENDPOINT_KEYS[scheme], "account", "allow_http", "skip_signature"}
+        )
         source = replace(
             source,
             endpoint=options.get(ENDPOINT_KEYS[scheme]),
             account=options.get("account"),
             anonymous="skip_signature" in options,
         )
-    return source.as_named_by(store)
+    return replace(source, is_untrusted=True) if is_odd else source.as_named_by(store)
 
 
 def point_at(repo: icechunk.Repository, store: Location, source: Location) -> icechunk.Repository:
