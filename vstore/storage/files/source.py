@@ -157,7 +157,9 @@ def merge_ranges(ranges: Sequence[Range]) -> list[tuple[int, int, list[int]]]:
     start = end = 0
     for index in sorted(range(len(ranges)), key=ranges.__getitem__):
         offset, length = ranges[index]
-        if members and (offset - end > _MERGE_GAP or end - start > MERGED_BYTES):
+        # The fields of a packed file overlap, and are one read however large it is.
+        is_full = end - start > MERGED_BYTES and offset >= end
+        if members and (offset - end > _MERGE_GAP or is_full):
             merged.append((start, end, members))
             members = []
         if not members:
