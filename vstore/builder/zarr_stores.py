@@ -28,12 +28,16 @@ def _crashed(path: str, error: HelperDiedError) -> Problem:
 
 
 def outlines(
-    root: Location, paths: Sequence[str], options: Options, workers: Workers
+    root: Location,
+    paths: Sequence[str],
+    options: Options,
+    workers: Workers,
+    earlier_cuts: Mapping[str, tuple[int, ...]] = {},
 ) -> Iterator[tuple[str, "list[PartJob] | Problem"]]:
     """Each store's stretches. Nothing short of listing all its chunks shows what has changed."""
     from vstore.builder.scan.zarr import StoreJob, outline
 
-    jobs = ((path, StoreJob(root, path, options), 0) for path in paths)
+    jobs = ((path, StoreJob(root, path, options, earlier_cuts.get(path, ())), 0) for path in paths)
     for path, found in tracked(workers.map(outline, jobs), len(paths), "Listing chunks"):
         yield path, _crashed(path, found) if isinstance(found, HelperDiedError) else found
 

@@ -118,9 +118,11 @@ def _compare_zarr_stores(
             stores[record.fingerprint.path].append(record)
     if not stores:
         return
+    parts = {path: [r.zarr for r in records if r.zarr] for path, records in stores.items()}
+    cuts = {path: tuple(part.stop for part in own if part.dim) for path, own in parts.items()}
     with worker_pool.start_workers(None, "") as workers:
         options = Options.checked(state.options)
-        for path, found in zarr_stores.outlines(root, sorted(stores), options, workers):
+        for path, found in zarr_stores.outlines(root, sorted(stores), options, workers, cuts):
             name = str(root) if path == "." else path
             if isinstance(found, Problem):
                 changed.append(f"{name}: {found.found}")
@@ -130,8 +132,7 @@ def _compare_zarr_stores(
             indexed = {file.path for record in records for file in record.targets}
             new += sorted({file.path for job in found for file in job.targets} - indexed)
             now = {(job.part.start, job.part.stop): job.part.declared for job in found}
-            parts = (record.zarr for record in records if record.zarr)
-            if any(now.get((p.start, p.stop), p.declared) != p.declared for p in parts):
+            if any(now.get((p.start, p.stop), p.declared) != p.declared for p in parts[path]):
                 changed.append(f"{name}: its metadata or its coordinates")
 
 

@@ -272,6 +272,15 @@ def test_a_chunk_that_is_changed_or_lost_is_an_error(tmp_path, store):
     assert_serves(store, path)
 
 
+def test_verify_sees_other_coordinates_in_a_store_that_has_grown(tmp_path, store):
+    path = write(tmp_path / "era5.zarr", weather(4))
+    vstore.build(path, store)
+    weather(range(4, 7)).to_zarr(path, append_dim="time")
+    assert cli_json("verify", store)["new"]
+    zarr.open_array(path / "lat")[0] = 56
+    assert "its coordinates" in cli_json("verify", store, status=1)["changed"][0]
+
+
 def edit(document, **changes):
     document.write_text(json.dumps(json.loads(document.read_text()) | changes))
 

@@ -47,6 +47,8 @@ class StoreJob:
     root: Location
     path: str
     options: Options
+    earlier_cuts: tuple[int, ...] = ()
+    """The steps at which an earlier scan cut the store, to compare its stretches as they were."""
 
     @property
     def name(self) -> str:
@@ -112,6 +114,8 @@ def _part_jobs(job: StoreJob) -> Iterator[PartJob]:
     scanned = {v.source for group in record.groups.values() for v in group.variables.values()}
     used = sorted({*scanned, *source.listed, *source.referenced})
     dim, cuts = _cuts(record, source, metadata)
+    if dim and job.earlier_cuts:
+        cuts = sorted({0, *job.earlier_cuts, max(cuts[-1], *job.earlier_cuts)})
     by_part: list[dict[str, ChunkFiles]] = [{path: {} for path in used} for _ in cuts[1:]]
     for path in used:
         dims, sides = source.variables[path].dims, metadata.arrays[path].file_shape
