@@ -17,8 +17,8 @@ from vstore.schema.layout import Coding
 from vstore.schema.values import Array, Fingerprint
 from vstore.storage.snapshot import Chunk, Reference, Snapshot
 
-_STACK_BYTES = 1 << 18
-"""Small chunks are decoded in stacks, which should stay in a core's cache."""
+_STACK_BYTES, _DIRECT_BYTES = 1 << 18, 1 << 22
+"""So much is decoded at once, and is still in the processor's cache when it is copied or masked."""
 _FEW_PIECES = 8
 """Up to so many, it is cheaper to mask the pieces than their chunk."""
 
@@ -45,10 +45,11 @@ class Decoding:
     def complete(self) -> None:
         array, direct = self._array, {}
         if decode.decodes_singly(array.entry.layout) and not self._late:
-            outs = ((chunk, direct_output(array, own)) for chunk, own in self._pieces.items())
-            direct = {chunk: out for chunk, out in outs if out is not None}
-        if direct:
-            self._decode_directly(direct)
+            for chunk, pieces in self._pieces.items():
+                if (out := direct_output(array, pieces)) is not None:
+                    direct[chunk] = out
+        for outs in itertools.batched(direct.items(), max(1, _DIRECT_BYTES // array.chunk_bytes)):
+            self._decode_directly(dict(outs))
         others = (chunk for chunk in self._pieces if chunk not in direct)
         for chunks in itertools.batched(others, max(1, _STACK_BYTES // array.chunk_bytes)):
             self._decode_and_copy(chunks)
@@ -72,8 +73,8 @@ class Decoding:
         self._keep(zip(chunks, stack, strict=True))
         if late and len(chunks) > 1:
             stack, late = late.decode(stack), None
-        for chunk, values in zip(chunks, stack, strict=True):
-            copy_pieces(values, self._pieces[chunk], late)
+        for values, pieces in zip(stack, map(self._pieces.__getitem__, chunks), strict=True):
+            copy_pieces(values, pieces, late)
 
     def _keep(self, decoded: Iterable[tuple[int, Array]]) -> None:
         if not (self._keeps or self._disk):

@@ -18,6 +18,8 @@ _FRAME_FLAGS = 0x01 | 0x10 | 0x20  # Byte shuffle, one unsplit stream, LZ4.
 _PAYLOAD_AT = 64
 _SMALLEST_FRAME, _LARGEST_FRAME = 1 << 14, 1 << 29
 
+_DECODING_ERRORS = (RuntimeError, ValueError, OSError, EOFError, SystemError)
+
 _scratch = threading.local()
 
 
@@ -63,26 +65,31 @@ def _expand_shuffled(names: Sequence[str], itemsize: int, data: Buffer, out: Arr
     blosc.decompress(frame, out)
 
 
-def decode_into(
-    layout: Layout, blank: object, chunks: Sequence[Buffer | None], out: Array | list[Array]
+def _inflate_tiny(chunks: Sequence[Buffer | None], out: Array) -> None:
+    """Fill the rows of `out`. For a tiny chunk, new bytes cost less than handing over a buffer."""
+    size, parts = out.shape[1], list[Buffer]()
+    try:
+        for data in chunks:
+            part = bytes(size) if data is None else deflate_decode(data, out=size)
+            if len(part) != size:
+                raise ValueError(f"it holds {len(part)} bytes, not {size}")
+            parts.append(part)
+    except _DECODING_ERRORS as error:
+        raise CorruptChunkError(len(parts), error) from None
+    out.reshape(-1).data[:] = b"".join(parts)
+
+
+def _decode_each(
+    layout: Layout,
+    names: Sequence[str],
+    is_shuffled: bool,
+    chunks: Sequence[Buffer | None],
+    out: Array | list[Array],
 ) -> None:
-    """Decode chunks into C-contiguous arrays of their size, which may be the rows of one array."""
-    itemsize, names, nbytes = (
-        np.dtype(layout.dtype).itemsize,
-        layout.byte_codecs,
-        layout.chunk_bytes,
-    )
-    shape = layout.chunk_shape
+    itemsize, shape = np.dtype(layout.dtype).itemsize, layout.chunk_shape
     is_field, is_text = layout.field_codec is not None, layout.dtype == STRING
-    expand, planes = _expand, None
-    if names[:1] == ("shuffle",) and not is_field:
-        names = names[1:]
-        if itemsize > 1 and _SMALLEST_FRAME <= nbytes <= _LARGEST_FRAME:
-            expand = _expand_shuffled
-        elif itemsize > 1:
-            planes = scratch("planes", len(out) * nbytes).reshape(len(out), -1)
-    targets = out if is_field or is_text else _bytes_of(out) if planes is None else planes
-    for index, (data, target) in enumerate(zip(chunks, targets, strict=True)):
+    expand = _expand_shuffled if is_shuffled else _expand
+    for index, (data, target) in enumerate(zip(chunks, out, strict=True)):
         try:
             if data is None:
                 continue
@@ -91,27 +98,40 @@ def decode_into(
             elif is_field:
                 decode_field(layout.codecs, data, target.reshape(shape))
             else:
-                expand(names, itemsize, data, target)
-        except (RuntimeError, ValueError, OSError, EOFError, SystemError) as error:
+                expand(names, itemsize, data, target.reshape(-1).view("u1"))
+        except _DECODING_ERRORS as error:
             raise CorruptChunkError(index, error) from None
-    if planes is not None:
+
+
+def decode_into(
+    layout: Layout, blank: object, chunks: Sequence[Buffer | None], out: Array | list[Array]
+) -> None:
+    """Decode chunks into C-contiguous arrays of their size, which may be the rows of one array."""
+    itemsize, names = np.dtype(layout.dtype).itemsize, layout.byte_codecs
+    is_plain = not layout.field_codec and layout.dtype != STRING
+    is_shuffled = is_plain and names[:1] == ("shuffle",)
+    names = names[1:] if is_shuffled else names
+    is_shuffled &= itemsize > 1
+    if decodes_singly(layout) or not is_plain:
+        _decode_each(layout, names, is_shuffled, chunks, out)
+    else:
         assert isinstance(out, np.ndarray)
-        interleaved = out.reshape(len(out), -1, 1).view("u1")
-        for byte, plane in enumerate(planes.reshape(len(out), itemsize, -1).swapaxes(0, 1)):
-            interleaved[..., byte] = plane
+        lines = out.reshape(len(out), -1).view("u1")
+        planes = scratch("planes", out.nbytes).reshape(lines.shape) if is_shuffled else lines
+        if names == ("zlib",) and layout.chunk_bytes < _SMALLEST_FRAME:
+            _inflate_tiny(chunks, planes)
+        else:
+            _decode_each(layout, names, False, chunks, planes)
+        for byte in range(itemsize if is_shuffled else 0):
+            lines[:, byte::itemsize] = planes.reshape(len(out), itemsize, -1)[:, byte]
+    shape, is_transposed = layout.chunk_shape, layout.is_transposed
     for index, data in enumerate(chunks):
         if data is None:
             out[index][...] = blank
-        elif layout.is_transposed:
+        elif is_transposed:
             out[index].reshape(shape)[...] = out[index].reshape(shape[::-1]).T
 
 
 def decodes_singly(layout: Layout) -> bool:
     """Whether `decode_into` takes a list. Small chunks are un-shuffled together, in one array."""
     return layout.dtype != STRING and _SMALLEST_FRAME <= layout.chunk_bytes <= _LARGEST_FRAME
-
-
-def _bytes_of(out: Array | list[Array]) -> Array | list[Array]:
-    if isinstance(out, list):
-        return [chunk.reshape(-1).view("u1") for chunk in out]
-    return out.reshape(len(out), -1).view("u1")

@@ -18,8 +18,9 @@ from vstore.schema.values import Array, Fingerprint
 from vstore.storage.snapshot import Chunk
 
 _FETCHED_AT_ONCE = 1 << 28
-_JOB_BYTES = (1 << 20, 1 << 24)
+_JOB_BYTES = (1 << 19, 1 << 24)
 _JOBS_A_THREAD = 4
+_TINY_BYTES = 1 << 13
 _POLL_SECONDS, _CLAIM_SECONDS = 0.1, 10.0
 
 
@@ -71,17 +72,18 @@ class Run:
             costs = 4 * taken[start:stop]
             if missing := [n for n, entry in enumerate(entries) if entry is None]:
                 self._locate([chunks[n] for n in missing])
-                missing = [n for n in missing if chunks[n] not in self._disk_keys]
+                if self._disk_keys:
+                    missing = [n for n in missing if chunks[n] not in self._disk_keys]
                 costs[missing] += sizes[start:stop][missing]
-            total = int(costs.sum())
-            least, most = _JOB_BYTES
+            total, (least, most) = int(costs.sum()), _JOB_BYTES
+            # Threads would only take turns at the interpreter over tiny chunks.
+            is_shared = pool.threads > 1 and total > _TINY_BYTES * len(chunks)
             limit = min(max(total // (_JOBS_A_THREAD * pool.threads), least), most)
-            limit = limit if pool.threads > 1 else most
-            jobs = []
-            for a, b in _stretches(costs, limit, self._plan.arrays[start:stop]):
-                array = self._index.array(self._plan.arrays[start + a])
+            jobs, arrays = [], self._plan.arrays[start:stop]
+            for a, b in _stretches(costs, limit if is_shared else most, arrays):
+                array = self._index.array(arrays[a])
                 jobs.append(_Job(array, start + a, start + b, chunks[a:b], entries[a:b]))
-            self._do_all(jobs, pool, total)
+            self._do_all(jobs, pool, total if is_shared else 0)
         if source := self._snapshot.source:
             for file in () if source.is_remote else filter(None, self._cached_files):
                 source.require_unchanged(file)
@@ -92,15 +94,16 @@ class Run:
             places, keys = self._resources.locate(unknown)
             self._places |= places
             self._disk_keys |= keys
+        if self._snapshot.is_direct(map(self._places.__getitem__, chunks)):
+            return
         places = {
             chunk: self._places[chunk]
             for chunk in chunks
             if chunk not in self._fetched and chunk not in self._disk_keys
         }
-        if not self._snapshot.is_direct(places.values()):
-            if not self._snapshot.has_remote_source:
-                places = {n: place for n, place in places.items() if isinstance(place, str)}
-            self._fetched |= fetch(self._snapshot, places)
+        if not self._snapshot.has_remote_source:
+            places = {n: place for n, place in places.items() if isinstance(place, str)}
+        self._fetched |= fetch(self._snapshot, places)
 
     def _do_all(self, jobs: list[_Job], pool: ThreadPool, nbytes: int) -> None:
         try:

@@ -24,6 +24,7 @@ _STRONGER_THAN_LZ4 = frozenset({"zlib", "gzip", "zstd", "blosc", "bz2"})
 _TILE_WIDTH, _TILE_BYTES, _BAND_BYTES = 64, 1 << 13, 1 << 18
 _FEWEST_TILES_IN_A_STRIP = 4
 _MOST_CROPS_REMEMBERED = 64
+_FEW_BYTES = 1 << 16
 _FRAME_HEADER, _BLOCK_HEADER = struct.Struct(">QI"), struct.Struct(">I")
 
 
@@ -127,7 +128,7 @@ class Tiling:
 
 @dataclass(slots=True)
 class Tiles:
-    """One compressed chunk. Block n lies in `data` from `offsets[n]` to `offsets[n + 1]`."""
+    """One compressed chunk, as a frame. Block n lies from `offsets[n]` to `offsets[n + 1]`."""
 
     tiling: Tiling
     offsets: memoryview
@@ -149,8 +150,10 @@ class Tiles:
             size += len(frame) - header
             if size > room:
                 return None
-        data, offsets, at = bytes(work[header : header + size]), [0], 0
-        while at < size:
+        strips = -(-chunk.shape[-1] // width)
+        _FRAME_HEADER.pack_into(work, 0, strips * tiling.strip_bytes, tiling.block_bytes)
+        data, offsets, at = bytes(work[: header + size]), [header], header
+        while at < len(data):
             at += _BLOCK_HEADER.size + _BLOCK_HEADER.unpack_from(data, at)[0]
             offsets.append(at)
         return cls(
@@ -164,7 +167,8 @@ class Tiles:
     def byte_span(self, source: tuple[slice, ...]) -> tuple[int, int]:
         """The start and stop of the stretch of `data` that holds a part of the chunk."""
         blocks = self.tiling.crop(source).blocks
-        return self.offsets[blocks[0][0]], self.offsets[blocks[-1][1]]
+        first = blocks[0][0]
+        return self.offsets[first] if first else 0, self.offsets[blocks[-1][1]]
 
     def expand(self, source: tuple[slice, ...], out: Array) -> None:
         """Copy a part of the chunk to `out`."""
@@ -178,17 +182,15 @@ class Tiles:
             # Most of what lies between its planes is not wanted.
             self._expand_planes(source, out)
             return
-        frame = b"".join([header, *[data[offsets[a] : offsets[b]] for a, b in blocks]])
-        if (
-            nbytes == wanted
-            and len(blocks) == 1
-            and out.dtype == tiling.dtype
-            and out.flags.c_contiguous
-        ):
+        frame: bytes | memoryview = data
+        if blocks[0] != (0, len(offsets) - 1):
+            frame = b"".join([header, *[data[offsets[a] : offsets[b]] for a, b in blocks]])
+        is_exact = nbytes == wanted and len(blocks) == 1
+        if is_exact and out.dtype == tiling.dtype and out.flags.c_contiguous:
             lz4h5_decode(frame, out=out.reshape(-1).view("u1"))
             return
-        work = scratch("tiles", nbytes)
-        lz4h5_decode(frame, out=work)
+        # For a few tiles, a new object costs less than handing over a buffer.
+        work = lz4h5_decode(frame, out=scratch("tiles", nbytes) if nbytes > _FEW_BYTES else None)
         values = np.ndarray(shape, tiling.dtype, work, skipped, strides)
         for target, part in copies:
             out[target] = values[part]

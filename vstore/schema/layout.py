@@ -143,7 +143,7 @@ class Coding(Struct, frozen=True, omit_defaults=True):
         """Write the physical values of `stored` to `out`, which may be `stored` itself."""
         fills = self.fill_values(stored.dtype.str)
         with np.errstate(over="ignore", invalid="ignore"):
-            if out.size <= _CELLS_AT_ONCE:
+            if out.size <= _CELLS_AT_ONCE or (stored.dtype.isnative and not self.unpacked):
                 self._decode_block(stored, out, fills)
                 return
             for box in boxes(out.shape, _CELLS_AT_ONCE):
