@@ -1,13 +1,14 @@
 """Build options: one name as a flag, a key of the config file and a keyword."""
 
 import os
+import reprlib
+from collections import Counter
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 import msgspec
 import numpy as np
-import yaml
 from msgspec import Meta, Struct
 
 from vstore.builder.name_patterns import name_pattern
@@ -16,12 +17,16 @@ from vstore.schema import dates
 from vstore.schema.time_units import require_time_units
 from vstore.schema.values import Attrs
 from vstore.storage.location import PathLike
+from vstore.storage.yaml_file import read_yaml
 
 _TIME_SOURCES = ("time", "time_from_name", "time_from_attr")
 _SCANNING = ("variables", "group", "static", "stack", "forecasts", "time_units", *_TIME_SOURCES)
 # Remembered, these would drop steps or contact a cluster without anyone asking.
 _THIS_RUN_ONLY = {"prune", "jobs", "scheduler"}
 _PLACES = ("source", "store")
+_MOST_MISTAKES, _LONGEST_KEY = 10, 80
+_YES_OR_NO = {"yes": True, "on": True, "no": False, "off": False}
+_short = reprlib.Repr(maxlevel=2, maxstring=200, maxother=200).repr
 
 
 class Options(Struct, frozen=True, omit_defaults=True):
@@ -49,13 +54,16 @@ class Options(Struct, frozen=True, omit_defaults=True):
         """Options from user input, with each mistake named by its key."""
         types = {field.name: field.type for field in msgspec.structs.fields(cls)}
         known = [*types, *(_PLACES if origin else ())]
-        mistakes = [unknown_name("option", key, known) for key in values if key not in known]
+        unknown = [key for key in values if key not in known]
+        mistakes = [
+            unknown_name("option", key[:_LONGEST_KEY], known) for key in unknown[:_MOST_MISTAKES]
+        ]
         settings = {}
         for key in filter(types.__contains__, values):
             try:
                 settings[key] = _setting(key, values[key], types[key])
             except (ValueError, TypeError, UsageError) as error:
-                mistakes.append(f"{key}: {str(error).rstrip('.')} (got {values[key]!r}).")
+                mistakes.append(f"{key}: {str(error).rstrip('.')} (got {_short(values[key])}).")
         if len(chosen := [key for key in _TIME_SOURCES if values.get(key)]) > 1:
             mistakes.append(f"Give only one of {' and '.join(chosen)}.")
         if mistakes:
@@ -129,28 +137,14 @@ def _setting(key: str, value: Any, kind: Any) -> Any:
     if get_origin(kind) is Literal:
         if (value := str(value).lower()) not in get_args(kind):
             raise ValueError(f"give one of {', '.join(map(repr, get_args(kind)))}")
+    elif kind is bool and isinstance(value, str):
+        value = _YES_OR_NO.get(value.lower(), value)
     elif key in _SPELLINGS:
         value = _SPELLINGS[key](value)
     setting = msgspec.convert(value, kind, strict=False)
     if setting and key in _CHECKS:
         _CHECKS[key](setting)
     return setting
-
-
-class _Loader(yaml.CSafeLoader):
-    """Refuses a repeated key, of which YAML would silently keep the last."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            # The keys of `accumulated` are names of variables, in which case matters.
-            name = _key_name(key.value) if node.start_mark.column == 0 else str(key.value)
-            if name in seen:
-                raise yaml.MarkedYAMLError(
-                    problem=f"the key {name!r} is given twice", problem_mark=key.start_mark
-                )
-            seen.add(name)
-        return super().construct_mapping(node, deep)
 
 
 def _key_name(key: object) -> str:
@@ -161,26 +155,24 @@ def read_config(path: PathLike) -> tuple[Attrs, dict[str, str]]:
     """The checked options in a YAML file, and its `source` and `store` if it names them."""
     file = Path(path).expanduser()
     try:
-        document = yaml.load(file.read_bytes(), _Loader) or {}
-    except OSError as error:
-        raise UsageError(f"Cannot read the config file {file}: {error.strerror}.") from None
-    except yaml.reader.ReaderError as error:
-        raise UsageError(f"{file}: {error.reason}. Save the file as UTF-8.") from None
-    except yaml.MarkedYAMLError as error:
-        where = f"{file}, line {error.problem_mark.line + 1}" if error.problem_mark else file
-        hint = " Indent with plain spaces, and put values that start with * or % in quotes."
-        hint = "" if "twice" in str(error.problem) else hint
-        raise UsageError(f"{where}: {error.problem}.{hint}") from None
+        document = read_yaml(file)
+    except UsageError as error:
+        raise UsageError(f"In the config file {file}: {error}") from None
     if not isinstance(document, dict):
         raise UsageError(
             f"{file}: expected lines of `key: value` with a plain space, such as `misfits: copy`."
         )
+    for name, count in Counter(map(_key_name, document)).items():
+        if count > 1:
+            raise UsageError(f"{file}: the key {_short(name)} is given twice.")
     values = {_key_name(key): value for key, value in document.items() if value is not None}
     Options.checked(values, str(file))
     places = {}
     for key in values.keys() & _PLACES:
         if not isinstance(values[key], str | int):
-            raise UsageError(f"{file}: {key}: expected one path or URL (got {values[key]!r}).")
+            raise UsageError(
+                f"{file}: {key}: expected one path or URL (got {_short(values[key])})."
+            )
         place = str(values.pop(key)).strip()
         places[key] = place if "://" in place else str(file.parent / os.path.expanduser(place))
     return values, places
