@@ -155,6 +155,18 @@ def find_axes(
     return list(found.values())
 
 
+def stations_among(axes: Sequence[FoundAxis]) -> list[FoundAxis]:
+    """The axes of one label that may name a place, unlike those of members and levels."""
+    named = [
+        axis
+        for axis in axes
+        if axis.record.kind == "named" and len(axis.record.labels) == 1 and not axis.record.by_step
+        if not cf.is_one_of(cf.MEMBER_NAMES, axis.record.name, json.loads(axis.record.attrs))
+        if not any(cf.placing(variable, False) == "level" for variable in axis.variables)
+    ]
+    return [axis for axis in named if any("cf_role" in v.attrs for v in axis.variables)] or named
+
+
 def axes_in_attributes(attrs: Attrs, names: Sequence[str], options: Options) -> list[FoundAxis]:
     """Those of `names` that are global attributes of one value, as CMIP's `variant_label` is."""
     axes = []

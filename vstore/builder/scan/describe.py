@@ -8,7 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from vstore.builder.options import Options
-from vstore.builder.scan.axes import FoundAxis, as_json
+from vstore.builder.scan.axes import FoundAxis, as_json, stations_among
 from vstore.builder.scan.frames import Frame, find_frames
 from vstore.builder.scan.periods import PeriodFinder
 from vstore.builder.scan.rows import as_rows
@@ -297,6 +297,9 @@ class _Scanner:
     def _axes(self, variable: FileVariable, is_grid: bool) -> list[FoundAxis]:
         frame = self._frames[variable.group]
         axes = [axis for axis in frame.axes if self._lies_on(variable, axis, is_grid)]
+        if is_grid and not variable.dims and self._roles[variable.path] == "coordinate":
+            # The position of a file's one station.
+            axes = stations_among(frame.axes)
         leads = [axis for axis in axes if axis.record.kind == "lead"]
         if len(leads) > 1:
             own = max(leads, key=lambda axis: self._claim(axis, variable))
