@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from vstore.builder.globs import PathFilter
 from vstore.builder.options import Options
 from vstore.builder.sources import foreign, formats, tiff
-from vstore.builder.sources.containers import packed, tar
+from vstore.builder.sources.containers import members, packed, tar
 from vstore.builder.sources.opening import open_view
 from vstore.builder.sources.view import View
 from vstore.builder.sources.zarr import MARKERS
@@ -28,18 +28,18 @@ from vstore.storage.files import ByteSource, byte_source
 from vstore.storage.files.globs import Glob, Selector, Start, folders_above
 from vstore.storage.location import Location
 
-_TAR_SUFFIX = ".tar"
 _PACKED_TAR_SUFFIXES = (".tar.gz", ".tgz", ".tar.bz2")
 _DATA_SUFFIXES = (
     *formats.SUFFIXES,
     *(f"{suffix}.gz" for row in formats.FORMATS if row.may_be_gzipped for suffix in row.suffixes),
-    _TAR_SUFFIX,
+    ".tar",
 )
 # Copies that editors and downloads leave, GRIB's indexes, and GeoTIFF's overviews and masks.
 _OTHER_SUFFIXES = (
     *("~", "#", ".swp", ".bak", ".orig", ".tmp", ".part", ".crdownload"),
     *(".idx", ".ovr", *tiff.SIDECAR_SUFFIXES),
 )
+_OF_IMAGES = (*formats.GEOTIFF.suffixes, *tiff.SIDECAR_SUFFIXES)
 _UNFIT_FOR_URLS = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]|//")
 _REQUESTS = 32
 _JUDGED_AT_ONCE = 4096
@@ -160,7 +160,7 @@ def _judge_content(path: str, view: View, options: Options) -> _Other | None:
     if found is formats.GEOTIFF or (not found and path.lower().endswith(formats.GEOTIFF.suffixes)):
         reason = tiff.reason_to_pass_over(view, options)
         return _Other(format=reason) if reason else None
-    if found or tar.is_tar(view):
+    if found or members.has_members(view):
         return None
     name = foreign.foreign_format(view, path)
     return _Other(format=name) if name else _OTHER
@@ -168,7 +168,7 @@ def _judge_content(path: str, view: View, options: Options) -> _Other | None:
 
 def _is_selected(path: str, paths: PathFilter) -> bool:
     """A tar is looked into even if only its members can match `include`."""
-    return paths.admits(path) or (path.lower().endswith(_TAR_SUFFIX) and paths.enters(path))
+    return paths.admits(path) or (path.lower().endswith(members.SUFFIXES) and paths.enters(path))
 
 
 class _Chosen(Selector):
@@ -289,35 +289,40 @@ def _others_among(
 
 
 def discover_members(view: View, path: str, root: Location, options: Options) -> Listing[Member]:
-    """The selected members of the tar at `path`, and those of the tars within it."""
+    """The selected members of the tar or zip at `path`, and of those within it."""
     view = tar.reading_ahead(view) if view.is_remote else view
     found: dict[str, tuple[tar.Entry, _Other | None]] = {}
     paths, sidecars = PathFilter(options, root), dict[str, View]()
 
     def walk(start: int, size: int, above: str) -> None:
-        for entry in tar.entries(view.part(start, size)):
+        for entry in members.entries(view.part(start, size)):
             name, offset = above + entry.name, start + entry.offset
             content = view.part(offset, entry.size)
             if name.endswith(tiff.SIDECAR_SUFFIXES):
                 sidecars[name] = content
             if not _is_selected(f"{path}/{name}", paths):
                 continue
-            if (is_data := _name_tells(name, entry.size)) is None:
+            is_data = _name_tells(name, entry.size)
+            if entry.packing and name.lower().endswith(_OF_IMAGES) and "/." not in f"/{name}":
+                other = None
+            elif entry.packing and is_data is None:
+                other = _Other(entry.packing)
+            elif is_data is None:
                 other = _judge_content(name, content, options)
             else:
                 other = None if is_data else _OTHER
-            if other is None and not entry.is_sparse and tar.is_tar(content):
+            if other is None and not entry.packing and members.has_members(content):
                 walk(offset, entry.size, f"{name}/")
             else:
-                found[name] = tar.Entry(name, offset, entry.size, entry.is_sparse), other
+                found[name] = tar.Entry(name, offset, entry.size, entry.packing), other
 
     walk(0, view.size, "")
     listing = Listing[Member]()
     for name, (entry, other) in found.items():
         if other is not None:
             listing.pass_over(f"{path}/{name}", other)
-        elif entry.is_sparse:
-            refusal = packed.must_be_unpacked("a sparse member, which is no byte range of its tar")
+        elif entry.packing:
+            refusal = packed.must_be_unpacked(entry.packing)
             listing.problems.append(refusal.problem(f"{path}/{name}"))
         else:
             if sidecars:
@@ -333,7 +338,7 @@ def new_files(
     indexed = {record.fingerprint.path for record in records}
 
     def holds_data(file: Fingerprint) -> bool:
-        if not file.path.lower().endswith(_TAR_SUFFIX):
+        if not file.path.lower().endswith(members.SUFFIXES):
             return True
         try:
             with open_view(root, file) as view:

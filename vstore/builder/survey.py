@@ -20,6 +20,7 @@ from vstore.builder.scan.job import ScanJob, Tar, Unchanged, needs_digest, scan,
 from vstore.builder.scan.journal import Journal
 from vstore.builder.scan.sharing import RecordPool
 from vstore.builder.scan.versions import SCAN_VERSION, has_same_bytes, succeeding
+from vstore.builder.sources.containers import unpacking
 from vstore.builder.sources.kerchunk import is_references
 from vstore.builder.spool import Shelf, Spool
 from vstore.builder.state import StoreState
@@ -68,8 +69,10 @@ def survey_source(
         path, packing = next(iter(listing.packed.items()))
         survey.notes.append(
             f"Passed over {counted(len(listing.packed), 'packed file')}, such as {path} "
-            f"({packing}); unpack any that belong to the archive."
+            f"({packing}); unpack any that belong to the archive, as with "
+            f"`{unpacking.command_for(selection.root, path)}`."
         )
+    survey.problems = unpacking.with_commands(survey.problems, selection.root)
     if listing.foreign:
         names = ", ".join(sorted(set(listing.foreign.values())))
         survey.notes.append(

@@ -276,23 +276,13 @@ def test_damaged_compressed_files_are_named(source, store):
     assert all(words in found[name] for name, (_, words) in damaged.items())
 
 
-def test_a_gzipped_grib_file_must_hold_one_field(source, store):
+def test_gzipped_bulletins_in_a_tar(source, store):
     grib = pytest.importorskip("support.grib")
     first, second = (grib.message(grib.cells(n), lead=n) for n in range(2))
-    several = {
-        "leads": first + second,
-        "repeated": first + first,
-        "fields": grib.joined(first, grib.message(grib.cells(2), "u")),
-    }
-    for name, content in several.items():
-        (source / name).write_bytes(gzip.compress(content))
-    found = problems(source, store, variables="t")
-    assert found == dict.fromkeys(several, "a gzipped file of several fields or messages")
-
     bulletin = b"****0000012345****\nHTRA50 KWBC 010000\r\r\n"
     write_tar(source / "a.tar", {"0": gzip.compress(bulletin + first), "1": gzip.compress(second)})
     (source / "a.tar.idx").write_bytes(first)
-    vstore.build(source, store, exclude=list(several))
+    vstore.build(source, store)
     fields = grib.decoded(grib.write(store.parent / "plain", first, second))
     expected = [field.values for field in fields]
     same(vstore.Reader(store).read()["t"].reshape(2, -1), np.stack(expected))
@@ -300,7 +290,7 @@ def test_a_gzipped_grib_file_must_hold_one_field(source, store):
 
 def zipped(content):
     buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("data.nc", content)
     return buffer.getvalue()
 

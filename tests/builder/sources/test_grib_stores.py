@@ -1,7 +1,5 @@
 """Archives of GRIB files as stores: names, updates, and everything that reads them."""
 
-import gzip
-
 import msgspec
 import numpy as np
 import pytest
@@ -162,15 +160,6 @@ def test_variables_gets_past_a_spectral_field(source, store):
     refusal = cli("build", source, store, status=1).stderr
     assert all(words in refusal for words in ("a.grib2", "t: ", "spectral", "--variables"))
     assert_array_equal(built(source, store, variables=["u"]).u, [cells(0)])
-
-
-def test_a_gzipped_file_must_hold_one_field(source, store):
-    write(source / "0.grib2.gz", gzip.compress(message(cells(0), "u")))
-    assert_array_equal(built(source, store).u, [cells(0)])
-    for content in (winds(1), message(cells(1), "u", lead=1) + from_sample("sh_ml_grib2")):
-        write(source / "1.grib2.gz", gzip.compress(content))
-        with pytest.raises(vstore.BuildError, match=r"1\.grib2\.gz"):
-            vstore.build(source, store, variables=["u"])
 
 
 def test_a_store_cannot_name_a_foreign_codec():

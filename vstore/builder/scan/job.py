@@ -13,7 +13,7 @@ from vstore.builder.options import Options
 from vstore.builder.scan.describe import describe
 from vstore.builder.scan.versions import SCAN_VERSION
 from vstore.builder.sources import tiff
-from vstore.builder.sources.containers.tar import is_tar
+from vstore.builder.sources.containers.members import has_members
 from vstore.builder.sources.opening import open_content, open_view
 from vstore.builder.sources.view import View
 from vstore.errors import MissingExtraError, OutageError, Problem, SourceError
@@ -56,7 +56,7 @@ class Unchanged:
 
 @dataclass(frozen=True)
 class Tar:
-    """The file is a tar. Each of its members is a job of its own."""
+    """The file is a tar or a zip. Each of its members is a job of its own."""
 
     fingerprint: Fingerprint
     listing: Listing[Member]
@@ -77,7 +77,7 @@ def _scan(job: ScanJob) -> FileRecord | Unchanged | Tar:
     with open_view(job.root, job.fingerprint) as view:
         if job.member:
             return _scan_member(job, job.member, view.part(job.member.offset, job.member.size))
-        return _list_tar(job, view) if is_tar(view) else _scan_file(job, view)
+        return _list_tar(job, view) if has_members(view) else _scan_file(job, view)
 
 
 def or_problem[R](

@@ -61,8 +61,22 @@ def open_content(view: View, offset: int, *, forecasts: bool) -> Iterator[Source
         return
     content = packed.inflated(view, compression)
     with open_source(content, forecasts=forecasts) as source:
-        packed.require_one_field(source, content, compression)
-        yield PlacedSource(source, offset, view.size, compression.codec)
+        fields = None
+        if packed.is_grib(content):
+            fields = packed.grib_chunks(view, content, compression)
+        else:
+            packed.require_one_field(source, content, compression)
+        yield PlacedSource(source, offset, view.size, compression.codec, fields)
+
+
+@contextmanager
+def open_bytes(root: Location, record: FileRecord) -> Iterator[tuple[View, int]]:
+    """The bytes of a scanned file or member, if they are still the same, and their offset."""
+    now, member = record.fingerprint, record.member
+    if now.digest:
+        now = byte_source(root).require_unchanged(now)
+    with open_view(root, now) as whole:
+        yield (whole.part(member.offset, member.size), member.offset) if member else (whole, 0)
 
 
 @contextmanager
@@ -79,14 +93,11 @@ def open_scanned(root: Location, record: FileRecord) -> Iterator[Source]:
 
             yield open_references(record.fingerprint, root)
             return
-        now, member = record.fingerprint, record.member
-        if now.digest:
-            now = byte_source(root).require_unchanged(now)
-        offset, size = (member.offset, member.size) if member else (0, now.size)
-        with open_view(root, now) as whole:
-            view = whole.part(offset, size) if member else whole
-            with open_content(view, offset, forecasts=record.forecasts) as source:
-                yield source
+        with (
+            open_bytes(root, record) as (view, offset),
+            open_content(view, offset, forecasts=record.forecasts) as source,
+        ):
+            yield source
     except (OSError, RuntimeError, ValueError, UnfitFileError) as error:
         name = record.path if record.is_references else root.show(record.path)
         raise SourceError(

@@ -9,6 +9,7 @@ from collections.abc import Buffer
 import numpy as np
 
 from vstore.codecs.grib import framing, library
+from vstore.codecs.grib.packed import unpack_field
 from vstore.codecs.grib.soundness import require_sound
 from vstore.codecs.grib.unpacking import LARGEST_FLOAT32_SCALE, Scan, unpack_into
 from vstore.codecs.odim import NO_ECHO_DBZ
@@ -27,12 +28,14 @@ def decode_into(
     missing: float | None = None,
     no_coverage: float | None = None,
     no_echo: float | None = None,
+    packed: str = "",
 ) -> None:
     """Fill `out` with the field's rows in the file's order. Missing cells are NaN.
 
-    The settings are numbers that a product uses as codes, although its messages do not say so.
+    The numbers are those that a product uses as codes, although its messages do not say so.
+    `packed` is "gzip" or "bz2" for the chunks of a file that is packed as a whole.
     """
-    chunk = memoryview(data).cast("B")
+    chunk = memoryview(unpack_field(packed, data)[1] if packed else data).cast("B")
     if out.dtype != np.float32 or not unpack_into(chunk, out):
         decode_by_eccodes(framing.last_frame(chunk).message(framing.reader_of(chunk)), out)
     for code, value in ((missing, np.nan), (no_coverage, np.nan), (no_echo, NO_ECHO_DBZ)):

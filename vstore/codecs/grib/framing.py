@@ -27,6 +27,11 @@ _NOT_SIMPLE = 0xD0
 _BULK_HEADER_BYTES = 32
 
 
+class TruncatedError(ValueError):
+    def __init__(self, text: str = "truncated: a GRIB message ends after the file does") -> None:
+        super().__init__(text)
+
+
 class Section(NamedTuple):
     offset: int
     length: int
@@ -80,7 +85,7 @@ def signed(number: int, size: int = 2) -> int:
 
 def _exactly(read: Read, offset: int, length: int) -> bytes | memoryview:
     if len(data := read(offset, length)) < length:
-        raise ValueError("truncated: a GRIB message ends after the file does")
+        raise TruncatedError
     return data
 
 
@@ -160,14 +165,13 @@ def _next_message(read: Read, at: int) -> int | None:
             return at + found.start()
         if len(block) < _SEARCHED_AT_ONCE:
             if b"GRIB" in block[-7:]:
-                raise ValueError("truncated: a GRIB message ends after the file does")
+                raise TruncatedError
             return None
         at += len(block) - _INDICATOR_BYTES[1]
 
 
-def frames(read: Read) -> Iterator[Frame]:
-    """Every field, in the file's order."""
-    at = 0
+def frames(read: Read, at: int = 0) -> Iterator[Frame]:
+    """Every field from byte `at` on, in the file's order."""
     while (start := _next_message(read, at)) is not None:
         is_old = _number(read, start + 7, 1) == 1
         for frame in [_edition_1(read, start)] if is_old else _edition_2(read, start):

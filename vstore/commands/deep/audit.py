@@ -16,7 +16,7 @@ from vstore.builder.plan.pieces import Piece
 from vstore.builder.plan.planner import Plan
 from vstore.builder.scan.versions import SCAN_VERSION
 from vstore.builder.sources import formats
-from vstore.builder.sources.opening import open_scanned, open_view
+from vstore.builder.sources.opening import open_bytes, open_scanned
 from vstore.builder.sources.source import SLAB_BYTES
 from vstore.builder.state import StoreState, plan_as_stored
 from vstore.commands.deep import agreement, served
@@ -31,7 +31,6 @@ from vstore.processes.progress import tracked
 from vstore.schema.layout import axis_order, insert_at
 from vstore.schema.records import FileRecord
 from vstore.schema.values import Array, boxes
-from vstore.storage.files import byte_source
 from vstore.storage.location import Location
 from vstore.storage.sessions import Address
 
@@ -58,18 +57,15 @@ def _open_directly(job: _Job) -> Iterator[DirectFile]:
         if file.targets or file.zarr:
             yield parsed
             return
-        now = file.fingerprint
-        now = byte_source(job.root).require_unchanged(now) if now.digest else now
-        whole = stack.enter_context(open_view(job.root, now))
-        view = whole.part(file.member.offset, file.member.size) if file.member else whole
+        view, offset = stack.enter_context(open_bytes(job.root, file))
         if any(map(is_grib, variables)):
-            yield GribFile(whole, file.forecasts, parsed)
+            yield GribFile(view, offset, file.forecasts, parsed)
         elif any(map(is_radar, variables)):
             yield RadarFile(unzipped(view.read(0, view.size)), parsed)
         elif formats.recognise(view) is formats.GEOTIFF:
             yield TiffFile(view, parsed)
         else:
-            path = job.root.child(now.path) if job.root.is_local and not file.member else None
+            path = job.root.child(file.path) if job.root.is_local and not file.member else None
             yield stack.enter_context(open_netcdf(view, path, job.time_name, parsed))
 
 

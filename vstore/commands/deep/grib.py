@@ -10,8 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from vstore.builder.sources.containers.packed import compression_of
 from vstore.builder.sources.grib import mrms
 from vstore.builder.sources.view import View
+from vstore.codecs.grib.packed import unpack_field
 from vstore.commands.deep.direct import DirectFile, Truth, unzipped
 from vstore.errors import require_extra
 from vstore.schema.records import VariableRecord
@@ -30,10 +32,15 @@ def is_grib(variable: VariableRecord) -> bool:
 
 
 class GribFile:
-    """`view` is the whole file, since the scan counts from its start, in a tar too."""
+    """`view` lies at `offset` of the file from whose start the scan counts."""
 
-    def __init__(self, view: View, forecasts: bool, fallback: DirectFile) -> None:
-        self._view, self._forecasts, self._fallback = view, forecasts, fallback
+    def __init__(self, view: View, offset: int, forecasts: bool, fallback: DirectFile) -> None:
+        self._view, self._offset = view, offset
+        self._forecasts, self._fallback = forecasts, fallback
+        self._compression = compression_of(view)
+        self._content = (
+            View.of_bytes(unzipped(view.read(0, view.size))) if self._compression else view
+        )
         self._eccodes = require_extra("eccodes", "grib")
 
     def read(self, variable: VariableRecord, box: Sequence[slice]) -> Truth | None:
@@ -93,13 +100,17 @@ class GribFile:
 
     @contextmanager
     def _field(self, offset: int, length: int) -> Iterator[int]:
-        """The last field that ends within these bytes, which start where its message does."""
-        eccodes, data, earlier = self._eccodes, self._view.read(offset, length), 0
+        """The field that a chunk means: the last that ends within its bytes, once unpacked."""
+        offset -= self._offset
+        if self._compression:
+            frame, _ = unpack_field(self._compression.codec, self._view.buffer(offset, length))
+            offset, length = frame.start, frame.stop - frame.start
+        eccodes, data, earlier = self._eccodes, self._content.read(offset, length), 0
         if data.startswith(b"GRIB") and data[7] == 2:
             earlier = _count_fields(data) - 1
-            data = self._view.read(offset, int.from_bytes(data[8:16]))
+            data = self._content.read(offset, int.from_bytes(data[8:16]))
         with tempfile.TemporaryFile() as file:
-            file.write(unzipped(data))
+            file.write(data)
             file.seek(0)
             eccodes.codes_grib_multi_support_on()
             try:

@@ -1,23 +1,27 @@
-"""Compressed files. One that holds a single field is one chunk; the others must be unpacked."""
+"""Compressed files. GRIB, or a single field, is read in place; the others must be unpacked."""
 
 import bz2
 import zlib
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from vstore.builder.sources import formats
+from vstore.builder.sources.containers import zip as zip_file
 from vstore.builder.sources.containers.tar import is_tar
 from vstore.builder.sources.source import Source
-from vstore.builder.sources.view import View
+from vstore.builder.sources.view import Span, View
+from vstore.codecs.grib.packed import LARGEST_CONTENT, Unpacker, chunks_of
 from vstore.schema.records import UnfitFileError, unreadable
 
-UNPACK = "Unpack them first, for example with `gunzip` or `unzip`; a plain tar may stay as it is."
+UNPACK = "Unpack them first."
+"""`unpacking.with_commands` adds the command."""
 
 _HEAD_BYTES = 1 << 12
-_LARGEST_FIELD = 1 << 30
+_READ_AT_ONCE, _KEPT_UNMEASURED = 1 << 23, 1 << 27
+_EMPTY_BZIP2 = bz2.compress(b"")[4:]
 _ARCHIVES = {
-    b"PK\x03\x04": "a zip archive",
     b"7z\xbc\xaf\x27\x1c": "a 7-Zip archive",
     b"Rar!\x1a\x07": "a RAR archive",
     b"\xfd7zXZ\x00": "a file packed with xz",
@@ -66,6 +70,8 @@ def inflated_head(view: View, compression: Compression) -> View | None:
 
 def packing_of(view: View) -> str:
     """What the file is, such as "a zip archive", if only unpacking can make it readable."""
+    if zip_file.is_zip(view):
+        return zip_file.packing_of(view)
     head = view.read(0, 16)
     for signature, description in _ARCHIVES.items():
         if head.startswith(signature):
@@ -86,20 +92,57 @@ def must_be_unpacked(found: str) -> UnfitFileError:
     return UnfitFileError("Packed files cannot be read in place", found, UNPACK)
 
 
-def inflated(view: View, compression: Compression) -> View:
-    """The whole content, its checksum verified."""
-    decompressor = compression.decompressor()
-    try:
-        content = decompressor.decompress(view.read(0, _LARGEST_FIELD), _LARGEST_FIELD)
-    except (zlib.error, OSError) as error:
-        raise unreadable(f"a damaged {compression.adjective} file ({error})") from None
-    if max(len(content), view.size) >= _LARGEST_FIELD:
-        raise must_be_unpacked(f"a {compression.adjective} file of more than 1 GiB")
-    if not decompressor.eof:
+def _pieces(view: View, unpacker: Unpacker, compression: Compression) -> Iterator[bytes]:
+    size = 0
+    for offset in range(0, view.size, _READ_AT_ONCE):
+        try:
+            for piece in unpacker.feed(view.read(offset, _READ_AT_ONCE)):
+                size += len(piece)
+                if max(size, view.size) > LARGEST_CONTENT:
+                    raise must_be_unpacked(f"a {compression.adjective} file of more than 1 GiB")
+                yield piece
+        except ValueError as error:
+            if unpacker.streams > 1:
+                raise _has_more(compression) from None
+            raise unreadable(f"a damaged {compression.adjective} file ({error})") from None
+    if not unpacker.is_at_end:
         raise unreadable(f"a truncated {compression.adjective} file")
-    if decompressor.unused_data:
-        raise must_be_unpacked(f"a {compression.adjective} file with more after its first stream")
-    return View.of_bytes(content)
+
+
+def _has_more(compression: Compression) -> UnfitFileError:
+    return must_be_unpacked(f"a {compression.adjective} file with more after its first stream")
+
+
+def inflated(view: View, compression: Compression) -> View:
+    """The whole content, its checksums verified. A large one is measured before it is kept."""
+    unpacker, content = Unpacker(compression.codec), bytearray()
+    pieces = _pieces(view, unpacker, compression)
+    for piece in pieces:
+        content += piece
+        if len(content) > _KEPT_UNMEASURED:
+            content.clear()
+            deque(pieces, maxlen=0)
+            for again in _pieces(view, Unpacker(compression.codec), compression):
+                content += again
+    found = View.of_bytes(content)
+    if unpacker.streams > 1:
+        ends_empty = view.read(view.size - len(_EMPTY_BZIP2), len(_EMPTY_BZIP2)) == _EMPTY_BZIP2
+        if ends_empty or not is_grib(found):
+            raise _has_more(compression)
+    return found
+
+
+def is_grib(content: View) -> bool:
+    found = formats.recognise(content)
+    return found is not None and found.name == "GRIB"
+
+
+def grib_chunks(view: View, content: View, compression: Compression) -> dict[int, Span]:
+    """By the end of each field in the content, the bytes of the file that stand for it."""
+    try:
+        return chunks_of(compression.codec, view.read(0, view.size), content.read)
+    except ValueError as error:
+        raise must_be_unpacked(f"a {compression.adjective} file with {error}") from None
 
 
 def require_one_field(source: Source, content: View, compression: Compression) -> None:

@@ -1,16 +1,29 @@
 """A source whose chunks are addressed as the container that holds it has them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from vstore.builder.sources.source import Chunks, FileVariable, Source
+from vstore.builder.sources.view import Span
+from vstore.schema.layout import FieldCodec
 from vstore.schema.values import Array
 
 
 class PlacedSource:
-    """Its bytes are `size` at `offset` of a file; with a `codec`, all of them are its one chunk."""
+    """Its bytes are `size` at `offset` of a file; with a `codec`, they are packed.
 
-    def __init__(self, inner: Source, offset: int, size: int, codec: str | None) -> None:
+    All of them are then its one chunk, unless `fields` gives a part by the end of each GRIB field.
+    """
+
+    def __init__(
+        self,
+        inner: Source,
+        offset: int,
+        size: int,
+        codec: str | None,
+        fields: Mapping[int, Span] | None = None,
+    ) -> None:
+        self._fields = fields
         self._inner, self._offset, self._size, self._codec = inner, offset, size, codec
         self.groups, self.variables = inner.groups, inner.variables
         self.record_dims, self.targets = inner.record_dims, inner.targets
@@ -28,6 +41,15 @@ class PlacedSource:
         if self._codec is None:
             table[is_stored] += 0, self._offset, 0
             return replace(found, table=table)
-        table[is_stored] = 0, self._offset, self._size
-        codecs = (*found.codecs, self._codec)
-        return replace(found, table=table, codecs=codecs, stored_bytes=self._size)
+        if self._fields is None:
+            table[is_stored] = 0, self._offset, self._size
+            codecs = (*found.codecs, self._codec)
+            return replace(found, table=table, codecs=codecs, stored_bytes=self._size)
+        (field,) = found.codecs
+        assert isinstance(field, FieldCodec)
+        stops = table[is_stored][:, 1:].sum(axis=1).tolist()
+        spans = (self._fields[stop] for stop in stops)
+        table[is_stored] = [(0, self._offset + offset, length) for offset, length in spans]
+        codec = FieldCodec.of(field.name, **dict(field.settings), packed=self._codec)
+        share = self._size * len(stops) // len(self._fields)
+        return replace(found, table=table, codecs=(codec,), stored_bytes=share)

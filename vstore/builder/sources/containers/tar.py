@@ -13,16 +13,18 @@ _LONGEST_PADDING = 1 << 20
 _SMALL_GAP = 1 << 17
 _SMALL_GAPS_IN_A_ROW = 8
 _READ_AHEAD = 1 << 22
+_SPARSE = "a sparse member, which is no byte range of its tar"
 
 
 @dataclass(frozen=True)
 class Entry:
-    """A regular file of a tar. A sparse one is stored without its holes, so it is no range."""
+    """A regular file of a tar or zip."""
 
     name: str
     offset: int
     size: int
-    is_sparse: bool = False
+    packing: str = ""
+    """What it is, if its content is not these bytes."""
 
 
 def is_tar(view: View) -> bool:
@@ -42,12 +44,13 @@ def entries(view: View) -> Iterator[Entry]:
             fileobj=view.file(), mode="r:", encoding="utf-8", errors="backslashreplace"
         ) as archive:
             for info in archive:
-                name = _plain_name(info.name)
+                name = plain_name(info.name)
                 if info.isreg():
-                    seen[name] = Entry(name, info.offset_data, info.size, info.issparse())
+                    packing = _SPARSE if info.issparse() else ""
+                    seen[name] = Entry(name, info.offset_data, info.size, packing)
                     yield seen[name]
-                elif info.islnk() and (target := seen.get(_plain_name(info.linkname))):
-                    yield Entry(name, target.offset, target.size, target.is_sparse)
+                elif info.islnk() and (target := seen.get(plain_name(info.linkname))):
+                    yield Entry(name, target.offset, target.size, target.packing)
             end = archive.offset
     except tarfile.TarError as error:
         raise _damaged(str(error)) from None
@@ -61,7 +64,7 @@ def entries(view: View) -> Iterator[Entry]:
         raise _damaged(f"more follows its end mark at byte {end:,}, as in joined tars")
 
 
-def _plain_name(name: str) -> str:
+def plain_name(name: str) -> str:
     return posixpath.normpath(f"/{name}").lstrip("/")
 
 
