@@ -188,7 +188,7 @@ def test_cells_lie_where_gdal_puts_them(tmp_path, crs, transform, kind):
         lon, lat = warp.transform(file.crs, "EPSG:4326", x, y)
     ds = by_parser(path)
     for name, expected in (("lat", lat), ("lon", lon)):
-        served = ds[name].broadcast_like(ds.band_data).transpose("y", "x")
+        served = ds[name].broadcast_like(ds.band_data).transpose(*ds.band_data.dims)
         assert_allclose(served.values.ravel(), expected, atol=2e-5)
     to_degrees = pyproj.Transformer.from_crs(pyproj.CRS.from_cf(ds.crs.attrs), 4326, always_xy=True)
     assert_allclose(to_degrees.transform(x, y), [lon, lat], atol=2e-5)

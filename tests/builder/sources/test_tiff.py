@@ -193,3 +193,12 @@ def test_what_a_producer_notes_is_kept_as_text():
     tag = 42112, "s", 0, f"<GDALMetadata>{items}</GDALMetadata>"
     tifffile.imwrite(file := io.BytesIO(), CELLS, extratags=[tag])
     assert parsed(file.getvalue()).root.metadata.attributes == {"Gain": "0.5"}
+
+
+def test_a_fixed_field_joins_netcdf_files_of_its_grid(source, store):
+    place = {"lat": 49.75 - np.arange(20) / 2, "lon": 10.25 + np.arange(24) / 2}
+    times = {"time": np.array(["2020-01-01"], "M8[ns]")}
+    xr.Dataset({"t": ((*times, *place), [CELLS])}, times | place).to_netcdf(source / "t.nc")
+    geotiff(source / "height.tif", CELLS)
+    vstore.build(source, store, static=["band_data"], jobs=1)
+    assert open_plain(store).band_data.sel(lat=49.25, lon=10.75) == CELLS[1, 1]

@@ -90,7 +90,9 @@ def _joined_strips(page: Any, spans: Array) -> Array | None:
     return np.stack([offsets[:, 0], lengths.sum(axis=1)], axis=-1)[:, None, None]
 
 
-def chunks_of(page: Any, spans: Array, band: int | None) -> tuple[Layout, Array]:
+def chunks_of(
+    page: Any, spans: Array, band: int | None, dims: tuple[str, ...]
+) -> tuple[Layout, Array]:
     """The layout and spans of all bands, or of one without that dimension.
 
     Zarr's own codecs are used where they suffice, so that a reader need not have vstore.
@@ -104,7 +106,7 @@ def chunks_of(page: Any, spans: Array, band: int | None) -> tuple[Layout, Array]
         joined = _joined_strips(page, spans)
         if joined is not None:
             spans, sides, last_rows = joined, (page.imagelength, page.imagewidth), 0
-    layout = Layout(stored.str, ("band", "y", "x"), (bands, *sides), None, 1, ())
+    layout = Layout(stored.str, dims, (bands, *sides), None, 1, ())
     # A chunk that Zarr lacks is missing, but in a file without no-data a sparse one is zeros.
     is_sparse = spans[..., 1] == 0
     is_plain &= not last_rows and (empty is not None or not is_sparse.any())

@@ -79,7 +79,7 @@ def coordinates(grid: Grid) -> dict[str, ManifestArray]:
     if not grid.x[1] and not grid.y[0]:
         y, x = _along(grid.y, np.arange(grid.rows), 0), _along(grid.x, 0, np.arange(grid.columns))
         if crs and _is_in_plain_degrees(crs):
-            lat, lon = inlined(y, ("y",), _LATITUDE), inlined(x, ("x",), _LONGITUDE)
+            lat, lon = inlined(y, ("lat",), _LATITUDE), inlined(x, ("lon",), _LONGITUDE)
             return arrays | {"lat": lat, "lon": lon}
         for name, values in (("y", y), ("x", x)):
             attrs = {"axis": name.upper()}

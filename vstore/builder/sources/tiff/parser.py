@@ -96,7 +96,9 @@ def _refusal(page: Any, masks: list[Any]) -> str:
 def _arrays(url: str, page: Any, spans: Array, masks: list[Any]) -> dict[str, ManifestArray]:
     grid, bands = grid_of(page), bands_of(page)
     arrays = dict(coordinates(grid)) if grid else {}
-    links = {"coordinates": "lat lon"} if "lat" in arrays else {}
+    is_in_degrees = "lat" in arrays and arrays["lat"].ndim == 1
+    dims = ("band", "lat", "lon") if is_in_degrees else ("band", "y", "x")
+    links = {"coordinates": "lat lon"} if "lat" in arrays and not is_in_degrees else {}
     links |= {"grid_mapping": "crs"} if "crs" in arrays else {}
     fields: dict[str, int | None] = {ALL_BANDS: 0}
     if len({(band.coding, band.units) for band in bands}) > 1:
@@ -109,12 +111,12 @@ def _arrays(url: str, page: Any, spans: Array, masks: list[Any]) -> dict[str, Ma
         own = bands if index is None else [bands[index]]
         attrs = _attributes(own) | links
         if copy is None:
-            layout, own_spans = chunks.chunks_of(page, spans, index)
+            layout, own_spans = chunks.chunks_of(page, spans, index, dims)
             shape = (len(bands), page.imagelength, page.imagewidth)[-len(layout.dims) :]
             arrays[name] = referenced(url, own_spans, layout, shape, own[0].coding, attrs)
         else:
             values = copy if index is None else copy[index]
-            arrays[name] = inlined(values, ("band", "y", "x")[-values.ndim :], attrs, own[0].coding)
+            arrays[name] = inlined(values, dims[-values.ndim :], attrs, own[0].coding)
     return arrays
 
 
