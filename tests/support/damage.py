@@ -218,7 +218,8 @@ def _plain_knmi(path):
             codes = [calibration[f"calibration_{n}"] for n in ("missing_data", "out_of_image")]
             values = raw * float(gain) + float(offset)
             is_missing = np.isin(raw, codes)
-            if image.attrs["image_geo_parameter"].upper().endswith(b"[DBZ]") and codes[1] != 0:
+            unit = image.attrs["image_geo_parameter"].upper().partition(b"[")[2]
+            if unit == b"DBZ]" and codes[1] != 0:
                 is_missing &= raw != 0
                 values[(raw == 0) & ~((values > -100) & (values <= -30))] = -32
             fields.append(np.where(is_missing, np.nan, values))

@@ -127,3 +127,12 @@ def test_radolan_rain_of_one_scan_has_no_period(source, store):
     attrs = open_plain(store).YW.attrs
     assert attrs["accumulation_minutes"] == 5
     assert "cell_methods" not in attrs
+
+
+def test_odim_without_its_root_groups_is_not_taken_for_netcdf(source, store):
+    layers = {"dataset1/data1": (np.zeros((2, 2), "u1"), {"quantity": "DBZH", **radar.BYTE_CODES})}
+    radar.odim(source / "a.h5", layers)
+    with h5py.File(source / "a.h5", "r+") as file:
+        del file["what"], file["where"]
+    with pytest.raises(vstore.BuildError, match="as ODIM"):
+        vstore.build(source, store, time_from_name="%Y", jobs=1)

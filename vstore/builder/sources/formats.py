@@ -42,7 +42,9 @@ def _has(file: Any, *names: bytes) -> bool:
 # Each has two marks, so that a file with one damaged name does not pass for NetCDF.
 def _is_odim(file: Any) -> bool:
     has_object = _has(file, b"what") and "object" in file["what"].attrs
-    return has_object or _has(file, b"dataset1", b"where")
+    if has_object or not _has(file, b"dataset1"):
+        return has_object
+    return _has(file, b"where") or "dataset1/data1/what" in file
 
 
 def _is_knmi(file: Any) -> bool:
