@@ -111,6 +111,15 @@ def test_no_other_bytes_are_served(answers, answer, message):
         answers[0](answer)
 
 
+def test_a_server_without_ranges_is_refused_even_for_a_whole_file(answers):
+    _, source, queue = answers
+    queue += [(200, {}, DATA), (200, {"Accept-Ranges": "bytes"}, DATA), (200, {}, DATA)]
+    file = source.stat("a.nc")
+    assert source.read(file) == DATA
+    with pytest.raises(vstore.VstoreError, match="does not serve byte ranges"):
+        source.read(file)
+
+
 @pytest.mark.parametrize("head", [(405, {}, b""), (200, {"Content-Length": ""}, b"")])
 def test_a_server_that_tells_no_size_for_head_is_asked_for_a_byte(answers, head):
     _, source, queue = answers

@@ -165,7 +165,9 @@ async def get(root: Location, path: str, start: int, end: int) -> tuple[Fingerpr
                 "password or a token, put that in ~/.netrc."
             )
         served = re.match(r"bytes (\d+)-", answer.headers.get("Content-Range", ""))
-        is_whole = answer.status == 200 and not start and 0 < file.size <= end
+        # A small file is scanned whole, so the server must say that it could send parts later.
+        has_ranges = answer.headers.get("Accept-Ranges") == "bytes"
+        is_whole = has_ranges and answer.status == 200 and not start and 0 < file.size <= end
         if not is_whole and not (answer.status == 206 and served and int(served[1]) == start):
             raise _without_ranges(root, path)
         if not file.etag:
