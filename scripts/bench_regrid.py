@@ -74,7 +74,7 @@ def against_xarray(folder: Path) -> None:
         "xarray.interp": lambda: sum(box.interp(places).size for box, places in boxes),
     }
     taken: dict[str, list[float]] = {name: [] for name in ways}
-    for _ in range(3):
+    for _ in range(5):
         for name, way in ways.items():
             start = time.process_time()
             way()

@@ -22,7 +22,7 @@ from vstore.schema.values import Array
 type Method = Literal["nearest", "bilinear", "area"]
 METHODS: tuple[Method, ...] = ("nearest", "bilinear", "area")
 
-_CELLS_A_TILE = 1 << 14
+_CELLS_A_TILE = 1 << 16
 _KEPT_BYTES = 1 << 28
 _PREPARED_CELLS = 1 << 21
 _PROBES = 4096
