@@ -198,18 +198,18 @@ class ViewStore:
     """A view as the only object of a store, with those of obspec's reads that parsers use."""
 
     def __init__(self, view: View) -> None:
-        self._view = view
+        self.view = view
 
     def head(self, path: str) -> dict[str, Any]:
-        return {"path": path, "size": self._view.size}
+        return {"path": path, "size": self.view.size}
 
     def get(self, path: str) -> SimpleNamespace:
-        return SimpleNamespace(buffer=lambda: self._view.read(0, self._view.size))
+        return SimpleNamespace(buffer=lambda: self.view.read(0, self.view.size))
 
     def get_range(
         self, path: str, *, start: int, end: int | None = None, length: int | None = None
     ) -> bytes:
-        return self._view.read(int(start), int(length or 0) if end is None else int(end - start))
+        return self.view.read(int(start), int(length or 0) if end is None else int(end - start))
 
     async def get_range_async(self, path: str, **span: int) -> bytes:
         return self.get_range(path, **span)
@@ -217,4 +217,4 @@ class ViewStore:
     def get_ranges(
         self, path: str, *, starts: Sequence[int], lengths: Sequence[int]
     ) -> list[bytes]:
-        return [self._view.read(*span) for span in zip(starts, lengths, strict=True)]
+        return [self.view.read(*span) for span in zip(starts, lengths, strict=True)]

@@ -14,7 +14,7 @@ type Read = Callable[[int, int], bytes | memoryview]
 
 END = b"7777"
 
-_START = re.compile(rb"GRIB...[\x01\x02]", re.DOTALL)
+START = re.compile(rb"GRIB...[\x01\x02]", re.DOTALL)
 _INDICATOR_BYTES = {1: 8, 2: 16}
 _SEARCHED_AT_ONCE = 1 << 12
 _MAY_FOLLOW = {0: (1,), 1: (2, 3), 2: (3,), 3: (4,), 4: (5,), 5: (6,), 6: (7,), 7: (2, 3, 4)}
@@ -152,12 +152,12 @@ def _edition_2(read: Read, start: int) -> Iterator[Frame]:
 
 def _next_message(read: Read, at: int) -> int | None:
     """Skips bulletin headers and padding, but not the remains of a message."""
-    if _START.match(read(at, _INDICATOR_BYTES[1])):
+    if START.match(read(at, _INDICATOR_BYTES[1])):
         return at
     start = at
     while True:
         block = bytes(read(at, _SEARCHED_AT_ONCE))
-        found = _START.search(block)
+        found = START.search(block)
         skipped = block[: found.start()] if found else block
         if END in skipped and not skipped.isascii():
             raise _damaged(start, "lacks its start")

@@ -1,17 +1,21 @@
 """What the headers of one GRIB field say: which quantity it is, and for which time and level."""
 
 import re
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
+from weakref import ref
 
 from vstore.builder.sources.grib import mrms
 from vstore.builder.sources.grib.grids import Grid, grid_of
 from vstore.builder.sources.grib.names import Identity
+from vstore.builder.sources.grib.repeats import Heading, heading_of
 from vstore.builder.sources.grib.timing import STATIC, Timing, timing_of
 from vstore.codecs.grib.framing import Frame, Read
 from vstore.codecs.grib.library import Message, opened
 from vstore.codecs.grib.soundness import require_sound
 from vstore.schema.values import Attrs, signature
 
+_REMEMBERED_PRODUCTS = 1 << 15
 _SPECTRUM_KEYS = ("directionNumber", "frequencyNumber")
 _VARIANT_KEYS = {
     "percentileValue": "percentile",
@@ -76,7 +80,9 @@ class Field:
     """By dimension: its member, its level, and its bin of a wave spectrum."""
     grid: Grid | None
     refusal: str
-    product: mrms.Product | None = None
+    product: mrms.Product | None
+    attributes: list[Attrs]
+    """Those of its variable and its file, once asked for. Repeats of a product share the list."""
 
     @property
     def is_static(self) -> bool:
@@ -173,13 +179,54 @@ def _require_all_cells(message: Message) -> None:
         raise ValueError(f"damaged: its values do not fit its grid of {cells or 0:,} cells")
 
 
+_decoded: dict[Hashable, tuple[Field, Heading, ref[Grid] | None]] = {}
+"""The first field of each product. It outlasts a file, since the next one repeats its products.
+
+Grids are large, so these do not keep them alive.
+"""
+
+
+def _repeated(frame: Frame, heading: Heading) -> Field | None:
+    """The field as ecCodes would describe it, if it has seen the product at another time."""
+    if heading.key not in _decoded:
+        return None
+    field, first, weak_grid = _decoded[heading.key]
+    grid = weak_grid() if weak_grid else None
+    if weak_grid and not grid:
+        return None
+    timing, shift = field.timing, heading.start - first.start
+    is_from_lead = frame.edition == 2 and timing.period and timing.period[0] == first.start
+    if shift != heading.run - first.run and timing.step_type != "instant" and not is_from_lead:
+        return None  # Some sums have the header of an instant, and count from the run's start.
+    period = timing.period and (timing.period[0] + shift, timing.period[1] + shift)
+    run, valid = timing.run + heading.run - first.run, timing.valid + shift
+    timing = Timing(run, valid, timing.step_type, timing.statistic, period, timing.refusal)
+    if field.product and field.product.method and field.product.period(valid) != field.window:
+        return None  # Such as the total since noon.
+    return replace(field, frame=frame, timing=timing, grid=grid)
+
+
 def describe(frame: Frame, read: Read) -> Field:
+    """ecCodes decodes each product once. The counts of the packed values are always checked."""
     headers = frame.message(read, headers_only=True)
-    with opened(headers) as message:
-        field = _describe(message, frame, read)
+    heading = heading_of(frame, headers)
+    if (field := _repeated(frame, heading)) is None:
+        with opened(headers) as message:
+            field = _describe(message, frame, read)
+        if len(_decoded) >= _REMEMBERED_PRODUCTS:
+            _decoded.clear()
+        _decoded[heading.key] = replace(field, grid=None), heading, field.grid and ref(field.grid)
     if not field.refusal:
         require_sound(headers, headers_only=True)
     return field
+
+
+def attributes(field: Field, read: Read) -> list[Attrs]:
+    """Those of the variable and of the file that begin with this field. Do not change them."""
+    if not field.attributes:
+        with opened(field.frame.message(read, headers_only=True)) as message:
+            field.attributes[:] = _variable_attributes(message, field), _file_attributes(message)
+    return field.attributes
 
 
 def _describe(message: Message, frame: Frame, read: Read) -> Field:
@@ -211,10 +258,10 @@ def _describe(message: Message, frame: Frame, read: Read) -> Field:
     details = place.get(level_type), bottom, end - start, timing.step_type == STATIC
     key = signature(parameter, codes, identity.variant, details)
     refusal = refusal or timing.refusal
-    return Field(frame, identity, timing, key, bottom, place, grid, refusal, product)
+    return Field(frame, identity, timing, key, bottom, place, grid, refusal, product, [])
 
 
-def variable_attributes(message: Message, field: Field) -> Attrs:
+def _variable_attributes(message: Message, field: Field) -> Attrs:
     keys = {key: message.text(key) or None for key in _TEXT_KEYS}
     keys |= {key: message.integer(key) for key in _INTEGER_KEYS}  # type: ignore[misc]
     name, units = keys["name"], keys["units"]
@@ -238,7 +285,7 @@ def _from_code_table(message: Message, statistic: str) -> tuple[str | None, str 
     return name, None if not units or units.isdecimal() else units
 
 
-def file_attributes(message: Message) -> Attrs:
+def _file_attributes(message: Message) -> Attrs:
     attrs = {
         "Conventions": "CF-1.7",
         "GRIB_edition": message.integer("edition"),

@@ -14,12 +14,13 @@ from virtualizarr.manifests import ManifestArray, ManifestGroup
 from vstore.builder.sources.arrays import inlined, referenced
 from vstore.builder.sources.grib import headers, names
 from vstore.builder.sources.grib.headers import Field
+from vstore.builder.sources.grib.remote import header_reader
 from vstore.builder.sources.grib.variables import grouped, into_variables
 from vstore.builder.sources.manifests import ParsedStore, view_at
 from vstore.builder.sources.source import MAX_CHUNKS
-from vstore.builder.sources.view import View
+from vstore.builder.sources.view import View, ViewStore
 from vstore.codecs import grib
-from vstore.codecs.grib import framing, library
+from vstore.codecs.grib import framing
 from vstore.schema.layout import Coding, FieldCodec, Layout
 from vstore.schema.periods import UNKNOWN, period_attributes
 from vstore.schema.records import GribRecord, UnfitFileError
@@ -40,9 +41,11 @@ class GribParser:
     forecasts: bool = False
 
     def __call__(self, url: str, registry: Any) -> ParsedStore:
-        view = view_at(url, registry)
+        store, _ = registry.resolve(url)
+        view = store.view if isinstance(store, ViewStore) else view_at(url, registry)
+        read = header_reader(view)
         try:
-            variables = into_variables(_fields(view), partial(_same_values, view))
+            variables = into_variables(_fields(read), partial(_same_values, view))
         except ValueError as error:
             raise _unreadable(str(error)) from None
         named = names.shortest_names(variables)
@@ -59,11 +62,9 @@ class GribParser:
         frame = _Frame([f for fields in readable.values() for f in fields], self.forecasts)
         arrays = frame.coordinates()
         for name, fields in readable.items():
-            with library.opened(_headers(view, fields[0].frame)) as message:
-                attrs = headers.variable_attributes(message, fields[0])
+            attrs, _ = headers.attributes(fields[0], read)
             arrays[name] = frame.array(url, fields, attrs)
-        with library.opened(_headers(view, everything[0].frame)) as message:
-            root = ManifestGroup(arrays, attributes=headers.file_attributes(message))
+        root = ManifestGroup(arrays, attributes=dict(headers.attributes(everything[0], read)[1]))
         aliases = {name: identity.longer_names() for identity, name in named.items()}
         aliases |= {name: _aliases(fields) for name, fields in readable.items()}
         return ParsedStore(root, registry=registry, refused=refused, aliases=aliases)
@@ -91,15 +92,11 @@ def _unreadable(found: str) -> UnfitFileError:
     return UnfitFileError("Files cannot be read as GRIB", found)
 
 
-def _headers(view: View, frame: framing.Frame) -> memoryview:
-    return frame.message(view.read, headers_only=True)
-
-
-def _fields(view: View) -> list[Field]:
+def _fields(read: framing.Read) -> list[Field]:
     fields = []
-    for frame in framing.frames(view.read):
+    for frame in framing.frames(read):
         try:
-            fields.append(headers.describe(frame, view.read))
+            fields.append(headers.describe(frame, read))
         except ValueError as error:
             raise ValueError(f"{error} (in the message at byte {frame.start:,})") from None
     if not fields:
