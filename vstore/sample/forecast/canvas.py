@@ -83,7 +83,7 @@ class Blend:
         mean, before = self.mean[..., *cells], self._total[..., *cells]
         is_given = ~np.isnan(values)
         total = before + weights * is_given
-        with np.errstate(invalid="ignore", over="ignore"):
+        with np.errstate(all="ignore"):
             blended = np.where(before > 0, mean + (values - mean) * (weights / total), values)
         self.mean[..., *cells] = np.where(is_given & (values != mean), blended, mean)
         self._total[..., *cells] = total

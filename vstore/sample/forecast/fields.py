@@ -1,7 +1,7 @@
 """`Fields`: a stream's channels as CF variables again, with their levels and coordinates."""
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from vstore.sample.regions import Spans
 from vstore.sample.streams.grid import Coordinate
 from vstore.sample.streams.stream import Stream
 from vstore.sample.windows.labelled import dataset_of
+from vstore.schema.catalog import MEMBER_DIM
 from vstore.schema.dimensions import is_geographic, kind_of
 from vstore.schema.values import Array, Attrs, decode_text
 
@@ -37,6 +38,15 @@ def plain_attrs(attrs: Attrs) -> Attrs:
 
 def free_name(name: str, taken: Collection[str]) -> str:
     return free_name(f"{name}_", taken) if name in taken else name
+
+
+def member_dim(stream: Stream) -> tuple[str, Attrs]:
+    """The name and the attributes of the coordinate of a stream's members."""
+    archive = stream.archive
+    dims = (archive.dimensions(node.name).member for own in stream.inputs for node in own.nodes)
+    dim = next(filter(None, dims), MEMBER_DIM)
+    attrs = plain_attrs(archive.variables[dim].attrs) if dim in archive.variables else {}
+    return dim, {"standard_name": "realization"} | attrs
 
 
 class Field(NamedTuple):
@@ -70,6 +80,10 @@ class Fields:
             for name, own in found.items()
         }
         self.variables: dict[str, Field] = {}
+        if (member := stream.spec.member) not in (None, "random", "each"):
+            label = np.array(int(member) if str(member).isdigit() else member)
+            dim, attrs = member_dim(stream)
+            self.coords[free_name(dim, self.names)] = Coordinate((), label, attrs)
         by_variable: dict[str, list[tuple[int, Channel]]] = {}
         for number, channel in enumerate(stream.channel_info):
             by_variable.setdefault(channel.variable, []).append((number, channel))
@@ -114,7 +128,7 @@ def _with_units(name: str, attrs: Attrs) -> Attrs:
     return plain_attrs(attrs)
 
 
-def _other_coordinates(stream: Stream, cells: Spans) -> Mapping[str, Coordinate]:
+def _other_coordinates(stream: Stream, cells: Spans) -> dict[str, Coordinate]:
     """The names and heights of stations, and a level that all variables lie on, such as 2 m."""
     found, grid, stored = {}, stream.grid, stream.archive.variables
     named = [

@@ -8,7 +8,7 @@ import numpy as np
 from vstore.errors import UsageError, unknown_name
 from vstore.read.archive import Span, whole_number
 from vstore.read.geography import coordinate_of
-from vstore.sample.forecast.fields import Fields, free_name, plain_attrs
+from vstore.sample.forecast.fields import Fields, free_name, member_dim
 from vstore.sample.sets.assembly import Piece
 from vstore.sample.sets.concat import SampleSet, joins_of
 from vstore.sample.sets.join import Join
@@ -68,9 +68,9 @@ def valid_times(stream: Stream, anchors: Array) -> Array:
     if (times < NEVER // 2).any() and stream.spec.at and stream.timing.steps_axis.is_regular:
         axis = stream.timing.steps_axis
         count = sum(max(0, *move.amounts) for move in stream.spec.at.moves if move.in_steps)
-        later = axis.ticks_at(axis.position_count + np.arange(count + 1))
-        longer = TimeAxis(np.append(axis.ticks, later), axis.tick_ns, axis.calendar)
-        times = stream.spec.at.apply(anchors, longer)
+        for _ in range(count + 1):
+            axis = TimeAxis(np.append(axis.ticks, axis.span[1]), axis.tick_ns, axis.calendar)
+        times = stream.spec.at.apply(anchors, axis)
     if (times < NEVER // 2).any():
         raise UsageError(
             "The stream counts steps beyond the ends of its store, whose times follow no cycle. "
@@ -100,13 +100,10 @@ def members_of(join: Join, name: str) -> list[Members]:
 
 
 def _members(key: str, stream: Stream) -> Members:
-    archive = stream.archive
-    dims = (archive.dimensions(node.name).member for own in stream.inputs for node in own.nodes)
-    dim = next(filter(None, dims), "member")
-    attrs = plain_attrs(archive.variables[dim].attrs) if dim in archive.variables else {}
+    archive, (dim, attrs) = stream.archive, member_dim(stream)
     is_named = dim in archive.variables and coordinate_of(archive, dim) is None
     values = np.array(stream.member_labels) if is_named else stream.member_numbers
-    return Members(key, dim, values, {"standard_name": "realization"} | attrs)
+    return Members(key, dim, values, attrs)
 
 
 def box_of(join: Join, name: str, corner: Sequence[int]) -> dict[str, Span]:

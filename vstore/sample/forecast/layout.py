@@ -85,6 +85,9 @@ class Layout:
             variable.encoding["_FillValue"] = None
         mapping = {"grid_mapping": fields.grid_mapping} if fields.grid_mapping else {}
         dataset = dataset.reset_coords(list(mapping.values()))
+        if len(fields.grid_dims) == 1 and self._stream.grid.places():
+            # Without this hint, CDO takes the steps for the rows of a grid.
+            mapping["CDI_grid_type"] = "unstructured"
         sizes = dict(dataset.sizes) | dict(zip(fields.grid_dims, self.canvas.shape, strict=True))
         outer = ["time", *["step"] * self._stream.has_steps, *(own.dim for own in self.members)]
         for name, field in fields.variables.items():
@@ -94,6 +97,10 @@ class Layout:
                 np.zeros([sizes[dim] for dim in dims], "f4"),
                 field.attrs | mapping,
             )
+            # CDO would take a scalar height for the vertical axis, and then show only one step.
+            spanning = (key for key, own in dataset[name].coords.items() if own.dims)
+            named = " ".join(str(key) for key in spanning if key not in dims)
+            dataset[name].encoding["coordinates"] = named or None
         return dataset
 
     def chunks(self, empty: "xr.Dataset") -> dict[str, tuple[int, ...]]:

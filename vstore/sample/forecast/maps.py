@@ -1,6 +1,7 @@
 """Maps on latitudes and longitudes, and their colours. `vstore plot` draws with these too."""
 
 import math
+import textwrap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -100,7 +101,7 @@ def outline(panel: Any, places: Places) -> None:
         np.concatenate([own[0], own[:, -1], own[-1, ::-1], own[::-1, 0]])
         for own in map(_edges, (places.east, places.north))
     )
-    panel.plot(east, north, color="tab:red", linewidth=0.8)
+    panel.plot(east, north, color="tab:red", linewidth=0.7, scalex=False, scaley=False)
 
 
 def draw_map(panel: Any, places: Places, values: Array, colours: dict[str, Any]) -> Any:
@@ -160,6 +161,7 @@ def colours_for(values: Array) -> dict[str, Any]:
 
 def add_colour_bar(figure: Any, drawn: Any, panels: Any, label: str) -> None:
     has_classes = hasattr(drawn.norm, "boundaries")
-    options = {"extend": "min", "format": "%.3g"} if has_classes else {}
-    bar = figure.colorbar(drawn, ax=panels, label=literal(label), pad=0.01, **options)
+    options = {"extend": "min", "format": "%.4g"} if has_classes else {}
+    bar = figure.colorbar(drawn, ax=panels, pad=0.01, shrink=0.85, **options)
+    bar.set_label(literal(textwrap.fill(label, 28, max_lines=3)), fontsize=9)
     bar.ax.tick_params(labelsize=8)

@@ -89,7 +89,8 @@ def plot_sample(join: Join, piece: Piece) -> Any:
         )
         for label in {row.label for row in rows}
     }
-    shared = None
+    # Among streams on other cells, a rim shows where the first one lies.
+    shared, is_mixed = None, len({own.north.shape for own in located}) > 1
     for row, panels in zip(rows, grid, strict=True):
         drawn = None
         for panel in panels[len(row.values) :]:
@@ -110,7 +111,7 @@ def plot_sample(join: Join, piece: Piece) -> Any:
                 panel.set(box_aspect=height, ylabel="" if at else "latitude")
                 panel.xaxis.label.set_visible(row is rows[-1])
                 panel.tick_params(labelleft=not at)
-                if located[0].is_mesh and row.stream not in join.placement.sides:
+                if located[0].is_mesh and is_mixed:
                     maps.outline(panel, located[0])
         if drawn is not None:
             maps.add_colour_bar(figure, drawn, panels, row.label)
