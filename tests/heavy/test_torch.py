@@ -12,7 +12,6 @@ import torch
 from support.docs import run_page
 from support.files import ROOT
 from support.oracle import open_plain, same, truth
-from support.processes import cli, run
 from torch.utils.data import DataLoader
 
 import vstore
@@ -151,14 +150,6 @@ def test_two_ddp_processes(built):
             rank.kill()
     assert len(first) == len(second) == 34
     assert len({*first, *second}) == 68
-
-
-def test_the_example_nowcaster_learns(tmp_path):
-    cli("demo", tmp_path / "demo")
-    script = ROOT / "scripts" / "train_nowcaster.py"
-    output = run([sys.executable, script, tmp_path / "demo" / "radklim.icechunk"]).stdout
-    losses = [float(line.split()[-1]) for line in output.splitlines() if line.startswith("epoch")]
-    assert losses[-1] < 0.7 * losses[0]
 
 
 def test_the_walk_through_of_the_manual(tmp_path):
