@@ -49,7 +49,7 @@ def test_a_part_of_the_leads_serves_the_samples_that_it_holds(forecasts, tmp_pat
     cli("export", forecasts, tmp_path / "out", "--format", "zarr", *part)
     assert (
         json.loads((tmp_path / "out/_vstore/zarr.json").read_text())["attributes"]["format_version"]
-        == 1
+        == 3
     )
     samples = vstore.samples({"t": vstore.Reader(tmp_path / "out").stream("t", at=["6h", "18h"])})
     assert len(samples) == 1

@@ -2,12 +2,13 @@
 
 # ruff: noqa: SLF001
 
+import pickle
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support.files import cube, deflated
+from support.files import Var, cube, deflated
 from support.loading import built_in, count_decodes
 from support.oracle import same
 
@@ -15,6 +16,7 @@ import vstore
 from vstore.read import executor
 from vstore.read.archive import Archive
 from vstore.read.cache import ENTRY_OVERHEAD, ChunkCache
+from vstore.storage import snapshot
 
 ROW_BYTES = 8 * 128 * 128 * 4
 
@@ -110,3 +112,26 @@ def test_ctrl_c_at_any_line_of_a_read_leaves_no_claim_and_no_wrong_value(long_ch
         assert sum(entry.nbytes for entry in cache._entries.values()) < 2 * cache.capacity
         assert np.array_equal(archive.read("v", range(7, 16)), values[7:16], equal_nan=True)
     assert count > 200
+
+
+def test_pages_of_many_variables_do_not_push_each_other_out(tmp_path, monkeypatch):
+    extra = {f"v{n}": Var(("time", "y", "x"), np.ones((2, 2, 2), "f4")) for n in range(12)}
+    cube(tmp_path / "source" / "a.nc", range(2), shape=(2, 2), extra=extra)
+    archive = Archive.open(built_in(tmp_path, "v").store)
+    monkeypatch.setattr(snapshot, "_CACHED_PAGE_BYTES", 0)
+    reads, record = [], snapshot.Snapshot.record
+    monkeypatch.setattr(snapshot.Snapshot, "record", lambda *a: reads.append(a) or record(*a))
+    for step in range(2):
+        for name in extra:
+            archive.read(name, [step])
+    assert len(reads) == len(extra)
+
+
+def test_a_pickle_has_the_settings_but_nothing_cached(long_chunks):
+    archive = Archive.open(long_chunks.store, cache_bytes=12345)
+    archive.cached("large", lambda: np.ones(10**5))
+    archive.read("v", [0])
+    assert len(data := pickle.dumps(archive)) < 2000
+    first, second = pickle.loads(data), pickle.loads(data)
+    assert (first.cache_bytes, first.cached("large", list)) == (12345, [])
+    assert first.snapshot is second.snapshot

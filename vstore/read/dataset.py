@@ -130,7 +130,9 @@ def open_group(
     indexed = {
         name: variables.pop(name) for name in list(variables) if variables[name].dims == (name,)
     }
-    options = {key: decoding[key] for key in ("decode_times", "use_cftime") if key in decoding}
+    options: Attrs = {
+        key: decoding[key] for key in ("decode_times", "use_cftime") if key in decoding
+    }
     bounds = {str(variable.attrs.get("bounds")) for variable in group.variables.values()}
     for name in variables.keys() - bounds:
         coding = _coding_of_dates(archive, name, variables[name])
@@ -144,13 +146,13 @@ def open_group(
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Unable to decode time axis into full numpy.datetime64")
         decoded = xr.decode_cf(raw, mask_and_scale=mask_and_scale, **decoding)
-    for name, variable in raw.variables.items():
+    for key, variable in raw.variables.items():
         # decode_cf records the dtype that it was given, which for decoded values is not the file's.
-        decoded.variables[name].encoding |= variable.encoding
+        decoded.variables[key].encoding |= variable.encoding
     return decoded
 
 
-def _coding_of_dates(archive: Archive, name: str, stored: xr.Variable) -> Coding | None:
+def _coding_of_dates(archive: Archive, name: str, stored: Any) -> Coding | None:
     """None unless the variable holds dates, of which some may be missing."""
     coding = archive.snapshot.catalog.entries(archive.variables[name])[0].coding
     is_dates = coding.time_units and stored.attrs.get("units") == coding.time_units

@@ -167,7 +167,7 @@ class Executor:
         if held is not None:
             return held
         stored = fetch(self._snapshot, {chunk: place})[chunk]
-        (values,) = decode_stack(self._snapshot, array, [stored])
+        stack = decode_stack(self._snapshot, array, [stored])
         if array.early_coding:
-            array.early_coding.decode_into(values, values)
-        return values
+            array.early_coding.decode_into(stack, stack)
+        return stack.reshape(array.chunk_shape)

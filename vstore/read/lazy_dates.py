@@ -21,9 +21,7 @@ from vstore.schema.values import Array
 class LazyDates(BackendArray):
     """A missing date is NaT, or NaN among cftime's objects."""
 
-    def __init__(
-        self, name: str, stored: xr.Variable, coding: Coding, options: Mapping[str, Any]
-    ) -> None:
+    def __init__(self, name: str, stored: Any, coding: Coding, options: Mapping[str, Any]) -> None:
         """`options` are the `decode_times` and `use_cftime` of `xr.decode_cf`."""
         self._name, self._stored, self._coding, self._options = name, stored, coding, options
         self.shape = stored.shape
@@ -74,9 +72,7 @@ class LazyDates(BackendArray):
         return values
 
 
-def with_missing_dates(
-    name: str, stored: xr.Variable, coding: Coding, options: Mapping[str, Any]
-) -> xr.Variable:
+def with_missing_dates(name: str, stored: Any, coding: Coding, options: Mapping[str, Any]) -> Any:
     """The decoded form of a variable that holds the stored numbers."""
     coded = {*coding.time_attributes(), *coding.packing_attributes(stored.dtype.str)}
     attrs = {key: value for key, value in stored.attrs.items() if key not in coded}

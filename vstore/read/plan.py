@@ -8,6 +8,7 @@ import itertools
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -97,7 +98,7 @@ class ChunkPlan:
         keys = self.bounds[:, first:last, :ends].view(f"V{8 * ends}")[..., 0].tolist()
         # Chained iterators keep the loop over pieces in C.
         sources, targets = map(slices.__getitem__, keys[0]), map(slices.__getitem__, keys[1])
-        pieces = list(zip(map(operator.getitem, own, targets), sources, strict=True))
+        pieces: list[Any] = list(zip(map(operator.getitem, own, targets), sources, strict=True))
         return [pieces[a - first : b - first] for a, b in itertools.pairwise(edges)]
 
     @property

@@ -60,7 +60,8 @@ class Run:
 
     def complete(self, prefetch: Prefetch | None, pool: ThreadPool) -> None:
         if prefetch:
-            self._places, self._disk_keys = map(dict.copy, prefetch.located)
+            self._places |= prefetch.located.places
+            self._disk_keys |= prefetch.located.keys
             self._fetched = prefetch.wait()
         sizes = self._index.chunk_bytes[self._plan.arrays]
         taken = np.add.reduceat(self._plan.extents.prod(axis=1), self._plan.edges[:-1])

@@ -26,14 +26,6 @@ def field_codec_names(layouts: Iterable[Layout]) -> list[str]:
     return sorted({layout.field_codec.name for layout in layouts if layout.field_codec})
 
 
-def format_version(layouts: Iterable[Layout]) -> int:
-    """The oldest store format that can describe these layouts."""
-    layouts = list(layouts)
-    if any(not {"lz4", "crc32c", TRANSPOSE}.isdisjoint(layout.codecs) for layout in layouts):
-        return 3
-    return 2 if field_codec_names(layouts) else 1
-
-
 def from_zarr(documents: Iterable[Attrs]) -> Codecs:
     """A layout's codecs from those in a `zarr.json`. Byte order is the dtype's matter."""
     found: list[str | FieldCodec] = []

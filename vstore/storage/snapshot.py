@@ -90,7 +90,7 @@ class Snapshot:
     @cached_property
     def source(self) -> ByteSource | None:
         """An exported copy has none."""
-        return self.address.source and byte_source(self.address.source)
+        return None if self.address.source is None else byte_source(self.address.source)
 
     @cached_property
     def has_remote_source(self) -> bool:
