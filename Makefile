@@ -20,7 +20,7 @@ export CDO := $(TOOLS)/programs/bin/cdo
 export NGINX := $(TOOLS)/programs/bin/nginx
 export ZARR2_PYTHON := $(TOOLS)/zarr2/bin/python
 
-.PHONY: demo test test-heavy test-weathergen-pins test-lowest test-install lint bench scale clean
+.PHONY: demo test test-heavy test-weathergen-pins test-lowest test-install lint docs bench scale clean
 
 demo: $(VENV)/base
 	$(BIN)/vstore demo
@@ -46,6 +46,9 @@ lint: $(VENV)/heavy
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+docs: $(VENV)/heavy
+	$(BIN)/mkdocs build --strict --site-dir build/site
 
 bench: $(VENV)/heavy
 	$(BIN)/python scripts/benchmark.py
