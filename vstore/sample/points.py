@@ -15,7 +15,7 @@ from vstore.read.channels import Channel, channels_of
 from vstore.read.geography import Box, Grid, cut, spread
 from vstore.sample.regions import Spans, working_dtype
 from vstore.sample.sources.pointwise import normalize
-from vstore.sample.windows.window import LevelStatistics
+from vstore.sample.windows.contents import LevelStatistics
 from vstore.schema.values import Array
 
 type DropMissing = Literal["any", "all", "none"]

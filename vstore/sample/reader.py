@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from vstore.errors import UsageError, counted, printable, unknown_name
+from vstore.errors import UsageError, printable, unknown_name
 from vstore.read.archive import Archive, Region, Span, whole_number
 from vstore.read.executor import DEFAULT_CACHE_BYTES
 from vstore.read.geography import region_of
@@ -15,14 +15,12 @@ from vstore.sample.regions import spans_of
 from vstore.sample.schedule import Gaps
 from vstore.sample.short_form import ShortForm
 from vstore.sample.sources.pointwise import denormalize
-from vstore.sample.stamps import stamps_of_any
 from vstore.sample.stream_source import Names, Period
 from vstore.sample.streams.spec import StreamSpec
-from vstore.sample.windows.labelled import time_dim
+from vstore.sample.windows.contents import Contents, LevelStatistics
 from vstore.sample.windows.sliding import Windows, make_windows
-from vstore.sample.windows.window import Contents, LevelStatistics, Window
+from vstore.sample.windows.window import Window
 from vstore.schema.dates import Duration, Instant
-from vstore.schema.timeaxis import TimeAxis
 from vstore.schema.values import Array
 from vstore.stats.moments import Stats
 from vstore.stats.stored import stats_between
@@ -34,11 +32,6 @@ class _Default(int):
 
 
 _DEFAULT_CACHE_BYTES = _Default(DEFAULT_CACHE_BYTES)
-
-
-def _describe(axis: TimeAxis) -> str:
-    steps, gaps = counted(len(axis), "step"), counted(len(axis.gaps()), "gap")
-    return f"{axis.describe_range()}, {steps} ({axis.describe_cadence()}), {gaps}"
 
 
 class Reader(ShortForm):
@@ -393,18 +386,5 @@ class Reader(ShortForm):
         return denormalize(values, mean, std)
 
     def __repr__(self) -> str:
-        archive = self._archive
-        lines = [
-            f"<vstore Reader {archive.snapshot.address.store} at {self.snapshot_id}>",
-            f"  {_describe(archive.axis)}",
-        ]
-        contents, time = self._contents(None), time_dim(archive)
-        for name in self._names:
-            sizes = "".join(f", {dim}={size}" for dim, size in contents.sizes(name).items())
-            dtype = contents.dtype(name)
-            units = archive.variables[name].attrs.get("units", "") if dtype.kind in "iuf" else ""
-            units = "normalised" if self._normalize else units
-            lines.append(f"  {name}({time}{sizes}) {dtype} {units}".rstrip())
-            if (own := stamps_of_any(archive, [name])).steps is not None:
-                lines.append(f"      only {_describe(own.axis)}")
-        return printable(*lines)
+        head = f"<vstore Reader {self._archive.snapshot.address.store} at {self.snapshot_id}>"
+        return printable(head, *(f"  {line}" for line in self._contents(None).describe()))

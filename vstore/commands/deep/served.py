@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 
 from vstore.read.archive import Archive
-from vstore.sample.windows.window import Contents
+from vstore.sample.windows.contents import Contents
 from vstore.schema.catalog import Variable
 from vstore.schema.layout import axis_order
 from vstore.schema.values import Array

@@ -1,6 +1,7 @@
 """Random numbers for a batch, which depend on nothing but the seed, the epoch and each item."""
 
 from collections.abc import Iterable
+from functools import cached_property
 
 import numpy as np
 
@@ -17,17 +18,27 @@ class Draws:
     the same in whichever batch it comes.
     """
 
-    def __init__(self, seed: int, epoch: int, count: int) -> None:
-        self._states = np.full(count, np.random.SeedSequence([seed, epoch]).generate_state(1, "u8"))
+    def __init__(self, seed: int, epoch: int, count: int, repeats: Array | None = None) -> None:
+        """An item that has come before in its epoch, `repeats` times, gets other numbers."""
+        self._entropy, self._count, self._repeats = [seed, epoch], count, repeats
+        self._identity: tuple[Array, ...] = ()
 
     def __len__(self) -> int:
-        return len(self._states)
+        return self._count
 
     def identify(self, *numbers: Array) -> None:
         """Make each sequence depend on integers that tell its item from all others."""
-        for own in numbers:
-            self._states = mixed(self._states + GOLDEN) ^ own.astype("u8")
-        self._states = mixed(self._states)
+        self._identity = numbers
+
+    @cached_property
+    def _states(self) -> Array:
+        """Made at the first draw, which samples without crops and members never come to."""
+        states = np.full(self._count, np.random.SeedSequence(self._entropy).generate_state(1, "u8"))
+        if self._repeats is not None:
+            states ^= mixed(self._repeats.astype("u8"))
+        for numbers in self._identity:
+            states = mixed(states + GOLDEN) ^ numbers.astype("u8")
+        return mixed(states)
 
     def random(self, rows: Rows = slice(None)) -> Array:
         """One float in [0, 1) for each item."""
@@ -41,7 +52,3 @@ class Draws:
     def ordered(self, names: Iterable[str]) -> list[str]:
         """The order in which to draw for some names. YAML writers reorder a config's mappings."""
         return sorted(names)
-
-    def vary(self, repeats: Array) -> None:
-        """Give other numbers to the items that have come before in their epoch, so many times."""
-        self._states ^= mixed(repeats.astype("u8"))

@@ -94,6 +94,7 @@ class Placement:
     def __init__(self, streams: Mapping[str, Stream], crop: Mapping[str, int]) -> None:
         self._streams, (self.first, first) = streams, next(iter(streams.items()))
         self.first_grid, self.crop = first.grid, dict(crop or first.crop)
+        self.grid_shape = np.array([first.grid.sizes[dim] for dim in first.grid.dims], np.int64)
         self.lengths = {d: self.crop.get(d, first.grid.lengths[d]) for d in first.grid.dims}
         """Of the drawn crop, along each dimension of the first grid."""
         self.corners: dict[str, Span] = {}

@@ -10,6 +10,7 @@ import numpy as np
 from vstore.read.archive import Archive
 from vstore.read.plan import Request
 from vstore.sample.items import BatchPlan, Columns, Workspace
+from vstore.sample.locality import Footprint
 from vstore.sample.samplers.placement import Boxes, Placement
 from vstore.sample.streams.stream import Stream, StreamPlan
 from vstore.schema.values import Array
@@ -39,6 +40,8 @@ class Piece:
 
     def between(self, start: int, stop: int) -> "Piece":
         """Those of its items that lie in some rows, which then count from `start`."""
+        if not start and self.rows[-1] < stop:
+            return self
         cut = slice(*np.searchsorted(self.rows, [start, stop]))
         return replace(
             self,
@@ -55,19 +58,39 @@ class Piece:
 
     def labels(self, plans: Mapping[str, StreamPlan]) -> dict[str, Array]:
         """The small columns, which say where and when the values are."""
-        first, grid = self.placement.first, self.placement.first_grid
-        corners = self.boxes[first].corners
-        labels = {"corner": corners % np.array([grid.sizes[dim] for dim in grid.dims], np.int64)}
+        labels = {"corner": self.boxes[self.placement.first].corners % self.placement.grid_shape}
         for name, stream in self.streams.items():
             if stream.has_steps:
-                labels[f"{name}_times"] = np.array(plans[name].times)
+                labels[f"{name}_times"] = np.array(plans[name].times, order="C")
             if stream.has_steps and plans[name].leads is not None:
-                labels[f"{name}_leads"] = np.array(plans[name].leads)
+                labels[f"{name}_leads"] = np.array(plans[name].leads, order="C")
             if name in self.members:
                 labels[f"{name}_member"] = stream.member_numbers[self.members[name]]
         if self.part is not None:
             labels["part"] = np.full(len(self.rows), self.part)
         return labels
+
+
+def footprints_of(
+    streams: Mapping[str, Stream], placement: Placement, times: Array
+) -> list[Footprint]:
+    """One for each box of a variable, however many streams read it."""
+    reaches: dict[Any, list[int]] = {}
+    for name, stream in streams.items():
+        middle, cells = int(times[len(times) // 2]), placement.reach(name)
+        for variable, spans, first, last in stream.footprints(middle, cells):
+            key = stream.archive, variable, tuple(spans.items())
+            reaches.setdefault(key, []).extend([first, last])
+    # The long way from one summer to the next says nothing about neighbours.
+    distances, share = np.diff(times), 1.0
+    if len(distances):
+        share = np.minimum(distances, 8 * np.median(distances)).mean() / distances.sum()
+    footprints = []
+    for (archive, variable, box), reach in reaches.items():
+        first, last = archive.axis.in_microseconds.steps_before(times[[0, -1]]).tolist()
+        advance, length = float((last - first) * share), max(reach) - min(reach) + 1
+        footprints.append(Footprint(archive, [variable], dict(box), advance, length))
+    return footprints
 
 
 def _reverse(values: Array, is_reversed: Array) -> None:
@@ -114,6 +137,9 @@ def plan_batch(pieces: Sequence[Piece], *, with_functions: bool = False) -> Batc
                 columns[name][piece.rows] = out
         for piece, own in zip(pieces, plans, strict=True):
             for key, values in piece.labels(own).items():
+                if len(pieces) == 1:
+                    columns[key] = values
+                    continue
                 if key not in columns:
                     columns[key] = np.empty((count, *values.shape[1:]), values.dtype)
                 columns[key][piece.rows] = values

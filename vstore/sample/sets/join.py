@@ -11,7 +11,7 @@ import numpy as np
 
 from vstore.errors import UsageError, counted, unknown_name
 from vstore.read.archive import Archive, require_memory
-from vstore.sample.locality import Footprint, Locality
+from vstore.sample.locality import Locality
 from vstore.sample.samplers.base import Anchors, Indices, Sampler, as_array, pick
 from vstore.sample.samplers.crops import RandomCrops, Tiles
 from vstore.sample.samplers.draws import Draws
@@ -33,7 +33,7 @@ from vstore.sample.selection import (
     within_splits,
 )
 from vstore.sample.sets.anchors import Complete, accepted, draw_members
-from vstore.sample.sets.assembly import Piece
+from vstore.sample.sets.assembly import Piece, footprints_of
 from vstore.sample.sets.choices import distinct
 from vstore.sample.sets.spec import Spec
 from vstore.sample.streams.stream import Stream
@@ -324,13 +324,10 @@ class Join:
         self, indices: Array, epoch: int, repeats: Array | None = None, *, unversioned: bool = False
     ) -> list[Piece]:
         """Choose the anchors, crops and members of some items."""
-        draws = Draws(self.spec.seed, epoch, len(indices))
+        seed, is_drawn = self.spec.seed, self.spec.tile_overlap is None
+        draws = Draws(seed, epoch, len(indices), repeats if is_drawn else None)
         if unversioned:
-            draws = UnversionedDraws(
-                self.spec.seed, epoch, pick(self._indices_before_slices, indices)
-            )
-        if repeats is not None and self.spec.tile_overlap is None:
-            draws.vary(repeats)
+            draws = UnversionedDraws(seed, epoch, pick(self._indices_before_slices, indices))
         keys = self._sampler.keys(indices, draws)
         members = draw_members(self.read, keys.anchors, draws)
         boxes = {name: self.placement.boxes(name, keys.corners) for name in self.streams}
@@ -347,26 +344,8 @@ class Join:
         anchors = self.anchors()
         times = anchors if is_plain else distinct(anchors)
         windows = None if is_plain else np.searchsorted(times, anchors)
-        return Locality(self._footprints(times), windows, self.spec.tile_overlap is not None)
-
-    def _footprints(self, times: Array) -> list[Footprint]:
-        """One for each box of a variable, however many streams read it."""
-        reaches: dict[Any, list[int]] = {}
-        for name, stream in self.read.items():
-            middle, cells = int(times[len(times) // 2]), self.placement.reach(name)
-            for variable, spans, first, last in stream.footprints(middle, cells):
-                key = stream.archive, variable, tuple(spans.items())
-                reaches.setdefault(key, []).extend([first, last])
-        # The long way from one summer to the next says nothing about neighbours.
-        distances, share = np.diff(times), 1.0
-        if len(distances):
-            share = np.minimum(distances, 8 * np.median(distances)).mean() / distances.sum()
-        footprints = []
-        for (archive, variable, box), reach in reaches.items():
-            first, last = archive.axis.in_microseconds.steps_before(times[[0, -1]]).tolist()
-            advance, length = float((last - first) * share), max(reach) - min(reach) + 1
-            footprints.append(Footprint(archive, [variable], dict(box), advance, length))
-        return footprints
+        footprints = footprints_of(self.read, self.placement, times)
+        return Locality(footprints, windows, self.spec.tile_overlap is not None)
 
     def identity(self) -> object:
         """The order of streams after the first, and of a crop's dimensions, changes nothing."""

@@ -23,7 +23,8 @@ from vstore.sample.selection import (
     within_splits,
 )
 from vstore.sample.stamps import Stamps, stamps_at, stamps_of_all, stamps_of_any
-from vstore.sample.windows.window import Contents, Window
+from vstore.sample.windows.contents import Contents
+from vstore.sample.windows.window import Window
 from vstore.schema import dates
 from vstore.schema.coverage import held_steps, whole_steps
 from vstore.schema.values import Array
@@ -225,22 +226,26 @@ class Windows(Selectable[Window]):
 
         One pair serves all windows if they are equally long; otherwise each has its own.
         """
-        axis, (first, lengths) = self._stamps.axis, self._firsts_and_lengths[:, indices]
+        first, lengths = self._firsts_and_lengths[:, indices]
         if len(indices) > 1 and (lengths != lengths[0]).any():
             return [pair for index in indices for pair in self._steps(index[None])]
         self._contents.require_room(int(lengths[0]))
-        places = np.add.outer(first, np.arange(lengths[0]))
+        return [self._steps_at(first[:, None] + np.arange(lengths[0]))]
+
+    def _steps_at(self, places: Array) -> tuple[Array, Array]:
+        axis = self._stamps.axis
         if self._gaps != "fill":
-            return [(self._stamps.store_steps(places), axis.ticks[places])]
+            return self._stamps.store_steps(places), axis.ticks[places]
         ticks = axis.ticks_at(places.ravel()).reshape(places.shape)
-        return [(self._stamps.store_steps(axis.steps_at(places)), ticks)]
+        return self._stamps.store_steps(axis.steps_at(places)), ticks
 
     def _plan(self, indices: Array, epoch: int) -> BatchPlan:
         return self._contents.plan([steps for steps, _ in self._steps(indices)])
 
     def _item(self, index: int, row: dict[str, Any]) -> Window:
-        ((steps, ticks),) = self._steps(np.array([index]))
-        return Window(self._contents.archive.axis.to_dates(ticks[0]), row, self._contents, steps[0])
+        first, length = self._firsts_and_lengths[:, index].tolist()
+        steps, ticks = self._steps_at(np.arange(first, first + length))
+        return Window(self._contents.archive.axis.to_dates(ticks), row, self._contents, steps)
 
     def _labels(self, indices: Array) -> Columns:
         times = [self._stamps.axis.microseconds(ticks) for _, ticks in self._steps(indices)]
@@ -271,7 +276,7 @@ class Windows(Selectable[Window]):
     def _identity(self) -> object:
         contents, archive = self._contents, self._contents.archive
         store = archive.snapshot.address.snapshot_id, archive.group
-        values = [(name, str(contents.dtype(name))) for name in contents.names]
+        values = [(name, str(contents.dtypes[name])) for name in contents.names]
         statistics = [(s.mean.tolist(), s.std.tolist()) for s in contents.statistics.values()]
         times = self._schedule, self._gaps, self._selection
         return store, values, statistics, sorted(contents.spans.items()), times

@@ -1,22 +1,14 @@
 """A window: some steps of some variables."""
 
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from math import prod
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from vstore.errors import UsageError, counted, printable, unknown_name
-from vstore.read.archive import Archive, require_memory
-from vstore.sample.items import BatchPlan, Columns, Workspace
-from vstore.sample.regions import Spans, working_dtype
-from vstore.sample.sources.pointwise import normalize
+from vstore.errors import UsageError, printable, unknown_name
 from vstore.sample.windows import labelled
-from vstore.schema.layout import nullable
+from vstore.sample.windows.contents import Contents
 from vstore.schema.values import Array
-from vstore.stats.stored import training_stats
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -24,107 +16,6 @@ if TYPE_CHECKING:
 
 class UnknownVariableError(UsageError, KeyError):
     __str__ = UsageError.__str__
-
-
-class LevelStatistics(NamedTuple):
-    """What normalises a variable. Both have its dimensions, of length 1 except for the levels."""
-
-    mean: Array
-    std: Array
-
-    @classmethod
-    def of(cls, archive: Archive, name: str, period: Any, spans: Spans) -> "LevelStatistics":
-        """A constant level is not divided by zero, and one without values is left as it is."""
-        stats, levels = training_stats(archive, name, period), archive.dimensions(name).levels
-        stats, variable = stats.levels or stats, archive.variables[name]
-        shape = [
-            n if d in levels else 1 for d, n in zip(variable.dims, variable.shape, strict=True)
-        ]
-        cut = (*(slice(*spans[d]) if d in levels else slice(None) for d in variable.dims), ...)
-        both = np.nan_to_num(stats.mean), np.where(stats.std > 0, stats.std, 1.0)
-        return cls(*(np.reshape(numbers, shape)[cut] for numbers in both))
-
-
-@dataclass(frozen=True, eq=False)
-class Contents:
-    """The variables and the region that each step of a window holds, and how to read them."""
-
-    archive: Archive
-    names: Sequence[str]
-    spans: Spans
-    statistics: Mapping[str, LevelStatistics]
-    fills_gaps: bool = False
-
-    def _number_dtype(self, name: str) -> np.dtype[Any]:
-        dtype = self.archive.served_dtype(name)
-        return nullable(dtype) if self.fills_gaps or name in self.statistics else dtype
-
-    @cached_property
-    def _decoded(self) -> dict[str, np.dtype[Any]]:
-        """The variables that xarray decodes. Booleans are numbers where floats are called for."""
-        found = {}
-        for name in self.names:
-            dtype = None if name in self.statistics else labelled.decoded_dtype(self.archive, name)
-            if dtype is not None and (dtype.kind != "b" or self._number_dtype(name).kind != "f"):
-                found[name] = dtype
-        return found
-
-    def dtype(self, name: str) -> np.dtype[Any]:
-        return self._decoded[name] if name in self._decoded else self._number_dtype(name)
-
-    def sizes(self, name: str) -> dict[str, int]:
-        """Of one step. Text has lost the dimension of its characters."""
-        dims = self.archive.variables[name].dims
-        if name in self._decoded:
-            kept = labelled.dataset_of(self.archive, name).variables[name].dims
-            dims = tuple(dim for dim in dims if dim in kept)
-        return {dim: self.spans[dim][1] - self.spans[dim][0] for dim in dims}
-
-    @cached_property
-    def step_bytes(self) -> int:
-        return sum(prod(self.sizes(n).values()) * self.dtype(n).itemsize for n in self.names)
-
-    def require_room(self, steps: int) -> None:
-        require_memory(steps * self.step_bytes, f"A window of {counted(steps, 'step')}")
-
-    def plan(self, groups: Sequence[Array]) -> BatchPlan:
-        """Each group has steps of the store as (window, step), with -1 for one that is lacking."""
-        archive, numbers = self.archive, [name for name in self.names if name not in self._decoded]
-        requests = [archive.request(n, steps, self.spans) for steps in groups for n in numbers]
-        chunks = {archive: archive.plan(requests)} if requests else {}
-
-        def assemble(space: Workspace) -> Columns:
-            found: dict[str, list[Array]] = {name: [] for name in self.names}
-            reads, normalized = [], []
-            for request in requests:
-                name, shape, dtype = request.name, request.out_shape, self.dtype(request.name)
-                out = (
-                    space.scratch(shape, dtype) if groups[1:] else space.output(name, shape, dtype)
-                )
-                found[name].append(values := out)
-                if name in self.statistics:
-                    # Narrowing must wait until the mean is taken off.
-                    if (wide := working_dtype(archive, name, dtype)) != dtype:
-                        values = space.scratch(shape, wide)
-                    normalized.append((values, self.statistics[name], out))
-                reads.append(values)
-            if chunks:
-                space.read(archive, chunks[archive], reads)
-            for values, (mean, std), out in normalized:
-                normalize(values, mean, std, out)
-            for name in self._decoded:
-                found[name] = [labelled.read_decoded(archive, name, s, self.spans) for s in groups]
-            if len(groups) == 1:
-                return {name: arrays[0] for name, arrays in found.items()}
-            return {name: [row for own in arrays for row in own] for name, arrays in found.items()}
-
-        return BatchPlan(chunks, assemble)
-
-    def read(self, steps: Array) -> dict[str, Array]:
-        """The arrays of one window. A static variable has the one step 0."""
-        self.require_room(len(steps))
-        columns = self.plan([steps[None]]).assemble(Workspace())
-        return {name: column[0] for name, column in columns.items()}
 
 
 class Window(Mapping[str, Any]):
@@ -224,6 +115,8 @@ class Window(Mapping[str, Any]):
     # PyTorch would batch a MutableMapping into a copy of the first window, with that one's times.
     update: Any = MutableMapping.update
     setdefault: Any = MutableMapping.setdefault
+    popitem: Any = MutableMapping.popitem
+    clear: Any = MutableMapping.clear
 
     def pop(self, name: str, *default: Any) -> Any:
         return self._arrays.pop(name, *default)
