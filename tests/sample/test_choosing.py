@@ -208,6 +208,13 @@ def test_tiles_of_weighted_slices_stay_on_their_side(ending_badly, at):
     assert min(tiled_hours(validation) + tiled_hours(validation[-100:])) > last
 
 
+def test_a_forecast_from_a_training_split_says_that_it_is_not_the_newest(radar, caplog):
+    assert tiled_hours(nowcasts(radar).without("future")[-1:]) == [39]
+    assert not caplog.text
+    assert tiled_hours(nowcasts(radar).split(at_hours(20))[0].without("future")[-1:]) == [19]
+    assert "up to 2010-01-02T15:00" in caplog.text
+
+
 def test_small_integers_index_many_samples(radar):
     samples = nowcasts(radar, crops_per_window=10)
     assert in_hours(samples[np.array([-1, 20], np.int8)].times) == [36, 3]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-from vstore.errors import UsageError, printable
+from vstore.errors import UsageError
 from vstore.read.archive import Archive, whole_number
 from vstore.sample.forecast.items import locate, require_stream, to_xarray
 from vstore.sample.forecast.picture import plot_sample
@@ -12,8 +12,9 @@ from vstore.sample.forecast.writer import Writer
 from vstore.sample.items import BatchPlan
 from vstore.sample.locality import Locality
 from vstore.sample.selection import Selectable, Step
-from vstore.sample.sets import choices, config
+from vstore.sample.sets import config
 from vstore.sample.sets.assembly import PART_FUNCTIONS, Function, plan_batch
+from vstore.sample.sets.choices import parse_choice
 from vstore.sample.sets.concat import (
     Concat,
     SampleSet,
@@ -21,7 +22,7 @@ from vstore.sample.sets.concat import (
     joins_of,
     selected_by_dates,
 )
-from vstore.sample.sets.html import html_of
+from vstore.sample.sets.display import html_of, text_of
 from vstore.sample.streams.errors import naming
 from vstore.schema import dates
 from vstore.schema.values import Array
@@ -58,8 +59,8 @@ class Samples(Selectable[Sample]):
     def _with(self, chosen: SampleSet) -> Self:
         return type(self)(chosen, self._functions)
 
-    def _selected(self, step_in: Callable[[str], Step]) -> Self:
-        return self._with(selected_by_dates(self._set, step_in))
+    def _selected(self, step_in: Callable[[str], Step], *, is_strict: bool = False) -> Self:
+        return self._with(selected_by_dates(self._set, step_in, is_strict=is_strict))
 
     def _extents(self) -> Sequence[tuple[int, int, str]]:
         return [join.extent() for join in joins_of(self._set)]
@@ -214,18 +215,13 @@ class Samples(Selectable[Sample]):
         given: tuple[Any, ...] = years, months, periods, hours, times
         # An iterator would be used up by the first part's calendar.
         given = tuple(list(one) if isinstance(one, Iterator) else one for one in given)
-        chosen = selected_by_dates(
-            self._set,
-            lambda calendar: choices.parse_choice(calendar, *given),
-            is_strict=times is not None,
-        )
-        return self._with(chosen)
+        return self._selected(lambda own: parse_choice(own, *given), is_strict=times is not None)
 
     def tiles(self, overlap: int = 0) -> "Samples":
         """For every anchor, crops that cover the region, or every station once, in a fixed order.
 
-        It drops `weight_by`, `min_valid` and `crops_per_window`. A Loader that does not shuffle
-        gives all tiles of an anchor to one rank.
+        It drops `weight_by`, `min_valid` and `crops_per_window`, so `[-1:].tiles()` are of the
+        newest anchor. A Loader that does not shuffle gives all tiles of an anchor to one rank.
 
         Parameters
         ----------
@@ -397,5 +393,4 @@ class Samples(Selectable[Sample]):
         return html_of(self._set)
 
     def __repr__(self) -> str:
-        head, *lines = self._set.describe()
-        return printable(f"<vstore Samples: {head}>", *(f"  {line}" for line in lines))
+        return text_of(self._set)

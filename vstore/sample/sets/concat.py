@@ -229,7 +229,7 @@ class Concat:
         return self._in_order(times)
 
     @cached_property
-    def _shares(self) -> Array:
+    def shares(self) -> Array:
         """Where each part's indices start in an epoch. A part that is empty gets none."""
         if self.weights is None:
             return self._starts
@@ -247,7 +247,7 @@ class Concat:
         They lie evenly apart, from a random start. So none comes twice before all have come once,
         neighbours stay neighbours, and over the epochs all are equally likely.
         """
-        count, wanted = len(self.parts[number]), int(np.diff(self._shares)[number])
+        count, wanted = len(self.parts[number]), int(np.diff(self.shares)[number])
         draws = Draws(joins_of(self.parts[number])[0].spec.seed, epoch, 1)
         draws.identify(np.array([number]))
         shift = draws.integers(count)
@@ -258,11 +258,11 @@ class Concat:
         self, indices: Array, epoch: int, repeats: Array | None = None, *, unversioned: bool = False
     ) -> list[Piece]:
         places = indices if self._order is None else self._order[indices]
-        numbers, pieces = np.searchsorted(self._shares, places, "right") - 1, []
+        numbers, pieces = np.searchsorted(self.shares, places, "right") - 1, []
         for number in np.unique(numbers).tolist():
             rows = np.flatnonzero(numbers == number)
             own, seen = (
-                places[rows] - self._shares[number],
+                places[rows] - self.shares[number],
                 None if repeats is None else repeats[rows],
             )
             if self.weights is not None:
@@ -283,9 +283,7 @@ class Concat:
 
     def locality(self) -> Locality:
         footprints, windows, whole_windows, first = list[Footprint](), [], False, 0
-        for number, (part, wanted) in enumerate(
-            zip(self.parts, np.diff(self._shares), strict=True)
-        ):
+        for number, (part, wanted) in enumerate(zip(self.parts, np.diff(self.shares), strict=True)):
             if wanted:
                 own = part.locality()
                 numbers = np.arange(len(part)) if own.windows is None else own.windows
@@ -299,11 +297,3 @@ class Concat:
 
     def identity(self) -> object:
         return [part.identity() for part in self.parts], self.weights, self.order
-
-    def describe(self) -> list[str]:
-        lines = [f"{len(self):,} in {len(self.parts)} parts"]
-        for number, part in enumerate(self.parts):
-            head, *others = part.describe()
-            drawn = f"; {np.diff(self._shares)[number]:,} an epoch" if self.weights else ""
-            lines += [f"part {number}: {head}{drawn}", *(f"  {line}" for line in others)]
-        return lines

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from vstore.errors import UsageError, counted, unknown_name
+from vstore.errors import UsageError, counted, log, unknown_name
 from vstore.read.archive import Archive, require_memory
 from vstore.sample.locality import Locality
 from vstore.sample.samplers.base import Anchors, Indices, Sampler, as_array, pick
@@ -35,14 +35,14 @@ from vstore.sample.selection import (
 from vstore.sample.sets.anchors import Complete, accepted, draw_members
 from vstore.sample.sets.assembly import Piece, footprints_of
 from vstore.sample.sets.choices import distinct
-from vstore.sample.sets.spec import Spec
+from vstore.sample.sets.spec import Spec, format_range
 from vstore.sample.streams.stream import Stream
 from vstore.schema.timeaxis import TimeAxis
 from vstore.schema.values import Array, Floats, Ints
 
 _DEPENDS_ON = {
     "placement": ("crop", "without"),
-    "_complete": ("every", "start", "end", "lead_in", "frames_within", "without"),
+    "complete": ("every", "start", "end", "lead_in", "frames_within", "without"),
 }
 
 
@@ -98,16 +98,11 @@ class Join:
         return self.streams[name].shape(self.placement.sizes(name))
 
     @cached_property
-    def _complete(self) -> Complete:
+    def complete(self) -> Complete:
         complete = Complete.find(self.streams, self.spec)
         if not len(complete.anchors):
             raise complete.nothing_left(self.streams)
         return complete
-
-    @property
-    def ruled_out(self) -> dict[str, int]:
-        """For each stream that is read, the candidates for which it lacks a frame."""
-        return self._complete.ruled_out
 
     @property
     def _leading_filters(self) -> tuple[Any, ...]:
@@ -115,7 +110,7 @@ class Join:
 
     @cached_property
     def _anchors(self) -> Anchors:
-        anchors = self._complete.anchors
+        anchors = self.complete.anchors
         for step in self._leading_filters:
             anchors = anchors[accepted(self.read, anchors, step, self.axis.calendar)]
         return anchors
@@ -187,16 +182,17 @@ class Join:
             raise self._crop_weights.nothing_left()
         if may_be_empty:
             return self
+        times = self.complete.anchors.times
         raise UsageError(
-            f"No sample is left: the store has {len(self._complete.anchors):,} from "
-            f"{self._range(self._complete.anchors.times)}, but a split, a slice or a selection "
-            "keeps none. Begin with the samples from before that, or drop `select` from the config."
+            f"No sample is left: the store has {len(times):,} from "
+            f"{format_range(times, self.axis)}, but a split, a slice or a selection keeps none. "
+            "Begin with the samples from before that, or drop `select` from the config."
         )
 
     def selected(self, step: Step) -> "Join":
         """It takes over what this one has worked out, and works out nothing new."""
         part = Join(self.streams, self.spec.changed(selection=(*self.spec.selection, step)))
-        own, shared = vars(self), ["placement", "_complete", "_crop_weights"]
+        own, shared = vars(self), ["placement", "complete", "_crop_weights"]
         if part._leading_filters == self._leading_filters:
             shared += ["_anchors", "_weights", "_whole"]
             if "_indices" in own:
@@ -235,10 +231,11 @@ class Join:
         found, per_anchor = whole.anchors.find(anchors), whole.per_anchor
         if keeps_crops:
             indices = (found * per_anchor + indices % per_anchor)[found >= 0]
-        else:
-            indices = np.add.outer(found[found >= 0] * per_anchor, np.arange(per_anchor)).ravel()
-        is_whole = np.array_equal(indices, np.arange(len(join)))
-        return join if is_whole else join.selected(taking(indices))
+            is_whole = np.array_equal(indices, np.arange(len(whole)))
+            return join if is_whole else join.selected(taking(indices))
+        if np.array_equal(rows := found[found >= 0], np.arange(len(whole.anchors))):
+            return join
+        return join.selected(taking(np.add.outer(rows * per_anchor, np.arange(per_anchor)).ravel()))
 
     def replace(self, keywords: Mapping[str, Any]) -> "Join":
         spec = self.spec.with_keywords(self.streams, keywords)
@@ -266,6 +263,8 @@ class Join:
         spec = self.spec.changed(tile_overlap=overlap, **undrawn)
         slices = self.spec.selection[len(self._leading_filters) :]
         count = last_count(slices)
+        if count and self.spec.without:
+            self._warn_if_stale()
         if not count or not self.spec.is_weighted:
             return self._respecified(spec)
         # One slice needs no weights, for which the newest steps may have no statistics yet.
@@ -273,6 +272,16 @@ class Join:
         tiles = self._with_spec(spec.changed(selection=self._leading_filters))
         count = -(-count // self.spec.crops_per_window) * len(self.placement.tiles(overlap))
         return tiles.selected(Slice(-count, None, None) if count else Slice(0, 0, None))
+
+    def _warn_if_stale(self) -> None:
+        """The config of a training split still ends where training did, whatever its `ref`."""
+        times, newest = self._anchors.times, self.complete.anchors.times[-1]
+        if len(times) and times[-1] < newest:
+            log.warning(
+                "These tiles end at %s, since a split or a selection leaves out the anchors up to "
+                "%s. For the newest, drop `select` from the config.",
+                *map(self.axis.in_microseconds.format, (times[-1], newest)),
+            )
 
     def without(self, names: Sequence[str]) -> "Join":
         for name in names:
@@ -302,7 +311,7 @@ class Join:
         return axis.to_dates(ticks)
 
     def extent(self) -> tuple[int, int, str]:
-        axis, times = self.axis.in_microseconds, self._complete.anchors.times
+        axis, times = self.axis.in_microseconds, self.complete.anchors.times
         low, high = closed((self.spec.start, self.spec.end))
         first, end = min(int(times[0]), int(axis.ticks[0])), max(int(times[-1]) + 1, axis.span[1])
         return *within_splits((max(low, first), min(high, end)), self.spec.selection), axis.calendar
@@ -353,30 +362,16 @@ class Join:
         plain = next(iter(streams)), streams, self.spec
         return msgspec.json.encode(plain, order="sorted")
 
-    def _range(self, times: Array) -> str:
-        return "{} to {}".format(*map(self.axis.in_microseconds.format, (times.min(), times.max())))
+    def left_out(self) -> dict[str, int]:
+        """How many complete anchors are not served, by what leaves them out."""
+        return {
+            "split and select: left out": len(self.complete.anchors) - len(self._anchors),
+            "min_valid and weight_by: ruled out": len(self._anchors) - len(self._whole.anchors),
+        }
 
-    def describe(self) -> list[str]:
-        """A line for the whole, one for each stream, and some for what else was ruled out."""
-        complete, indices, covered = self._complete, self._indices, ""
-        if len(self):
-            ends = (
-                pick(indices, np.array([0, len(self) - 1]))
-                if isinstance(indices, range)
-                else indices
-            )
-            covered = f", {self._range(self._whole.anchors_of(ends).times)}"
-        lines = [f"{len(self):,}{covered}; {counted(complete.candidate_count, 'candidate')}"]
-        for name, stream in self.streams.items():
-            count = complete.ruled_out.get(name)
-            text = "not read" if count is None else f"ruled out {count:,}"
-            if count and (why := stream.why_lacking()):
-                text += f". {why}"
-            lines.append(f"{name}: {stream.describe(self.placement.sizes(name))}; {text}")
-        if dropped := len(complete.anchors) - len(self._anchors):
-            lines.append(f"split and select: left out {dropped:,}")
-        if dropped := len(self._anchors) - len(self._whole.anchors):
-            lines.append(f"min_valid and weight_by: ruled out {dropped:,}")
-        if self.spec.tile_overlap is not None:
-            lines.append(f"tiles: {self._whole.per_anchor:,} an anchor")
-        return lines
+    def outer_anchors(self) -> Array:
+        """Some of `anchors`, with the earliest and the latest. Tiles may have too many for all."""
+        indices = self._indices
+        if isinstance(indices, range):
+            indices = np.array([indices[0], indices[-1]])
+        return self._whole.anchors_of(indices).times

@@ -15,6 +15,8 @@ from vstore.sample.streams import offsets
 from vstore.sample.streams.errors import naming
 from vstore.sample.streams.stream import Stream
 from vstore.schema import dates
+from vstore.schema.timeaxis import TimeAxis
+from vstore.schema.values import Array
 
 KEYWORDS = (
     *("every", "start", "end", "crop"),
@@ -83,6 +85,10 @@ class Spec(Struct, frozen=True, kw_only=True):
 
 def format_time(microseconds: int, calendar: str) -> str:
     return dates.format_instant(microseconds * 1000, calendar)
+
+
+def format_range(times: Array, axis: TimeAxis) -> str:
+    return " to ".join(map(axis.in_microseconds.format, (times.min(), times.max())))
 
 
 def require_joinable(streams: Any) -> None:
