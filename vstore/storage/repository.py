@@ -3,9 +3,11 @@
 import os
 import re
 import shlex
+from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import icechunk
@@ -201,13 +203,23 @@ def point_at(repo: icechunk.Repository, store: Location, source: Location) -> ic
 def split_manifests(
     repo: icechunk.Repository, rules: Sequence[tuple[str, str, int]]
 ) -> icechunk.Repository:
-    """Save the number of chunks along time that one manifest holds, by array name."""
-    sizes = {
-        icechunk.ManifestSplitCondition.name_matches(f"^{re.escape(name)}$"): {
+    """Save the number of chunks along time that one manifest holds, by array name.
+
+    Icechunk compiles every rule's pattern anew for each array. So arrays that are alike share a
+    rule, and the commonest kind needs no pattern: the first rule that fits a dimension counts.
+    """
+    kinds = defaultdict(list)
+    for name, dim, rows in rules:
+        kinds[dim, rows].append(re.escape(name))
+    sizes = {}
+    for count, (dim, rows) in enumerate(sorted(kinds, key=lambda kind: len(kinds[kind])), 1):
+        arrays: Any = icechunk.ManifestSplitCondition.AnyArray()
+        if count < len(kinds):
+            names = "|".join(kinds[dim, rows])
+            arrays = icechunk.ManifestSplitCondition.name_matches(f"^(?:{names})$")
+        sizes[arrays] = {
             icechunk.ManifestSplitDimCondition.DimensionName(f"^{re.escape(dim)}$"): rows
         }
-        for name, dim, rows in rules
-    }
     splitting = icechunk.ManifestSplittingConfig.from_dict(sizes)  # type: ignore[arg-type]
     config = repo.config
     if config.manifest is not None and config.manifest.splitting == splitting:
