@@ -7,6 +7,7 @@ its first decoding. So a fork waits until no thread is inside, and keeps others 
 import logging  # noqa: F401  Its fork hook must run after ours: importing ecCodes takes its lock.
 import os
 import threading
+import time
 from collections.abc import Buffer, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
@@ -15,37 +16,41 @@ from typing import Any
 from vstore.errors import require_extra
 from vstore.schema.values import Array
 
+_POLL_SECONDS, _LONGEST_DECODE_SECONDS = 0.001, 60.0
+
 
 class _Gate:
+    """It has no lock, which Ctrl-C could leave held. Each side says it is here, and then looks."""
+
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
-        self._changed = threading.Condition()
-        self._inside = 0
+        self._inside: set[int] = set()
         self._forking: set[int] = set()
 
     @contextmanager
     def entered(self) -> Iterator[None]:
-        with self._changed:
-            self._changed.wait_for(lambda: not self._forking)
-            self._inside += 1
+        thread = threading.get_ident()
         try:
+            self._inside.add(thread)
+            while self._forking - {thread}:
+                self._inside.discard(thread)
+                time.sleep(_POLL_SECONDS)
+                self._inside.add(thread)
             yield
         finally:
-            with self._changed:
-                self._inside -= 1
-                self._changed.notify_all()
+            self._inside.discard(thread)
 
     def close(self) -> None:
-        with self._changed:
-            self._forking.add(threading.get_ident())
-            self._changed.wait_for(lambda: not self._inside)
+        thread, deadline = threading.get_ident(), time.monotonic() + _LONGEST_DECODE_SECONDS
+        self._forking.add(thread)
+        # An interrupted thread may not have signed out.
+        while self._inside - {thread} and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
 
     def open(self) -> None:
-        with self._changed:
-            self._forking.discard(threading.get_ident())
-            self._changed.notify_all()
+        self._forking.discard(threading.get_ident())
 
 
 _gate = _Gate()
