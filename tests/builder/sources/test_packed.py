@@ -64,18 +64,20 @@ def test_each_chunk_gives_its_own_field_in_any_order(packing, fields, between, c
     assert all(packed.unpack_field(packing, chunk)[1] == message for chunk, message in pairs)
 
 
-def test_bzip2_tells_110_fields_apart_and_is_unpacked_once(monkeypatch):
-    messages = [field(n) for n in range(111)]
-    found, made, new = (
-        chunks("bz2", bz2.compress(b"".join(messages[:110]))),
-        [],
-        bz2.BZ2Decompressor,
-    )
+@pytest.mark.parametrize(("count", "rows"), [(99, 2), (250, 20)])
+@pytest.mark.parametrize("step", [1, -1])
+def test_many_fields_are_unpacked_once(count, rows, step, monkeypatch):
+    plain = field(step + 1, rows)
+    messages = [plain[:-6] + n.to_bytes(2) + plain[-4:] for n in range(count)]
+    found, made, new = chunks("bz2", PACK["bz2"](b"".join(messages))), [], bz2.BZ2Decompressor
     monkeypatch.setattr(bz2, "BZ2Decompressor", lambda: made.append(1) or new())
-    assert [packed.unpack_field("bz2", chunk)[1] for chunk in found[::-1]] == messages[109::-1]
+    assert [packed.unpack_field("bz2", chunk)[1] for chunk in found[::step]] == messages[::step]
     assert len(made) == 1
-    with pytest.raises(UnfitFileError, match="more than 110 fields"):
-        chunks("bz2", bz2.compress(b"".join(messages)))
+
+
+def test_too_many_fields_in_the_last_bzip2_block_are_refused():
+    with pytest.raises(UnfitFileError, match="too many small fields"):
+        chunks("bz2", bz2.compress(field(0) * 100))
 
 
 @pytest.mark.parametrize("packing", PACK)

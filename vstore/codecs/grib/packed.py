@@ -5,7 +5,9 @@ So the ends of the chunk say which field it means:
 
 - With gzip, it stops at the byte that completes the field. The last field has the whole file.
 - bzip2 gives nothing before a block is complete, but begins and ends with ten bytes that
-  unpacking can do without. Field number `11 * head + tail` leaves out so many of each.
+  unpacking can do without. A chunk that leaves out `head` and `tail` of them means the field
+  `11 * head + tail` before the last. Fields before the last 99 must lie in earlier blocks. Their
+  chunks have a `head` of 9, stop within the last block, and give their number by their length.
 
 The latest files are kept unpacked, so that their fields share that work.
 """
@@ -14,6 +16,7 @@ import bz2
 import os
 import threading
 import zlib
+from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Buffer, Iterator
 from contextlib import suppress
@@ -24,7 +27,9 @@ from vstore.codecs.grib import framing
 LARGEST_CONTENT = 1 << 30
 
 _SPARE = 10
-_MOST_BZIP2_FIELDS = _SPARE * (_SPARE + 1)
+_EARLY_HEAD = 9
+_LATE_FIELDS, _EARLY_FIELDS = _EARLY_HEAD * (_SPARE + 1), 2048
+_BZIP2_STATE_BYTES = 1 << 22
 _BZIP2_START = b"BZh91AY&SY"
 _FED_AT_ONCE, _UNPACKED_AT_ONCE = 1 << 15, 1 << 22
 _KEPT_BYTES, _FEWEST_KEPT, _MOST_KEPT = 1 << 28, 2, 512
@@ -65,7 +70,7 @@ class Unpacker:
                 return
 
 
-class _File:
+class _File(ABC):
     """What is known of one packed file. Hold `lock` to ask it."""
 
     def __init__(self, data: bytes) -> None:
@@ -76,6 +81,13 @@ class _File:
     def nbytes(self) -> int:
         # gzip's marks take about as much as the packed bytes, and at least one unpacker's window.
         return 2 * (len(self.data) + _FED_AT_ONCE) + len(self._content)
+
+    def is_source_of(self, data: bytes, head: int) -> bool:
+        return bool(self.data) and (self.data.startswith(data) or data.startswith(self.data))
+
+    @abstractmethod
+    def field_of(self, data: bytes, head: int) -> framing.Frame | None:
+        """The field that a chunk means. It left out the first `head` bytes of the file."""
 
     def _add(self, pieces: Iterator[bytes]) -> bool:
         before = len(self._content)
@@ -104,9 +116,6 @@ class _GzipFile(_File):
         self._marks: list[tuple[Unpacker, int]] = []
         """Before every `_FED_AT_ONCE` bytes: the unpacker, and the size of the content."""
 
-    def is_source_of(self, data: bytes) -> bool:
-        return self.data.startswith(data) or data.startswith(self.data)
-
     def _unpack(self, data: bytes) -> None:
         if len(data) <= self._fed:
             return
@@ -128,7 +137,7 @@ class _GzipFile(_File):
         after = before + sum(map(len, unpacker.feed(self.data[length - 1 : length])))
         return before, after, unpacker.is_at_end
 
-    def field_of(self, data: bytes) -> framing.Frame | None:
+    def field_of(self, data: bytes, head: int) -> framing.Frame | None:
         self._unpack(data)
         return self._field_at(len(data))
 
@@ -153,28 +162,49 @@ class _GzipFile(_File):
 
 
 class _Bzip2File(_File):
-    """Its `data` lacks the first ten bytes, and at most the last ten."""
+    """Its `data` lacks the first ten bytes."""
 
-    _needed = 0
-    """The length of `data` up to the end of the last block."""
+    def __init__(self, data: bytes) -> None:
+        super().__init__(data)
+        self._unpacker: Unpacker | None = Unpacker("bz2")
+        self._add(self._unpacker.feed(_BZIP2_START))
+        self._fed = self._end = 0
+        """`_end` is the length of `data` up to the end of the last block, once that is known."""
 
-    def is_source_of(self, data: bytes) -> bool:
-        is_alike = abs(len(data) - len(self.data)) <= _SPARE
-        return is_alike and (self.data.startswith(data) or data.startswith(self.data))
+    @property
+    def nbytes(self) -> int:
+        return super().nbytes + (_BZIP2_STATE_BYTES if self._unpacker else 0)
+
+    def is_source_of(self, data: bytes, head: int) -> bool:
+        if head == _EARLY_HEAD:
+            fits = not self._end or len(data) < self._end
+        elif self._end:
+            fits = self._end <= len(data) <= self._end + _SPARE
+        else:
+            fits = self._fed < len(data) - _SPARE
+        return fits and super().is_source_of(data, head)
 
     def field_of(self, data: bytes, head: int) -> framing.Frame | None:
-        if not self._needed:
-            unpacker, surely_needed = Unpacker("bz2"), max(len(data) - _SPARE - 1, 0)
-            self._add(unpacker.feed(_BZIP2_START + data[:surely_needed]))
-            for at in range(surely_needed, len(data)):
-                if self._add(unpacker.feed(data[at : at + 1])):
-                    self._needed = at + 1
-            if not self._needed:
-                raise ValueError("its last bzip2 block is cut short")
-            self._find_fields()
-        tail = self._needed + _SPARE - len(data)
-        number = head * (_SPARE + 1) + tail
-        return self._fields[number] if 0 <= tail <= _SPARE and number < len(self._fields) else None
+        if self._unpacker and len(data) > self._fed:
+            self._unpack(self._unpacker, data, is_whole=head != _EARLY_HEAD)
+        if head == _EARLY_HEAD:
+            number = len(data) % _EARLY_FIELDS
+        else:
+            tail = self._end + _SPARE - len(data)
+            number = len(self._fields) - 1 - head * (_SPARE + 1) - tail
+        return self._fields[number] if 0 <= number < len(self._fields) else None
+
+    def _unpack(self, unpacker: Unpacker, data: bytes, *, is_whole: bool) -> None:
+        """The last bytes go one by one, to see which of them completes the last block."""
+        stop = max(len(data) - _SPARE - 1, self._fed) if is_whole else len(data)
+        self._add(unpacker.feed(data[self._fed : stop]))
+        for at in range(stop, len(data)):
+            if self._add(unpacker.feed(data[at : at + 1])):
+                self._end, self._unpacker = at + 1, None
+        if is_whole and not self._end:
+            raise ValueError("its last bzip2 block is cut short")
+        self.data, self._fed = max(self.data, data, key=len), len(data)
+        self._find_fields()
 
 
 def _bytes_left_out(start: bytes) -> int:
@@ -191,14 +221,22 @@ def chunks_of(packing: str, data: bytes, content: framing.Read) -> dict[int, tup
     stops = [field.stop for field in framing.frames(content)]
     if len(stops) > 1 and packing == "gzip":
         return _GzipFile(data).chunks()
-    if len(stops) > _MOST_BZIP2_FIELDS:
-        raise ValueError(f"more than {_MOST_BZIP2_FIELDS} fields")
-    found = {}
-    for number, stop in enumerate(stops):
-        head, tail = divmod(number, _SPARE + 1)
-        if head and _bytes_left_out(data[head : head + _SPARE]) != head:
-            raise ValueError("a checksum that looks like its signature")
+    early, late = stops[:-_LATE_FIELDS], stops[-_LATE_FIELDS:]
+    found, longest = {}, len(data) - 4 * _SPARE
+    if early:
+        shortest = data[: max(longest - _EARLY_FIELDS, 0)]
+        if len(early) > _EARLY_FIELDS or sum(map(len, Unpacker("bz2").feed(shortest))) < early[-1]:
+            raise ValueError(f"too many small fields ({len(stops):,})")
+    for number, stop in enumerate(early):
+        length = longest - (longest - number) % _EARLY_FIELDS
+        found[stop] = _EARLY_HEAD, length + _SPARE - _EARLY_HEAD
+    for number, stop in enumerate(late, 1):
+        head, tail = divmod(len(late) - number, _SPARE + 1)
         found[stop] = head, len(data) - head - tail
+    if any(
+        head and _bytes_left_out(data[head : head + _SPARE]) != head for head, _ in found.values()
+    ):
+        raise ValueError("a checksum that looks like its signature")
     return found
 
 
@@ -209,12 +247,12 @@ class _Recent:
         self.reset()
 
     def reset(self) -> None:
-        self._lock, self._files = threading.Lock(), list[Any]()
+        self._lock, self._files = threading.Lock(), list[_File]()
 
-    def file[F: (_GzipFile, _Bzip2File)](self, kind: type[F], data: bytes) -> F:
+    def file(self, kind: type[_File], data: bytes, head: int) -> _File:
         with self._lock:
             files = self._files
-            known = (f for f in files if isinstance(f, kind) and f.is_source_of(data))
+            known = (f for f in files if isinstance(f, kind) and f.is_source_of(data, head))
             found = next(known, None) or kind(data)
             self._files = [found, *(file for file in files[: _MOST_KEPT - 1] if file is not found)]
             return found
@@ -239,22 +277,16 @@ def unpack_field(packing: str, chunk: Buffer) -> tuple[framing.Frame, bytearray]
     whole = memoryview(chunk).cast("B")
     head = 0 if packing == "gzip" else _bytes_left_out(bytes(whole[:_SPARE]))
     data = bytes(whole if packing == "gzip" else whole[_SPARE - head :])
-    if not data:
-        raise ValueError("it is empty")
+    if len(data) <= _SPARE:
+        raise ValueError("it is too short for a packed field")
     while True:
-        file = (
-            _recent.file(_GzipFile, data) if packing == "gzip" else _recent.file(_Bzip2File, data)
-        )
+        file = _recent.file(_GzipFile if packing == "gzip" else _Bzip2File, data, head)
         with file.lock:
             # While this thread waited, another may have failed in it, or led it into another file.
-            if not (file.data and file.is_source_of(data)):
+            if not file.is_source_of(data, head):
                 continue
             try:
-                field = (
-                    file.field_of(data)
-                    if isinstance(file, _GzipFile)
-                    else file.field_of(data, head)
-                )
+                field = file.field_of(data, head)
                 if field is None:
                     raise ValueError("its packed bytes end at no GRIB field")
                 found = field, file.bytes_of(field)
