@@ -131,7 +131,8 @@ def test_a_pickle_has_the_settings_but_nothing_cached(long_chunks):
     archive = Archive.open(long_chunks.store, cache_bytes=12345)
     archive.cached("large", lambda: np.ones(10**5))
     archive.read("v", [0])
-    assert len(data := pickle.dumps(archive)) < 2000
+    data = pickle.dumps(archive)
+    assert len(data) < 2000
     first, second = pickle.loads(data), pickle.loads(data)
     assert (first.cache_bytes, first.cached("large", list)) == (12345, [])
     assert first.snapshot is second.snapshot
