@@ -9,7 +9,7 @@ from itertools import chain
 import msgspec
 from msgspec.structs import replace
 
-from vstore.builder import discover, zarr_stores
+from vstore.builder import discover, unpacking, zarr_stores
 from vstore.builder.discover import Listing, Selection
 from vstore.builder.globs import PathFilter
 from vstore.builder.options import Options
@@ -20,7 +20,6 @@ from vstore.builder.scan.job import ScanJob, Tar, Unchanged, needs_digest, scan,
 from vstore.builder.scan.journal import Journal
 from vstore.builder.scan.sharing import RecordPool
 from vstore.builder.scan.versions import SCAN_VERSION, has_same_bytes, succeeding
-from vstore.builder.sources.containers import unpacking
 from vstore.builder.sources.kerchunk import is_references
 from vstore.builder.spool import Shelf, Spool
 from vstore.builder.state import StoreState

@@ -103,7 +103,7 @@ def read_yaml(file: Path) -> Any:
         raise UsageError(f"{error.reason}. Save the file as UTF-8.") from None
     except yaml.MarkedYAMLError as error:
         where = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        raise UsageError(
-            f"{where}{str(error.problem)[:_SHOWN]}. "
-            "Indent with plain spaces, and put values that start with * or % in quotes."
-        ) from None
+        hint = "Indent with plain spaces, and put values that start with * or % in quotes."
+        if text.lstrip().startswith(b"```"):
+            hint = "Remove the lines of backticks, which belong to Markdown."
+        raise UsageError(f"{where}{str(error.problem)[:_SHOWN]}. {hint}") from None

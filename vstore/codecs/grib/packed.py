@@ -7,7 +7,8 @@ So the ends of the chunk say which field it means:
 - bzip2 gives nothing before a block is complete, but begins and ends with ten bytes that
   unpacking can do without. A chunk that leaves out `head` and `tail` of them means the field
   `11 * head + tail` before the last. Fields before the last 99 must lie in earlier blocks. Their
-  chunks have a `head` of 9, stop within the last block, and give their number by their length.
+  chunks have a `head` of 9, stop within the last block, and have a length of their number
+  plus one, modulo 2048.
 
 The latest files are kept unpacked, so that their fields share that work.
 """

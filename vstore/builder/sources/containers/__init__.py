@@ -1,1 +1,1 @@
-"""Files that hold other files: plain tars, and compressed files of one field."""
+"""Files that hold other files: tars, zips and compressed files."""
