@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from vstore.errors import StoreError, UsageError, unknown_name
-from vstore.sample.config_file import read_file
 from vstore.sample.reader import Reader
 from vstore.sample.samples import Samples
 from vstore.sample.sets import config as configs
@@ -17,6 +16,7 @@ from vstore.sample.streams.spec import Statistics, StreamSpec
 from vstore.sample.streams.stream import Stream
 from vstore.schema.timeaxis import TimeAxis
 from vstore.storage.location import Location, PathLike
+from vstore.storage.yaml_file import read_yaml
 
 _DEEPEST = 32
 _STREAM_KEYS = [field.name for field in fields(StreamSpec)]
@@ -72,7 +72,7 @@ class _Opener:
             raise UsageError("It needs a `store`.")
         for key in keywords.keys() & {"store", "source_root", "cache_dir"}:
             if not isinstance(keywords[key], str | int):
-                raise UsageError(f"{key} is one path or URL, not {keywords[key]!r}.")
+                raise UsageError(f"{key} is one path or URL, not {keywords[key]!r:.200}.")
             if "://" not in (path := str(keywords[key])):
                 keywords[key] = str(self._folder / os.path.expanduser(path))
         place = _place(keywords["store"])
@@ -153,7 +153,7 @@ def from_config(
     file = Path(config).expanduser() if isinstance(config, str | os.PathLike) else None
     try:
         opener = _Opener(file.parent if file else Path(), stores or {}, ref)
-        chosen = configs.from_config(_plain(read_file(file) if file else config), opener.stream)
+        chosen = configs.parse(_plain(read_yaml(file) if file else config), opener.stream)
         opener.require_all_moved()
         # Another store may have no statistics, and anchors only once the targets are left out.
         for join in joins_of(chosen) if not stores and ref is None else ():

@@ -110,7 +110,7 @@ def slice_of(index: slice) -> Slice:
     return Slice(*(None if end is None else max(-FOREVER, min(FOREVER, int(end))) for end in ends))
 
 
-def _listed(index: Any, count: int) -> Slice | Take:
+def _listed_step(index: Any, count: int) -> Slice | Take:
     """For a sequence of indices or a mask, with NumPy's rules."""
     given = np.asarray(index)
     if given.ndim != 1 or (given.dtype.kind not in "iub" and len(given)):
@@ -153,7 +153,7 @@ class Selectable[T](Items[T]):
         if hasattr(index, "__index__") and not np.ndim(index):
             return self.get(int(index))
         # A slice does not ask for the length, which may take a pass over the statistics.
-        step = slice_of(index) if isinstance(index, slice) else _listed(index, len(self))
+        step = slice_of(index) if isinstance(index, slice) else _listed_step(index, len(self))
         return self._selected(lambda _: step)
 
     def split(self, *boundaries: dates.Instant) -> list[Self]:

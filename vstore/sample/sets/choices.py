@@ -41,7 +41,7 @@ def _numbers(given: Any, name: str, allowed: range) -> tuple[int, ...] | None:
 
 def parse_interval(given: Any, calendar: str) -> Interval:
     if not is_several(given) or len(ends := list(islice(given, 3))) != 2:
-        raise UsageError(f"A period is a pair of a start and an end, not {given!r}.")
+        raise UsageError(f"A period is a pair of a start and an end, not {given!r:.200}.")
     start, end = (None if one is None else microseconds_of(one, calendar) for one in ends)
     if start is not None and end is not None and end <= start:
         raise UsageError(f"The period from {ends[0]} to {ends[1]} is empty: it excludes its end.")

@@ -43,7 +43,7 @@ def checked_weights(weights: Any, count: int) -> tuple[float, ...] | None:
     if not is_listed or not all(n >= 0 for n in numbers) or not 0 < sum(numbers) < np.inf:
         raise UsageError(
             f"weights takes a number for each of the {count} parts, none below zero and not all "
-            f"zero, not {weights!r}."
+            f"zero, not {weights!r:.200}."
         )
     return numbers
 
@@ -94,7 +94,7 @@ def denormalized(samples: SampleSet, name: str, values: Any, part: Any) -> Any:
     numbers = np.asarray(part.tolist() if hasattr(part, "tolist") else part)
     is_known = numbers.dtype.kind in "iu" and np.isin(numbers, range(len(samples.parts))).all()
     if not is_known or numbers.shape != tuple(np.shape(values)[: numbers.ndim]):
-        raise UsageError(f"part must be that of the item or of the batch, not {part!r}.")
+        raise UsageError(f"part must be that of the item or of the batch, not {part!r:.200}.")
     first, *others = np.unique(numbers).tolist()
     physical = denormalized(samples.parts[first], name, values, None)
     for number in others:

@@ -162,7 +162,7 @@ def _index_run(given: Any) -> int | range:
     numbers = _listed(given)
     is_whole = all(is_count(number) and abs(number) <= 2 * MOST_ITEMS for number in numbers)
     if not is_whole or (isinstance(given, list) and (len(given) != 3 or not given[2])):
-        raise UsageError(f"Expected an index or [start, stop, step], not {given!r}.")
+        raise UsageError(f"Expected an index or [start, stop, step], not {given!r:.200}.")
     return range(*given) if isinstance(given, list) else int(given)
 
 
@@ -170,7 +170,7 @@ def _time_run(given: Any, calendar: str) -> int | range:
     if not isinstance(given, list):
         return int(choices.parse_times(given, calendar)[0])
     if len(given) != 3 or is_count(given[2]):
-        raise UsageError(f"Expected a time or [start, end, duration], not {given!r}.")
+        raise UsageError(f"Expected a time or [start, end, duration], not {given!r:.200}.")
     start, stop = choices.parse_times(given[:2], calendar).tolist()
     return range(start, stop, offsets.extent(given[2], "The distance").amount)
 
@@ -190,7 +190,9 @@ def _step(given: Any, calendar: str) -> Step:
             or ends[2:] == [0]
             or not all(e is None or is_count(e) for e in ends)
         ):
-            raise UsageError(f"slice takes [start, stop] or [start, stop, step], not {ends!r}.")
+            raise UsageError(
+                f"slice takes [start, stop] or [start, stop, step], not {ends!r:.200}."
+            )
         return slice_of(slice(*ends))
     if "among" in given:
         times = _joined([_time_run(run, calendar) for run in _listed(given.pop("among"))])
@@ -233,13 +235,14 @@ def _join(config: Config, open_stream: OpenStream) -> Join:
     return Join(streams, spec.changed(frames_within=within))
 
 
-def from_config(given: Any, open_stream: OpenStream) -> SampleSet:
+def parse(given: Any, open_stream: OpenStream) -> SampleSet:
     """`without` and `tiles` come before `select`, as they do in a spec."""
     is_concat = isinstance(given, Mapping) and "concat" in given
     version = given.get("version", VERSION) if isinstance(given, Mapping) else VERSION
     if version != VERSION:
         raise UsageError(
-            f"It has version {version!r}, and this vstore reads version {VERSION}. Upgrade vstore."
+            f"It has version {version!r:.20}, and this vstore reads version {VERSION}. "
+            "Upgrade vstore, or correct the number."
         )
     config = checked_keys(given, _CONCAT_KEYS if is_concat else _JOIN_KEYS)
     config = {key: value for key, value in config.items() if value is not None}
@@ -248,7 +251,7 @@ def from_config(given: Any, open_stream: OpenStream) -> SampleSet:
         parts = []
         for number, part in enumerate(_listed(given["concat"]) or [None]):
             with _at(f"concat.{number}"):
-                parts.append(from_config(part, open_stream))
+                parts.append(parse(part, open_stream))
         weights = checked_weights(config.get("weights"), len(parts))
         samples = Concat(parts, [()] * len(parts), weights).require_alike()
     else:

@@ -71,7 +71,7 @@ class Spec(Struct, frozen=True, kw_only=True):
                 given[key] = whole_number(given[key], key, least)
         if "min_valid" in given:
             if not isinstance(share := given["min_valid"], Real) or not 0 <= float(share) <= 1:
-                raise UsageError(f"min_valid is a share from 0 to 1, not {share!r}.")
+                raise UsageError(f"min_valid is a share from 0 to 1, not {share!r:.200}.")
             given["min_valid"] = float(share)
         if not isinstance(given.get("weight_by"), str | None):
             raise UsageError(f"weight_by is the name of a variable, not {given['weight_by']!r}.")
