@@ -15,7 +15,7 @@ from vstore.sample.samplers.base import Indices, as_array, pick
 from vstore.schema import dates
 from vstore.schema.values import Array, Ints
 
-type Interval = tuple[int | None, int | None]
+type TimeRange = tuple[int | None, int | None]
 """[start, end), where None is no limit."""
 
 FOREVER = 2**62
@@ -33,30 +33,30 @@ class Take(Struct, frozen=True, tag=True):
     positions: Ints
 
 
-class Period(Struct, frozen=True, tag=True):
+class Split(Struct, frozen=True, tag=True):
     """A part of a split: the items whose anchor and frames all lie in [start, end)."""
 
     start: int | None
     end: int | None
 
 
-class Choice(Struct, frozen=True, tag=True, kw_only=True):
+class Criteria(Struct, frozen=True, tag=True, kw_only=True):
     """The keywords of `Samples.select`. An item must meet all that are given."""
 
     years: tuple[int, ...] | None = None
     months: tuple[int, ...] | None = None
-    periods: tuple[Interval, ...] | None = None
+    periods: tuple[TimeRange, ...] | None = None
     hours: tuple[int, ...] | None = None
     times: Ints | None = None
 
 
-type Filter = Period | Choice
-type Filters = Mapping[str, Any]
+type TimeFilter = Split | Criteria
+type TimeFilters = Mapping[str, Any]
 """One filter by calendar, since the parts of a concatenation may have several."""
-type Step = Slice | Take | Filter
+type Step = Slice | Take | TimeFilter
 
 
-def closed(interval: Interval) -> tuple[int, int]:
+def closed(interval: TimeRange) -> tuple[int, int]:
     start, end = interval
     return -FOREVER if start is None else start, FOREVER if end is None else end
 
@@ -72,7 +72,9 @@ def mapped(indices: Indices, step: Slice | Take) -> Indices:
     return pick(indices, _in_range(step.positions.unpack(), len(indices)))
 
 
-def narrowed(indices: Indices, step: Step, accepts: Callable[[Filter, Array], Array]) -> Indices:
+def narrowed(
+    indices: Indices, step: Step, accepts: Callable[[TimeFilter, Array], Array]
+) -> Indices:
     """The indices that a step leaves. `accepts` says which of some indices pass a filter."""
     if isinstance(step, Slice | Take):
         return mapped(indices, step)
@@ -127,7 +129,7 @@ def _listed_step(index: Any, count: int) -> Slice | Take:
 
 def within_splits(extent: tuple[int, int], steps: Sequence[Step]) -> tuple[int, int]:
     """The part of a time span that earlier splits have left."""
-    periods = (closed((step.start, step.end)) for step in steps if isinstance(step, Period))
+    periods = (closed((step.start, step.end)) for step in steps if isinstance(step, Split))
     starts, ends = zip(extent, *periods, strict=True)
     return max(starts), min(ends)
 
@@ -189,7 +191,7 @@ class Selectable[T](Items[T]):
                 f"Give rising boundaries between {low} and {high}, not {list(boundaries)}."
             )
 
-        def period(number: int, calendar: str) -> Period:
-            return Period(*[None, *cuts[calendar], None][number : number + 2])
+        def period(number: int, calendar: str) -> Split:
+            return Split(*[None, *cuts[calendar], None][number : number + 2])
 
         return [self._selected(partial(period, number)) for number in range(len(boundaries) + 1)]

@@ -20,7 +20,7 @@ class RandomCrops(Sampler):
         return Keys(anchors, self._placement.draw(draws))
 
 
-class Tiles(Sampler):
+class TiledCrops(Sampler):
     """The same crops for every anchor. All tiles of an anchor draw the same member."""
 
     def __init__(self, anchors: Anchors, corners: Array) -> None:

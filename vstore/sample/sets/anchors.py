@@ -10,7 +10,7 @@ from vstore.errors import UsageError, counted, printable
 from vstore.sample.samplers.base import Anchors
 from vstore.sample.samplers.draws import Draws
 from vstore.sample.schedule import MOST_ITEMS, Extent, Schedule
-from vstore.sample.selection import FOREVER, Filter, Period, closed
+from vstore.sample.selection import FOREVER, Split, TimeFilter, closed
 from vstore.sample.sets import choices
 from vstore.sample.sets.choices import Extents
 from vstore.sample.sets.spec import Spec
@@ -145,10 +145,10 @@ def _extents(streams: Streams, anchors: Anchors) -> Extents:
     return first, last
 
 
-def accepted(streams: Streams, anchors: Anchors, step: Filter, calendar: str) -> Array:
+def accepted(streams: Streams, anchors: Anchors, step: TimeFilter, calendar: str) -> Array:
     """Which anchors pass a filter. `streams` are those that are read."""
     times = anchors.times
-    if isinstance(step, Period):
+    if isinstance(step, Split):
         start, end = closed((step.start, step.end))
         chosen = (times >= start) & (times < end)
         first, last = _extents(streams, anchors[chosen])
@@ -201,7 +201,7 @@ class Complete:
         anchors = Anchors(candidates[is_served], {})
         if spec.frames_within != (None, None):
             calendar = first.archive.axis.calendar
-            anchors = anchors[accepted(read, anchors, Period(*spec.frames_within), calendar)]
+            anchors = anchors[accepted(read, anchors, Split(*spec.frames_within), calendar)]
         for names in sorted(ensembles, key=min):
             if len(anchors) and any(read[name].spec.member == "each" for name in names):
                 rows, places = np.nonzero(_available(read, names, anchors.times))

@@ -10,7 +10,7 @@ from msgspec import structs
 
 from vstore.errors import UsageError
 from vstore.sample.schedule import is_count
-from vstore.sample.selection import FOREVER, Choice, Interval, closed, microseconds_of
+from vstore.sample.selection import FOREVER, Criteria, TimeRange, closed, microseconds_of
 from vstore.schema import dates
 from vstore.schema.values import Array, Ints
 
@@ -39,7 +39,7 @@ def _numbers(given: Any, name: str, allowed: range) -> tuple[int, ...] | None:
     return tuple(sorted(set(map(int, numbers))))
 
 
-def parse_interval(given: Any, calendar: str) -> Interval:
+def parse_interval(given: Any, calendar: str) -> TimeRange:
     if not is_several(given) or len(ends := list(islice(given, 3))) != 2:
         raise UsageError(f"A period is a pair of a start and an end, not {given!r:.200}.")
     start, end = (None if one is None else microseconds_of(one, calendar) for one in ends)
@@ -48,7 +48,7 @@ def parse_interval(given: Any, calendar: str) -> Interval:
     return start, end
 
 
-def _periods(given: Any, calendar: str) -> tuple[Interval, ...]:
+def _periods(given: Any, calendar: str) -> tuple[TimeRange, ...]:
     periods = list(given) if is_several(given) else [given]
     if len(periods) == 2 and not any(map(is_several, periods)):
         periods = [periods]
@@ -86,8 +86,8 @@ def parse_choice(
     periods: Any = None,
     hours: Any = None,
     times: Any = None,
-) -> Choice:
-    choice = Choice(
+) -> Criteria:
+    choice = Criteria(
         years=_numbers(years, "years", range(1 - _MOST_YEARS, _MOST_YEARS)),
         months=_numbers(months, "months", range(1, 13)),
         periods=None if periods is None else _periods(periods, calendar),
@@ -96,11 +96,11 @@ def parse_choice(
     return choice if times is None else with_times(choice, parse_times(times, calendar))
 
 
-def with_times(choice: Choice, times: Array) -> Choice:
+def with_times(choice: Criteria, times: Array) -> Criteria:
     return structs.replace(choice, times=Ints.pack(distinct(times)))
 
 
-def by_anchor(choice: Choice, anchors: Array) -> Array:
+def by_anchor(choice: Criteria, anchors: Array) -> Array:
     """Which anchors have the choice's hours and times."""
     chosen = np.ones(len(anchors), bool)
     if choice.hours is not None:
@@ -110,7 +110,7 @@ def by_anchor(choice: Choice, anchors: Array) -> Array:
     return chosen
 
 
-def _months(choice: Choice, start: int, end: int, calendar: str) -> Iterable[tuple[int, int]]:
+def _months(choice: Criteria, start: int, end: int, calendar: str) -> Iterable[tuple[int, int]]:
     """The chosen months that lie between two times."""
     date = dates.to_cftime(start * 1000, calendar)
     date = date.replace(day=1, hour=0, minute=0, second=0, microsecond=0)
@@ -137,7 +137,7 @@ def _edges(intervals: Iterable[tuple[int, int]]) -> Array:
 
 
 def by_frames(
-    choice: Choice, extents: Extents, frame_extents: Callable[[Array], Extents], calendar: str
+    choice: Criteria, extents: Extents, frame_extents: Callable[[Array], Extents], calendar: str
 ) -> Array:
     """Which items have every frame in the choice's years, months and periods.
 

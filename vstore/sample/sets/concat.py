@@ -13,12 +13,12 @@ from vstore.sample.locality import Footprint, Locality
 from vstore.sample.samplers.base import as_array
 from vstore.sample.samplers.draws import Draws
 from vstore.sample.selection import (
-    Choice,
-    Filters,
-    Period,
+    Criteria,
     Slice,
+    Split,
     Step,
     Take,
+    TimeFilters,
     last_count,
     mapped,
     taking,
@@ -63,14 +63,14 @@ def selected_by_dates(
     if is_strict:
         _require_anchors(joins, steps)
     step = steps[joins[0].axis.calendar]
-    return samples.filtered(steps) if isinstance(step, Period | Choice) else samples.selected(step)
+    return samples.filtered(steps) if isinstance(step, Split | Criteria) else samples.selected(step)
 
 
 def _require_anchors(joins: Sequence[Join], steps: Mapping[str, Step]) -> None:
     """A time must be an anchor of at least one part."""
     lacking = []
     for calendar, step in steps.items():
-        assert isinstance(step, Choice)
+        assert isinstance(step, Criteria)
         times = step.times.unpack() if step.times else np.zeros(0, np.int64)
         anchors = [join.anchors() for join in joins if join.axis.calendar == calendar]
         lacking.append(~is_among(times, distinct(np.concatenate(anchors))))
@@ -173,10 +173,10 @@ class Concat:
             self.parts[0].require_samples()
         return self.require_alike()
 
-    def accepts(self, steps: Filters) -> Array:
+    def accepts(self, steps: TimeFilters) -> Array:
         return self._in_order([part.accepts(steps) for part in self.parts])
 
-    def filtered(self, steps: Filters) -> "Concat":
+    def filtered(self, steps: TimeFilters) -> "Concat":
         parts = [part.filtered(steps) for part in self.parts]
         if self._order is None:
             return replace(self, parts=parts)

@@ -10,7 +10,7 @@ import numpy as np
 from vstore.errors import UsageError, unknown_name
 from vstore.read.archive import whole_number
 from vstore.sample.schedule import MOST_ITEMS, Extent, is_count
-from vstore.sample.selection import Interval, Period, Slice, Step, Take, slice_of
+from vstore.sample.selection import Slice, Split, Step, Take, TimeRange, slice_of
 from vstore.sample.sets import choices
 from vstore.sample.sets.concat import Concat, SampleSet, checked_weights, selected_by_dates
 from vstore.sample.sets.join import Join
@@ -49,7 +49,7 @@ def _indices_config(packed: Ints) -> list[Any]:
     return [r if isinstance(r, int) else [r.start, r.stop, r.step] for r in _runs(packed.unpack())]
 
 
-def _interval_config(interval: Interval, calendar: str) -> list[str | None]:
+def _interval_config(interval: TimeRange, calendar: str) -> list[str | None]:
     return [None if time is None else format_time(time, calendar) for time in interval]
 
 
@@ -62,7 +62,7 @@ def _step_config(step: Step, calendar: str) -> Config:
         return {"slice": [step.start, step.stop, step.step]}
     if isinstance(step, Take):
         return {"indices": _indices_config(step.positions)}
-    if isinstance(step, Period):
+    if isinstance(step, Split):
         return {"split": _interval_config((step.start, step.end), calendar)}
     numbers = {"years": step.years, "months": step.months, "hours": step.hours}
     config: Config = {key: list(own) for key, own in numbers.items() if own is not None}
@@ -180,7 +180,7 @@ def _step(given: Any, calendar: str) -> Step:
     if len(given) > 1 and (given.keys() - set(_CHOICE_KEYS) or {"times", "among"} <= given.keys()):
         raise UsageError(f"Give each of {', '.join(given)} its own entry in a list.")
     if "split" in given:
-        return Period(*choices.parse_interval(given["split"], calendar))
+        return Split(*choices.parse_interval(given["split"], calendar))
     if "indices" in given:
         return Take(Ints.pack(_joined(list(map(_index_run, _listed(given["indices"]))))))
     if "slice" in given:

@@ -13,19 +13,19 @@ from vstore.errors import UsageError, counted, log, unknown_name
 from vstore.read.archive import Archive, require_memory
 from vstore.sample.locality import Locality
 from vstore.sample.samplers.base import Anchors, Indices, Sampler, as_array, pick
-from vstore.sample.samplers.crops import RandomCrops, Tiles
+from vstore.sample.samplers.crops import RandomCrops, TiledCrops
 from vstore.sample.samplers.draws import Draws
 from vstore.sample.samplers.placement import Placement
 from vstore.sample.samplers.unversioned import UnversionedDraws
 from vstore.sample.samplers.weighted import CropWeights, Weighted
 from vstore.sample.schedule import MOST_ITEMS
 from vstore.sample.selection import (
-    Choice,
-    Filter,
-    Filters,
-    Period,
+    Criteria,
     Slice,
+    Split,
     Step,
+    TimeFilter,
+    TimeFilters,
     closed,
     last_count,
     narrowed,
@@ -47,7 +47,7 @@ _DEPENDS_ON = {
 
 
 def _is_filter(step: Step) -> bool:
-    return isinstance(step, Period | Choice)
+    return isinstance(step, Split | Criteria)
 
 
 def _identity(stream: Stream) -> object:
@@ -132,7 +132,7 @@ class Join:
         """The sampler before any index is mapped."""
         spec, placement = self.spec, self.placement
         if spec.tile_overlap is not None:
-            sampler = Tiles(self._anchors, placement.tiles(spec.tile_overlap))
+            sampler = TiledCrops(self._anchors, placement.tiles(spec.tile_overlap))
             if len(sampler) > MOST_ITEMS:
                 raise UsageError(
                     f"{counted(sampler.per_anchor, 'tile')} an anchor make over {MOST_ITEMS:,} "
@@ -162,16 +162,16 @@ class Join:
         is_whole = isinstance(self._indices, range) and self._indices == range(len(self._whole))
         return self._whole if is_whole else self._whole.take(self._indices)
 
-    def _accepts(self, step: Filter, indices: Array) -> Array:
+    def _accepts(self, step: TimeFilter, indices: Array) -> Array:
         rows, inverse = np.unique(indices // self._whole.per_anchor, return_inverse=True)
         anchors = self._whole.anchors[rows]
         return np.asarray(accepted(self.read, anchors, step, self.axis.calendar)[inverse])
 
-    def accepts(self, steps: Filters) -> Array:
+    def accepts(self, steps: TimeFilters) -> Array:
         """Which items `filtered` keeps."""
         return self._accepts(steps[self.axis.calendar], as_array(self._indices))
 
-    def filtered(self, steps: Filters) -> "Join":
+    def filtered(self, steps: TimeFilters) -> "Join":
         return self.selected(steps[self.axis.calendar])
 
     def require_samples(self, *, may_be_empty: bool = False) -> "Join":
@@ -197,7 +197,7 @@ class Join:
             shared += ["_anchors", "_weights", "_whole"]
             if "_indices" in own:
                 vars(part)["_indices"] = narrowed(self._indices, step, self._accepts)
-        elif isinstance(step, Period | Choice) and own.keys() & {"_anchors", "_weights"}:
+        elif isinstance(step, Split | Criteria) and own.keys() & {"_anchors", "_weights"}:
             chosen = accepted(self.read, self._anchors, step, self.axis.calendar)
             vars(part)["_anchors"] = self._anchors[chosen]
             if weights := own.get("_weights"):
@@ -224,8 +224,8 @@ class Join:
         if not keeps_crops:
             rows = rows[np.sort(np.unique(rows, return_index=True)[1])]
         anchors = self._whole.anchors[rows]
-        among = Choice(times=Ints.pack(distinct(anchors.times)))
-        filters = (step for step in spec.selection if isinstance(step, Period))
+        among = Criteria(times=Ints.pack(distinct(anchors.times)))
+        filters = (step for step in spec.selection if isinstance(step, Split))
         join = self._with_spec(spec.changed(selection=(among, *filters)))
         whole = join._whole  # noqa: SLF001
         found, per_anchor = whole.anchors.find(anchors), whole.per_anchor

@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 from vstore.errors import UsageError, unknown_name
 from vstore.read.archive import whole_number
 from vstore.sample.schedule import Extent
-from vstore.sample.selection import Interval, Step
+from vstore.sample.selection import Step, TimeRange
 from vstore.sample.sets.choices import parse_interval
 from vstore.sample.streams import offsets
 from vstore.sample.streams.errors import naming
@@ -38,7 +38,7 @@ class Spec(Struct, frozen=True, kw_only=True):
     seed: int = 0
     lead_in: Extent | None = None
     """If set, `start` and `every` count stamps that lie this long before the anchors."""
-    frames_within: Interval = (None, None)
+    frames_within: TimeRange = (None, None)
     without: tuple[str, ...] = ()
     tile_overlap: int | None = None
     """If set, tiles take the place of random crops."""

@@ -14,10 +14,10 @@ from vstore.sample.regions import unwrapped
 from vstore.sample.samplers.base import Indices, as_array
 from vstore.sample.schedule import BLOCK, Extent, Gaps, Schedule
 from vstore.sample.selection import (
-    Filter,
-    Period,
     Selectable,
+    Split,
     Step,
+    TimeFilter,
     closed,
     narrowed,
     within_splits,
@@ -132,8 +132,8 @@ class Windows(Selectable[Window]):
         begins = self._whole[0]
         return np.asarray(begins[as_array(self._indices)]) if self._selection else begins
 
-    def _accepts(self, step: Filter, indices: Array) -> Array:
-        assert isinstance(step, Period)
+    def _accepts(self, step: TimeFilter, indices: Array) -> Array:
+        assert isinstance(step, Split)
         axis = self._stamps.axis
         start, end = (time * 1000 // axis.tick_ns for time in closed((step.start, step.end)))
         ends = max(start, axis.span[0]), min(end, axis.span[1])
