@@ -50,7 +50,9 @@ FORMULAS = {
     "where((u > 0) & ~(v >= 1), u, nan)": lambda d: d.u.where((d.u > 0) & (d.v < 1)),
     "(tp > 3) + (2 < tp <= 6 or not tp > 8)": lambda d: 1.0 * (d.tp > 3) + (d.tp <= 8),
     "clip(u, 0, None) + np.clip(v, -1, 1e0)": lambda d: d.u.clip(0) + d.v.clip(-1, 1),
-    "arctan2(u_850, v_850) * 180 / pi": lambda d: np.degrees(np.arctan2(d.u, d.v)[:, 0]),
+    "arctan2(u_850, v_850) * 180 / pi * np.pi / pi": lambda d: np.degrees(
+        np.arctan2(d.u, d.v)[:, 0]
+    ),
     "`2t` *\n sin_latitude": lambda d: d["2t"] * np.sin(np.radians(d.lat)),
     "maximum(mm, 4000) / abs(u)": lambda d: np.maximum(1000 * d.tp, 4000) / abs(d.u),
 }
@@ -107,6 +109,10 @@ def test_derived_channels_follow_the_readers_variables(path):
         ("2t - 273", "backticks"),
         ("hypot(u, v", "cannot be read"),
         ("-" * 500 + "u", "nests over"),
+        ("u[" + "-" * 1500 + "u]", "cannot be read"),
+        ("0 < (" * 40 + "u" + ") < 2" * 40, "not allowed"),
+        ("u  # the wind\n + v", "hide the rest"),
+        ("tp + e", "'e'.*Available: .*tp"),
         ("3 * pi", "uses no variable"),
         ("other", "d is derived from itself"),
         ("u + depth", "share no level"),
@@ -117,6 +123,14 @@ def test_derived_channels_follow_the_readers_variables(path):
 def test_a_mistake_in_a_formula_is_named(reader, formula, message):
     with pytest.raises(vstore.UsageError, match=f"In the stream of d in .*formula d = .*{message}"):
         reader.stream("d", derive={"d": formula, "other": "d + 1"})
+
+
+@pytest.mark.timeout(30)
+@pytest.mark.parametrize(("count", "message"), [(29, "1,000 operands"), (2000, "Over 30 formulas")])
+def test_formulas_that_use_each_other_too_often_are_refused(reader, count, message):
+    derive = {f"{name}{at + 1}": f"a{at} + b{at}" for name in "ab" for at in range(count)}
+    with pytest.raises(vstore.UsageError, match=message):
+        reader.stream(f"a{count}", derive=derive | {"a0": "u", "b0": "v"})
 
 
 def test_options_that_cannot_hold_for_a_derived_channel(path, reader):

@@ -14,8 +14,8 @@ from vstore.schema.values import Array
 
 type _Term = Callable[[Mapping[str, Array]], Any]
 
-CONSTANTS = {"pi": math.pi, "e": math.e, "nan": math.nan, "inf": math.inf}
-"""A channel of the same name comes first."""
+CONSTANTS = {"pi": math.pi, "nan": math.nan, "inf": math.inf}
+"""A channel of the same name comes first. `e` is none, since ECMWF calls evaporation so."""
 
 _LONGEST = 2000
 _DEEPEST = 100
@@ -76,17 +76,19 @@ class Formula:
         self._quoted = {f"_quoted_{at}_": name for at, name in enumerate(_QUOTED.findall(text))}
         aliases = iter(self._quoted)
         plain = " ".join(_QUOTED.sub(lambda _: f" {next(aliases)} ", text).split())
+        if "#" in plain:
+            raise UsageError("'#' is not allowed, since it would hide the rest.")
         try:
             tree = ast.parse(plain, mode="eval")
+            self._term = self._compile(tree.body, 0)
         except SyntaxError as error:
             near = re.findall(r"\S+", plain[: error.end_offset or None])[-1:]
             raise UsageError(
                 f"It cannot be read near {''.join(near)!r}: {error.msg}. A name that is no Python "
                 "name goes in backticks, as `10u` does."
             ) from None
-        except (ValueError, RecursionError, MemoryError):
+        except (UnicodeError, RecursionError, MemoryError):
             raise UsageError("It cannot be read.") from None
-        self._term = self._compile(tree.body, 0)
         self.keeps_finite = all(map(_keeps_finite, ast.walk(tree)))
         """Whether it is certain to have a value just where all its operands have one."""
 
@@ -108,6 +110,8 @@ class Formula:
                 if name in CONSTANTS:
                     return lambda values: values.get(name, CONSTANTS[name])
                 return operator.itemgetter(name)
+            case ast.Attribute(ast.Name("np" | "numpy"), name) if name in CONSTANTS:
+                return lambda _: CONSTANTS[name]
             case ast.BinOp(_, ast.BitXor(), _):
                 raise UsageError("'^' is no power. Write '**'.")
             case ast.BinOp(left, sign, right) if type(sign) in _OPERATORS:
@@ -116,7 +120,10 @@ class Formula:
                 function, arguments = _OPERATORS[type(sign)], [operand]
             case ast.Compare(left, [sign], [right]) if type(sign) in _OPERATORS:
                 function, arguments = _OPERATORS[type(sign)], [left, right]
-            case ast.Compare(left, [sign, *signs], [middle, *others]) if signs:
+            case ast.Compare(left, [sign, *signs], [middle, *others]) if signs and not any(
+                isinstance(inner, ast.Compare) for inner in ast.walk(middle)
+            ):
+                # The middle is computed twice, which must not nest.
                 function = np.logical_and
                 arguments = [
                     ast.Compare(left, [sign], [middle]),
@@ -131,7 +138,7 @@ class Formula:
                 function, arguments = _function(name, len(given)), _with_open_ends(name, given)
             case _:
                 raise UsageError(
-                    f"{ast.unparse(node)!r} is not allowed. A formula has numbers, channels, "
+                    f"{ast.unparse(node)[:200]!r} is not allowed. A formula has numbers, channels, "
                     "arithmetic, comparisons and NumPy's elementwise functions."
                 )
         terms = [self._compile(argument, depth + 1) for argument in arguments]
@@ -140,7 +147,7 @@ class Formula:
 
 def _keeps_finite(node: ast.AST) -> bool:
     match node:
-        case ast.Name(name):
+        case ast.Name(name) | ast.Attribute(_, name):
             return name not in ("nan", "inf")
         case ast.BinOp(_, ast.Div(), right):
             return ast.unparse(right) == "pi" or (

@@ -17,6 +17,9 @@ from vstore.sample.streams.spec import StreamSpec
 from vstore.schema.catalog import MEMBER_DIM
 
 _DRAWN = ("random", "each")
+_MOST_NESTED = 30
+_MOST_OPERANDS = 1000
+"""A formula is computed wherever it is used, so a few that use each other can need millions."""
 
 
 @dataclass(frozen=True)
@@ -124,6 +127,8 @@ class Selection:
             return [variable]
         if variable in path:
             raise UsageError(f"{variable} is derived from itself.")
+        if len(path) >= _MOST_NESTED:
+            raise UsageError(f"Over {_MOST_NESTED} formulas lead one to the next. Join some.")
         with deriving(variable, self._texts[variable]):
             formula = self.formulas[variable] = Formula(self._texts[variable])
             needed = [
@@ -131,6 +136,10 @@ class Selection:
             ]
             if not needed:
                 raise UsageError("It uses no variable, channel or forcing.")
+            if len(needed) > _MOST_OPERANDS:
+                raise UsageError(
+                    f"Written out, it reads over {_MOST_OPERANDS:,} operands. Compute it in `map`."
+                )
         return needed
 
     def _named(self, name: str, formula: str | None) -> list[Channel]:
