@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vstore.errors import UsageError, counted
+from vstore.read.archive import Archive
 from vstore.sample.sources.base import Frames
 from vstore.sample.sources.stored import Reduction
 from vstore.sample.streams import offsets
@@ -23,7 +24,25 @@ from vstore.schema.values import Array
 _NOUNS = {"sum": "totals", "mean": "means", "max": "maxima", "min": "minima"}
 
 
-def is_running(table: PeriodTable, *, has_runs: bool) -> bool:
+def period_table(archive: Archive, name: str) -> PeriodTable | None:
+    periods, leads = (
+        archive.variables[name].periods,
+        archive.snapshot.catalog.groups[archive.group].leads,
+    )
+    if periods is None or (leads and not archive.dimensions(name).lead):
+        return None
+    return archive.cached(("periods", periods), lambda: periods.table(archive.axis, leads))
+
+
+def holds_totals(archive: Archive, name: str) -> bool:
+    """Whether a variable's amounts come from subtracting running totals."""
+    table = period_table(archive, name)
+    if table is None or table.statistic != "sum":
+        return False
+    return _is_running(table, has_runs=bool(archive.dimensions(name).lead))
+
+
+def _is_running(table: PeriodTable, *, has_runs: bool) -> bool:
     """Whether periods grow from a common start, as those of a total since the run's start do."""
     if has_runs:
         starts = np.where(_covers_time(table.rows), table.rows[..., 0] + table.leads, UNKNOWN)
@@ -47,7 +66,7 @@ def method_by_periods(name: str, table: PeriodTable, method: str, *, has_runs: b
         return None
     if method == statistic:
         return method
-    if is_running(table, has_runs=has_runs):
+    if _is_running(table, has_runs=has_runs):
         if (method, statistic) == ("diff", "sum"):
             return "sum"
         way_out = f"reduce={statistic!r}" if statistic in ("sum", "mean", "max") else "no reduce"
@@ -212,11 +231,16 @@ class Intervals:
 
     @cached_property
     def _table(self) -> tuple[Array, Array]:
-        """For the frame that ends with each field: its first field, and whether it is whole."""
+        """For the frame that ends with each field: its first field, and whether it is whole.
+
+        A total holds what the shorter ones within it hold. They count although they are not read,
+        or a split would let both of its parts have the same hours of rain.
+        """
         last = np.arange(len(self._ends))
-        first, is_whole = last.copy(), np.zeros(len(last), bool)
+        first = self._ends.searchsorted(self._interval_starts(last) + self._slack, "right")
+        first, is_whole = np.minimum(first, last), np.zeros(len(last), bool)
         for stretches in self._walk(last, is_whole):
-            first[stretches.frames] = stretches.first
+            first[stretches.frames] = np.minimum(first[stretches.frames], stretches.first)
         return first, is_whole
 
     @cached_property

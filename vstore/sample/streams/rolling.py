@@ -7,7 +7,7 @@ import numpy as np
 from vstore.sample.sources.base import Frames
 from vstore.sample.sources.stored import Reduction
 from vstore.sample.streams import offsets
-from vstore.sample.streams.matching import Found, Matcher
+from vstore.sample.streams.matching import Found, Matcher, RunMatcher
 from vstore.schema.cadences import alike
 from vstore.schema.values import Array
 
@@ -17,13 +17,14 @@ class Rolling:
 
     def __init__(self, matcher: Matcher, reduction: Reduction) -> None:
         self._matcher, self._axis, self._over = matcher, matcher.axis, reduction.over
+        self._along_leads = isinstance(matcher, RunMatcher)
         self._is_sum, self._is_difference = reduction.method == "sum", reduction.method == "diff"
 
     @cached_property
     def _sparse_cadence(self) -> int:
         """The cadence of an axis with so many gaps that they pass for its cadence, or else 0."""
         axis = self._axis
-        if len(axis) < 2 or len(axis.periods) > 1:
+        if len(axis) < 2 or len(axis.periods) > 1 or (self._is_sum and self._along_leads):
             return 0
         finest = self._matcher.finest
         if finest >= axis.cadence and axis.is_regular:
@@ -39,12 +40,14 @@ class Rolling:
         Their amounts may cover another length of time, so they are never added up.
         """
         axis = self._axis
-        if not self._is_sum or not axis.is_regular or self._sparse_cadence:
+        if not self._is_sum or self._sparse_cadence:
             return np.zeros(0, np.int64)
-        if len(axis.periods) == 1 and alike(self._matcher.finest, axis.cadence):
+        # A wide distance is a gap only among regular stamps. Leads just grow further apart.
+        has_gaps = axis.is_regular and not self._along_leads
+        if has_gaps and len(axis.periods) == 1 and alike(self._matcher.finest, axis.cadence):
             return np.zeros(0, np.int64)
         distances = np.diff(axis.ticks)
-        is_off = (distances < axis.cadence) & ~alike(distances, axis.cadence)
+        is_off = ~alike(distances, axis.cadence) & ((distances < axis.cadence) | (not has_gaps))
         for period in axis.periods:
             is_off[period.first : period.last] |= not alike(period.cadence, axis.cadence)
         return np.flatnonzero(np.concatenate([is_off[:1], is_off]))

@@ -11,14 +11,13 @@ from vstore.sample.sources.base import Frames, Source
 from vstore.sample.sources.stored import Stored
 from vstore.sample.stamps import Stamps, held_fields, stamps_at, stamps_of_all, stamps_of_any
 from vstore.sample.streams import offsets
-from vstore.sample.streams.intervals import Intervals, method_by_periods
+from vstore.sample.streams.intervals import Intervals, method_by_periods, period_table
 from vstore.sample.streams.matching import FrameFinder, Matcher, RunMatcher, Runs
 from vstore.sample.streams.offsets import NEVER, Offsets, steady_cadence
 from vstore.sample.streams.rolling import Rolling
 from vstore.sample.streams.selection import Selection, is_timed
 from vstore.sample.streams.spec import StreamSpec
 from vstore.schema.coverage import has_place
-from vstore.schema.periods import PeriodTable
 from vstore.schema.timeaxis import TimeAxis
 from vstore.schema.values import Array
 
@@ -36,10 +35,10 @@ class Timing:
         names = [*spec.beside, *(node.name for node in self.timed)]
         self._counted_in = list(dict.fromkeys(n for n in names if is_timed(archive, n)))
         self._counted_in = self._counted_in or list(spec.defaults)
-        self._store_leads = archive.snapshot.catalog.groups[archive.group].leads
+        leads = archive.snapshot.catalog.groups[archive.group].leads
         self.leads: Array | None = None
-        if self._store_leads and self.timed:
-            self.leads = np.array(self._store_leads, np.int64) // 1000
+        if leads and self.timed:
+            self.leads = np.array(leads, np.int64) // 1000
         self._methods = {node: self._method_by_periods(node) for node in self.timed}
 
     @cached_property
@@ -103,16 +102,8 @@ class Timing:
             range(*selection.spans[str(selection.member_dim)]) if selection.draws_member else [None]
         )
 
-    def _periods(self, node: Stored) -> PeriodTable | None:
-        archive, periods = self._archive, self._archive.variables[node.name].periods
-        if periods is None or (self._store_leads and not node.lead_dim):
-            return None
-        return archive.cached(
-            ("periods", periods), lambda: periods.table(archive.axis, self._store_leads)
-        )
-
     def _method_by_periods(self, node: Stored) -> str | None:
-        if node.reduction is None or (table := self._periods(node)) is None:
+        if node.reduction is None or (table := period_table(self._archive, node.name)) is None:
             return None
         return method_by_periods(
             node.name, table, node.reduction.method, has_runs=bool(node.lead_dim)
@@ -141,7 +132,7 @@ class Timing:
             return RunMatcher(runs, ends, held_ends, *rule)
 
         def make() -> FrameFinder:
-            if method and node.reduction and (table := self._periods(node)):
+            if method and node.reduction and (table := period_table(self._archive, node.name)):
                 return Intervals(table, held, replace(node.reduction, method=method), match_ends)
             if runs is None or self.leads is None:
                 matcher = Matcher(stamps_at(archive, held), *rule)
