@@ -20,7 +20,6 @@ from vstore.regrid.weights import Block, Piece, Weights, shortest_span
 from vstore.schema.values import Array
 
 type Method = Literal["nearest", "bilinear", "area"]
-METHODS: tuple[Method, ...] = ("nearest", "bilinear", "area")
 
 _CELLS_A_TILE = 1 << 16
 _KEPT_BYTES = 1 << 28

@@ -97,6 +97,17 @@ def test_methods_go_by_variable_and_classes_keep_their_values(model, air):
     assert_allclose(vstore.samples({"x": stream})[0]["x"][0], expected, rtol=1e-5)
 
 
+def test_classes_and_directions_are_known_by_the_words_of_their_files(tmp_path):
+    marks = [{"long_name": "Type of low vegetation"}, {"long_name": "Soil type", "units": "~"}]
+    marks += [{"description": "LAND USE CATEGORY"}, {"units": "flag"}, {"units": "Degree true"}]
+    marks += [{"standard_name": "wind_from_direction"}, {"long_name": "Typical height"}]
+    field = random_field("v", [0], **AXES)
+    file = xr.Dataset({f"v{at}": field.assign_attrs(own) for at, own in enumerate(marks)})
+    stream = reader_of(tmp_path, file, jobs=1).stream(onto={"lat": 41, "lon": 1, "dims": "site"})
+    is_kept = vstore.samples({"x": stream})[0]["x"].ravel() == field.sel(lat=40, lon=0).item()
+    assert is_kept.tolist() == [True] * 6 + [False]
+
+
 def test_a_coarser_grid_keeps_the_amount_and_comes_before_the_transform(model, air):
     onto = {"lat": LAT[5:-3:3], "lon": LON[1::3]}
     stream = model.stream("tp", onto=onto, over="2h", reduce="sum", transform="log")

@@ -222,6 +222,26 @@ def test_a_split_goes_by_the_fields_that_are_read(analyses):
         assert in_hours(samples.split(at_hours(boundary))[1].times) == expected
 
 
+@pytest.mark.parametrize("layout", ["restarting", "overlapping"])
+@pytest.mark.parametrize("statistic", STATISTICS)
+def test_the_parts_of_a_split_share_no_hour(analyses, layout, statistic):
+    """One stored field can cover the whole interval, and so hours that earlier fields hold."""
+    stream = analyses[layout][1].stream(statistic, over="3h", reduce=statistic)
+    samples = vstore.samples({"x": stream})
+    for boundary in range(8, 28):
+        before, after = (in_hours(part.times) for part in samples.split(at_hours(boundary)))
+        assert before[-1] <= after[0] - 3
+
+
+def test_rounded_totals_have_a_square_root(tmp_path):
+    totals = bounded("v", [(0, end) for end in range(1, 6)], [4, 3.99, 4.99, np.nan, 6])
+    reader = reader_of(tmp_path, totals, jobs=1)
+    hourly = {"over": "1h", "reduce": "sum"}
+    roots = served(reader.stream("v", transform="sqrt", **hourly))
+    assert_allclose(list(roots.values()), [2, 0, 1, np.nan, np.nan], rtol=1e-6)
+    assert served(reader.stream("v", **hourly))[2] == pytest.approx(-0.01, rel=1e-3)
+
+
 def test_the_error_and_the_repr_say_what_the_periods_lack(analyses):
     with pytest.raises(vstore.UsageError, match=r"periods of sum \(1h long\) make up 3h at 0 of"):
         vstore.samples({"x": analyses["sparse"][1].stream("sum", over="3h", reduce="sum")})
@@ -261,3 +281,22 @@ def test_without_periods_frames_are_added_only_at_the_main_cadence(tmp_path, ove
     stream = reader.stream(over=over, reduce="sum")
     assert served(stream) == dict.fromkeys(range(18, 40), 2)
     assert "main cadence of 1h" in repr(vstore.samples({"x": stream}))
+
+
+def test_without_periods_a_few_wider_leads_are_not_taken_for_gaps(tmp_path):
+    """Each field holds the amount since the lead before."""
+    leads = np.array([*range(1, 9), 11, 14])
+    amounts = np.multiply.outer(np.diff(leads, prepend=0), np.ones((1, 2), "f4"))
+    coords = {
+        "time": ((), START, {"standard_name": "forecast_reference_time"}),
+        "step": ("step", leads.astype("m8[h]"), {"standard_name": "forecast_period"}),
+    }
+    run = xr.Dataset({"v": (("step", "y", "x"), amounts)}, coords)
+    reader = reader_of(tmp_path, run, forecasts=True, jobs=1)
+    assert served(reader.stream("v", over="1h", reduce="sum")) == dict.fromkeys(range(1, 9), 1)
+
+
+def test_without_periods_irregular_stamps_are_added_only_at_the_main_cadence(tmp_path):
+    hours = np.cumsum([0, 3, 3, 3, 2, 5, 7, 2.5, 11]).tolist()
+    reader = reader_of(tmp_path, xr.ones_like(random_field("v", hours)), jobs=1)
+    assert served(reader.stream(over="6h", reduce="sum")) == dict.fromkeys([3, 6, 9], 2)

@@ -18,11 +18,13 @@ from vstore.sample.regions import Spans
 from vstore.sample.sources.base import Source, stack
 from vstore.sample.sources.derive import Derive
 from vstore.sample.sources.forcing import Forcing, needs_place, varies_in_time
+from vstore.sample.sources.formula import Formula
 from vstore.sample.sources.pointwise import Pointwise, suits_float32
 from vstore.sample.sources.reduce import Reduce
 from vstore.sample.sources.regrid import Coarsen, Regrid
 from vstore.sample.sources.stored import Stored
 from vstore.sample.streams.grid import StreamGrid
+from vstore.sample.streams.intervals import holds_totals
 from vstore.sample.streams.options import ChannelOptions
 from vstore.sample.streams.selection import DerivedChannel, Selection, inputs_of, is_timed
 from vstore.sample.streams.spec import StreamSpec
@@ -31,8 +33,14 @@ from vstore.sample.streams.timing import Timing
 if TYPE_CHECKING:
     from vstore.regrid.regridder import Method, Regridder
 
-_CLASS_UNITS = re.compile(r"code ?table|flag ?table|categor|\bclass", re.IGNORECASE)
-_CLASS_NAMES = re.compile(r"_type$|_flag$|land_cover|^region$")
+_CLASS_TITLE = r"^type of |\b(type|category|class|classification|flags?)$"
+_CLASS_ATTRIBUTES = {
+    "units": r"code ?table|flag|categor|\bclass|degrees?[ _]true",
+    "standard_name": r"_type$|_flag$|land_cover|^region$|_(from|to)_direction$",
+    "long_name": _CLASS_TITLE,
+    "description": _CLASS_TITLE,
+}
+_NOT_NEGATIVE = Formula("maximum(amount, 0)")
 
 
 class Branch(NamedTuple):
@@ -212,13 +220,22 @@ class Chain:
             is_narrow = branch.source.dtype == "f4" or all(
                 suits_float32(transform, statistics[channel]) for channel in branch.channels
             )
-            return transform, is_scaled and normalized, fill if normalized else None, is_narrow
+            # Packed totals are rounded, so a dry hour's amount may lie a little below zero.
+            is_clipped = (
+                transform in ("sqrt", "log")
+                and isinstance(branch.source, Reduce)
+                and holds_totals(self.archive, branch.channels[0].variable)
+            )
+            fill = fill if normalized else None
+            return transform, is_scaled and normalized, fill, is_narrow, is_clipped
 
-        for (transform, is_scaled, fill, is_narrow), group in itertools.groupby(branches, key):
-            alike = list(group)
+        for treatment, group in itertools.groupby(branches, key):
+            (transform, is_scaled, fill, is_narrow, is_clipped), alike = treatment, list(group)
             source = self.physical(alike)
             if self.factor > 1:
                 source = Coarsen(source, self.factor)
+            if is_clipped:
+                source = Derive(_NOT_NEGATIVE, {"amount": source})
             if transform or is_scaled or fill is not None:
                 pairs = [
                     pair for b in alike for c in b.channels if is_scaled and (pair := statistics[c])
@@ -242,11 +259,13 @@ def _boxes(channels: Sequence[Channel]) -> Iterator[tuple[Sequence[Channel], dic
 
 
 def _has_classes(archive: Archive, name: str) -> bool:
-    """Whether a variable's numbers are flags or classes, between which no value lies."""
+    """Whether a mean of its numbers means nothing: flags, classes, and 359 and 1 degrees."""
     attrs = archive.variables[name].attrs
     return bool(
         attrs.keys() & {"flag_values", "flag_masks", "flag_meanings"}
         or archive.dtype(name).kind == "b"
-        or _CLASS_UNITS.search(str(attrs.get("units")))
-        or _CLASS_NAMES.search(str(attrs.get("standard_name")))
+        or any(
+            re.search(words, str(attrs.get(key)).strip(), re.IGNORECASE)
+            for key, words in _CLASS_ATTRIBUTES.items()
+        )
     )

@@ -272,7 +272,8 @@ def _given_places(given: Any) -> dict[str, Coordinate]:
     except (TypeError, ValueError):
         raise UsageError("The lat and lon of onto must be numbers in degrees.") from None
     lat_dims, lon_dims = (getattr(given[keys[name]], "dims", None) for name in _DEGREES)
-    shared = tuple(given.get("dims") or (lat_dims if lat_dims and lat_dims == lon_dims else ()))
+    dims = given.get("dims") or (lat_dims if lat_dims and lat_dims == lon_dims else ())
+    shared = (dims,) if isinstance(dims, str) else tuple(dims)
     shared = shared or (("y", "x") if lat.ndim == 2 else ())
     if shared:
         fits = lat.shape == lon.shape and lat.ndim == len(shared) and np.isfinite(lat + lon).any()
