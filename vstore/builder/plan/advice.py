@@ -70,11 +70,30 @@ def _are_runs(file: FileRecord, owner: FileRecord, group: str) -> bool:
     return any(_is(part, name, v) for name, v in telling.items() for part in parts)
 
 
+def _is_scalar(variable: VariableRecord) -> bool:
+    return math.prod(variable.shape[: -1 if variable.dtype == "|S1" else None]) == 1
+
+
+def _station_name(file: FileRecord) -> str | None:
+    """The variable that names the file's one station: by CF's mark, or else by its own name."""
+    labels = [
+        ("cf_role" not in _attributes(variable.attrs), name)
+        for group in file.groups.values()
+        for name, variable in group.variables.items()
+        if variable.digest and _is_scalar(variable) and not variable.units
+        if "cf_role" in _attributes(variable.attrs) or name.lower().startswith(("station", "site"))
+    ]
+    return min(labels)[1] if labels else None
+
+
 def _telling_name(file: FileRecord, owner: FileRecord, group: str) -> str | None:
     """The coordinate or global attribute by which the files differ."""
-    for name, variable in _differing(file, owner, group).items():
-        is_scalar = math.prod(variable.shape[: -1 if variable.dtype == "|S1" else None]) == 1
-        is_label = (is_scalar and variable.role == "coordinate") or variable.places == "levels"
+    differing = _differing(file, owner, group)
+    if (station := _station_name(file)) in differing:
+        return station
+    for name, variable in differing.items():
+        is_label = _is_scalar(variable) and variable.role == "coordinate"
+        is_label |= variable.places == "levels"
         is_label |= _is(cf.MEMBER_NAMES, name, variable)
         if variable.digest and is_label and not variable.follows_time and variable.places != "grid":
             return name
@@ -120,6 +139,9 @@ def reworded(problem: Problem, name: str, file: FileRecord, variable: VariableRe
         return replace(problem, cause="Fixed fields differ", way_out=way_out)
     if variable.role == "data":
         return replace(problem, cause="Fixed fields differ")
+    if variable.places and _is_scalar(variable) and (station := _station_name(file)):
+        way_out = f"If the files are of different stations, join them with --stack {station}."
+        return replace(problem, way_out=f"{way_out} Or leave them out with --exclude.")
     if variable.places == "levels" or (variable.places == "level" and not variable.dims):
         return with_stack_advice(problem, name)
     return problem
