@@ -110,7 +110,7 @@ def test_600_remote_messages_take_few_rounds(sizes):
     data = b"".join(map(of_size, np.random.default_rng(0).choice(sizes, 600).tolist()))
     found, rounds = walked(data)
     assert found == all_headers(View.of_bytes(data).read)
-    assert len(rounds) < 50
+    assert len(rounds) < 40
     assert sum(rounds) < len(data) / 4 or min(sizes) < 900
 
 

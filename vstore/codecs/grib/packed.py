@@ -248,7 +248,8 @@ class _Recent:
         self.reset()
 
     def reset(self) -> None:
-        self._lock, self._files = threading.Lock(), list[_File]()
+        self._lock = threading.Lock()
+        self._files: list[_File] = []
 
     def file(self, kind: type[_File], data: bytes, head: int) -> _File:
         with self._lock:

@@ -17,7 +17,7 @@ _MESSAGES_TO_MEASURE = 3
 _HEADER_WINDOW, _LARGEST_WINDOW = 1 << 13, 1 << 19
 _SMALL_MESSAGE = 1 << 14
 """Up to this size, fetching messages whole is cheaper than a request for each."""
-_LARGEST_HEADER = 1 << 16
+_LARGEST_HEADER, _LARGEST_BITMAP = 1 << 16, 1 << 18
 
 
 class _NotFetchedError(Exception):
@@ -32,10 +32,13 @@ class _Walker:
     stop: int
     typical: int = 0
     """The mean size of the messages around here."""
+    reach: int = 0
+    """How far into the latest message its values began. A bitmap is not worth a second request."""
     is_searching: bool = False
     messages: int = 0
     walked: int = 0
-    window: tuple[int, bytes] = 0, b""
+    windows: tuple[tuple[int, bytes], ...] = ((0, b""),)
+    """The latest first. A message's sections are read only after its end has been found."""
 
 
 class _Headers:
@@ -52,7 +55,7 @@ class _Headers:
             walkers = [walker for walker, _ in wanted]
             self._view.expect([span for _, span in wanted])
             for walker, span in wanted:
-                walker.window = span[0], self._view.read(*span)
+                walker.windows = (span[0], self._view.read(*span)), *walker.windows[:2]
                 walkers += _split(walker, _MOST_WALKERS - len(walkers))
 
     def _advance(self, walker: _Walker) -> Span | None:
@@ -64,32 +67,37 @@ class _Headers:
         except _NotFetchedError as lack:
             offset, length = lack.args
             if walker.is_searching:
-                length = min(max(walker.typical // 2, _HEADER_WINDOW), _LARGEST_WINDOW)
+                length = min(
+                    max(walker.typical // 2, 2 * len(walker.windows[0][1])), _LARGEST_WINDOW
+                )
             elif 0 < walker.typical <= _SMALL_MESSAGE:
                 length += min(max(walker.stop - offset, 0), 32 * walker.walked, _LARGEST_WINDOW)
+            elif walker.reach < _LARGEST_BITMAP:
+                length = max(length, walker.reach + _HEADER_WINDOW)
             return offset, min(max(length, _HEADER_WINDOW), self._view.size - offset)
         except ValueError:
             pass  # If this was a message, the parser will say what is wrong with it.
         return None
 
     def _walk(self, walker: _Walker) -> None:
-        start, window = walker.window
-
         def read(offset: int, length: int) -> bytes:
             if (offset, length) in self._held:
                 return self._held[offset, length]
             end = min(offset + length, self._view.size)
             if length > _LARGEST_HEADER or end <= offset:
                 return bytes(max(end - offset, 0))  # The parser fetches such a section itself.
-            if not start <= offset < end <= start + len(window):
-                raise _NotFetchedError(offset, length)
-            return self._held.setdefault((offset, length), window[offset - start : end - start])
+            for start, window in walker.windows:
+                if start <= offset < end <= start + len(window):
+                    self._held[offset, length] = window[offset - start : end - start]
+                    return self._held[offset, length]
+            raise _NotFetchedError(offset, length)
 
         for frame in framing.frames(read, walker.at) if walker.at < walker.stop else ():
             frame.message(read, headers_only=True)
             if frame.edition == 1 or frame.stop - frame.start == int.from_bytes(
                 read(frame.start + 8, 8)
             ):
+                walker.reach = frame.sections[-1].offset - frame.start
                 walker.messages += 1
                 walker.walked += frame.stop - frame.start
                 walker.at, walker.typical = frame.stop, walker.walked // walker.messages
@@ -98,7 +106,7 @@ class _Headers:
 
 
 def _search(walker: _Walker) -> None:
-    start, window = walker.window
+    start, window = walker.windows[0]
     if found := framing.START.search(window):
         walker.at, walker.is_searching = start + found.start(), False
         return
@@ -119,7 +127,9 @@ def _split(walker: _Walker, most: int) -> list[_Walker]:
         return []
     edges = [walker.at + rest * part // count for part in range(1, count + 1)]
     walker.stop = edges[0]
-    return [_Walker(at, stop, typical, is_searching=True) for at, stop in pairwise(edges)]
+    return [
+        _Walker(at, stop, typical, walker.reach, is_searching=True) for at, stop in pairwise(edges)
+    ]
 
 
 def header_reader(view: View) -> framing.Read:
