@@ -1,20 +1,25 @@
 """Killed builds, full disks and builds that run at once."""
 
+import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
+import xarray as xr
 from support import killable
 from support.bucket import serve_bucket
 from support.files import rain_file
 from support.oracle import assert_exact, open_plain, same, truth
+from support.paging import catalog_of
 from support.processes import VSTORE, cli, cli_json, python, run, running, wait_until
 
 import vstore
 from vstore.builder import survey, workers
-from vstore.storage import commits, lock
+from vstore.storage import commits, lock, repository
+from vstore.storage.location import Location
 
 
 def killed_build(source, store, point, count):
@@ -201,3 +206,22 @@ def test_waiting_for_a_bucket_does_not_use_up_a_scans_time(source, store, monkey
     monkeypatch.setattr(survey.discover, "discover", discover_and_go_down)
     with serve_bucket(source) as bucket:
         assert vstore.build("s3://bucket/in", store).scanned == 1
+
+
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_a_killed_migration_leaves_the_released_store_and_is_resumed(version, tmp_path):
+    pytest.importorskip("eccodes")
+    shutil.copytree(Path(__file__).parents[1] / "formats" / version, tmp_path / version)
+    source, store = tmp_path / version / "source", tmp_path / version / "store"
+    location = Location.parse(store)
+    repository.point_at(repository.open_repository(location), location, Location.parse(source))
+    before = vstore.open_dataset(store).load()
+    for point in ("scan", "write", "checkpoint"):
+        killed_build(source, store, point, 1)
+        assert not catalog_of(store).record_pages
+        xr.testing.assert_identical(vstore.open_dataset(store).load(), before)
+    assert vstore.build(source, store).scanned == 0
+    assert catalog_of(store).record_pages
+    assert not catalog_of(store).scan_slots
+    xr.testing.assert_equal(vstore.open_dataset(store).load(), before)
+    assert cli_json("verify", store, "--deep")["ok"]
