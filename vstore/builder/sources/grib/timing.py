@@ -31,6 +31,7 @@ _NEGATIVE = 1 << 31
 _BETWEEN, _NUDGED = 2, 13
 _OF_SEVERAL_RUNS = {113: "mean", 123: "mean", 124: "sum", 128: "mean", 130: "mean"}
 _RUNS_A_DAY_APART = (128, 130)
+_ERA5 = "ea"
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,8 @@ def timing_of(message: Message, edition: int) -> Timing:
     if abs(run + end * unit - valid) < 60:
         valid = run + end * unit
     if step_type == "instant":
+        if edition == 1 and _is_unmarked_total(message):
+            return Timing(run, valid, "accum", "sum", (run, valid))
         return Timing(run, valid, step_type)
     if indicator in _OF_SEVERAL_RUNS:
         statistic, period = _OF_SEVERAL_RUNS[indicator], _of_runs(message, run, indicator)
@@ -124,6 +127,15 @@ def timing_of(message: Message, edition: int) -> Timing:
     # A period of no length means something only at the start of a run.
     is_known = period[0] < period[1] or period == (run, run)
     return Timing(run, valid, step_type, statistic, period if is_known else None)
+
+
+def _is_unmarked_total(message: Message) -> bool:
+    """In edition 1, ECMWF gives its sums since the start of the run the header of an instant.
+
+    ecCodes lists them for conversions to edition 2. ERA5's sums start at the step before.
+    """
+    is_sum = message.text("stepTypeForConversion") == "accum"
+    return is_sum and message.text("marsClass") not in ("", _ERA5)
 
 
 def _backwards(message: Message, run: int) -> tuple[int, int] | None:
