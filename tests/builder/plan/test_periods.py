@@ -147,3 +147,11 @@ def test_one_step_has_no_stamp_before_it(source, store):
     series(source / "a.nc", [24])
     vstore.build(source, store, accumulated={"v": "step"})
     assert periods(store) == ("sum", [None])
+
+
+def test_bounds_with_their_ends_first(source, store):
+    series(source / "a.nc", [2, 3], [[0, 2], [1, 3]])
+    data = xr.load_dataset(source / "a.nc", decode_times=False)
+    data.transpose("nv", ...).to_netcdf(source / "a.nc")
+    vstore.build(source, store)
+    assert periods(store) == ("sum", [(0, 2), (1, 3)])

@@ -68,11 +68,15 @@ class PeriodFinder:
             return None
         names = [dim for dim, size in zip(parent.dims, parent.shape, strict=True) if size > 1]
         sides = [size for size in parent.shape if size > 1]
-        if [size for size in bounds.shape if size > 1] != [*sides, 2] or set(names) - set(dims):
+        # CF puts the two ends last, but not every writer does.
+        pairs = [at for at, dim in enumerate(bounds.dims) if dim not in parent.dims]
+        axes = sorted(range(len(bounds.dims)), key=pairs.__contains__)
+        sizes = [bounds.shape[at] for at in axes if bounds.shape[at] > 1]
+        if sizes != [*sides, 2] or set(names) - set(dims):
             return None
         try:
             values = self._microseconds(parent, parent).reshape(*sides, 1)
-            ends = np.sort(self._microseconds(bounds, parent).reshape(*sides, 2))
+            ends = np.sort(self._microseconds(bounds, parent).transpose(axes).reshape(*sides, 2))
         except ValueError:
             return None
         offsets = ends - values
