@@ -282,3 +282,45 @@ def test_a_field_that_edition_1_puts_on_the_surface_goes_on_in_edition_2(source,
     dataset = built(source, store, *files)
     assert (values(dataset), dataset.heightAboveGround.item()) == ({"t2m": [1, 2]}, 2)
     cli("verify", store, "--deep")
+
+
+def unmarked(lead, run=0, **keys):
+    """Rain of 1 an hour since the start of the run, with the header of an instant."""
+    return message(constant(lead), "tp", run=run, lead=lead, edition=1, stepType="instant", **keys)
+
+
+@pytest.mark.parametrize("forecasts", [False, True])
+def test_totals_of_ecmwf_that_look_like_instants(forecasts, source, store):
+    days = ([unmarked(lead, run, marsClass="l5") for lead in (6, 12, 18, 24)] for run in (0, 24))
+    built(source, store, *days, forecasts=forecasts)
+    assert periods(store, "tp") == [[run, run + n] for run in (0, 24) for n in (6, 12, 18, 24)]
+    stream = vstore.Reader(store).stream("tp", at="12h", over="12h", reduce="sum")
+    assert {item["rain"].max() for item in vstore.samples({"rain": stream})} == {12}
+    cli("verify", store, "--deep")
+
+
+def test_the_amounts_of_era5_are_not_taken_for_totals(source, store):
+    built(source, store, [unmarked(lead, marsClass="ea") for lead in (1, 2)])
+    assert load_state(Location.parse(store)).catalog.groups[""].variables["tp"].periods is None
+
+
+def test_modes_of_an_aerosol_that_arrive_one_by_one(source, store):
+    def mode(number):
+        keys = {"tablesVersion": 30, "productDefinitionTemplateNumber": 57, "modeNumber": number}
+        return [message(constant(number), None, **keys, parameterCategory=20, parameterNumber=2)]
+
+    built(source, store, mode(1))
+    assert sorted(values(built(source, store, mode(2))).values()) == [[1], [2]]
+
+
+def test_names_that_depend_on_the_version_of_a_table_are_those_of_a_fresh_build(
+    source, store, tmp_path
+):
+    def field(run, version):
+        codes = {"parameterCategory": 1, "parameterNumber": 193, "typeOfFirstFixedSurface": 1}
+        head = {"localTablesVersion": version, "productDefinitionTemplateNumber": 8} | codes
+        return [message(cells(run), None, run=run, **head, stepType="accum", stepRange="0-6")]
+
+    built(source, store, field(0, 0))
+    updated = built(source, store, field(6, 1))
+    xr.testing.assert_identical(updated, built(source, tmp_path / "fresh"))

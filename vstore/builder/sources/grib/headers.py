@@ -26,6 +26,8 @@ _VARIANT_KEYS = {
     "upperLimit": "upper",
     "constituentType": "constituent",
     "aerosolType": "aerosol",
+    "modeNumber": "mode",
+    "randomFieldNumber": "random",
     "scaledValueOfFirstSize": "size",
     "scaledValueOfFirstWavelength": "wavelength",
     "scaledValueOfCentralWaveNumber": "wavenumber",
@@ -50,14 +52,24 @@ _PROCESSES = {
 _NCEP, _LOCAL_CODES = 7, range(192, 255)
 _PERTURBED_DOWN = 2
 _CODE_KEYS = {
-    1: ("centre", "indicatorOfTypeOfLevel", "timeRangeIndicator"),
+    1: (
+        *("centre", "subCentre", "localElementNumber"),
+        *("indicatorOfTypeOfLevel", "timeRangeIndicator"),
+    ),
     2: (
-        *("centre", "productDefinitionTemplateNumber", "typeOfStatisticalProcessing"),
+        *("centre", "subCentre", "tablesVersion", "localTablesVersion"),
+        *("productDefinitionTemplateNumber", "typeOfStatisticalProcessing"),
         *("typeOfFirstFixedSurface", "typeOfSecondFixedSurface", "numberOfTimeRange"),
         *("sourceSinkChemicalPhysicalProcess", "scaledValueOfSecondSize"),
         *("scaledValueOfUpperWavePeriodLimit", "typeOfGeneratingProcess"),
+        *("typeOfWavePeriodInterval", "scaledValueOfSecondWavelength", "numberOfGridInReference"),
+        *("typeOfDistributionFunction", "satelliteNumber", "instrumentType"),
     ),
 }
+"""By edition, the other codes on which ecCodes' names depend.
+
+Products with equal codes get one name in a store, even if they arrive in different builds.
+"""
 _SUMMARY_TYPES = (
     *("em", "es", "ses", "taem", "taes", "hcmean", "fcmax", "fcmin", "fcstdev"),
     *("ea", "ef", "4i", "efi", "sot"),
@@ -215,7 +227,8 @@ def describe(frame: Frame, read: Read) -> Field:
             field = _describe(message, frame, read)
         if len(_decoded) >= _REMEMBERED_PRODUCTS:
             _decoded.clear()
-        _decoded[heading.key] = replace(field, grid=None), heading, field.grid and ref(field.grid)
+        weak_grid = ref(field.grid) if field.grid else None
+        _decoded[heading.key] = replace(field, grid=None), heading, weak_grid
     if not field.refusal:
         require_sound(headers, headers_only=True)
     return field
