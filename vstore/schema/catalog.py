@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any, Literal, NamedTuple, Self
 
 import msgspec
@@ -116,7 +117,7 @@ class Segment(Struct, frozen=True, array_like=True):
     start: int
 
 
-class Presence(Struct, frozen=True):
+class Presence(Struct, frozen=True, dict=True):
     """Which leads, members and levels the files hold, step by step, as compressed bits."""
 
     dims: tuple[str, ...]
@@ -132,6 +133,11 @@ class Presence(Struct, frozen=True):
     def unpack(self) -> Array:
         bits = np.frombuffer(zstd_decode(self.bits), np.uint8)
         return np.unpackbits(bits, count=math.prod(self.shape)).view(bool).reshape(self.shape)
+
+    @cached_property
+    def ever(self) -> Array:
+        """Which fields are held at any step."""
+        return np.asarray(self.unpack().any(axis=0))
 
 
 class Variable(Struct, frozen=True, omit_defaults=True):

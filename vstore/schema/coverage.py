@@ -1,7 +1,6 @@
 """Which steps of its store a variable holds; at the others it reads as missing."""
 
 from collections.abc import Mapping
-from functools import lru_cache
 
 import numpy as np
 
@@ -25,18 +24,16 @@ def held_steps(variable: Variable, steps: int) -> Array:
     return np.cumsum(changes[:-1], dtype=np.int8) > 0
 
 
-@lru_cache(maxsize=16)
 def unpacked_presence(presence: Presence) -> tuple[Array, Array]:
     """Which fields are held at each step, and which at any."""
-    held = presence.unpack()
-    return held, held.any(axis=0)
+    return presence.unpack(), presence.ever
 
 
 def has_place(variable: Variable, place: Mapping[str, int]) -> bool:
     """Variables share a dimension of levels, and need not each have all of them."""
     if variable.presence is None:
         return True
-    ever = unpacked_presence(variable.presence)[1]
+    ever = variable.presence.ever
     return bool(ever[tuple(place.get(dim, slice(None)) for dim in variable.presence.dims)].any())
 
 
