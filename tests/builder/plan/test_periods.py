@@ -155,3 +155,10 @@ def test_bounds_with_their_ends_first(source, store):
     data.transpose("nv", ...).to_netcdf(source / "a.nc")
     vstore.build(source, store)
     assert periods(store) == ("sum", [(0, 2), (1, 3)])
+
+
+def test_bounds_of_a_lead_along_valid_time(source, store):
+    lead = "time", [1, 2], LEAD | {"bounds": "lead_bnds"}
+    series(source / "a.nc", [7, 8], lead=lead, lead_bnds=(("time", "nv"), [[0, 1], [0, 2]]))
+    vstore.build(source, store)
+    assert periods(store) == ("sum", [(6, 7), (6, 8)])

@@ -36,7 +36,7 @@ class PeriodFinder:
         """`leads` are those on which the variable lies, in a store of forecasts."""
         if frame.time is None or not len(frame.time.ticks):
             return None
-        dated = leads.variables if leads else frame.dated
+        dated = leads.variables if leads else self._with_leads(variable, frame.dated)
         statistic = _statistic(variable, dated)
         if statistic is None:
             return None
@@ -57,6 +57,16 @@ class PeriodFinder:
             if self._known[key]:
                 return self._known[key]
         return None
+
+    def _with_leads(
+        self, variable: FileVariable, dated: tuple[FileVariable, ...]
+    ) -> tuple[FileVariable, ...]:
+        """Along valid time, the bounds of a lead tell the period where time has none."""
+        if any(cf.is_one_of(cf.START_NAMES, own.name, own.attrs) for own in dated):
+            return dated
+        variables = self._source.variables
+        linked = map(variables.__getitem__, cf.named_by(variables, variable, "coordinates"))
+        return *dated, *(own for own in linked if cf.is_one_of(cf.LEAD_NAMES, own.name, own.attrs))
 
     def _bounded(
         self, parent: FileVariable, dims: tuple[str | None, str | None], steps: int
