@@ -43,7 +43,11 @@ def inherit_namings(namings: dict[int, GribNaming], before: FileRecord, record: 
     for variable in fields:
         earlier = {owners[end].attrs for end in _ends(variable) if end in owners}
         if len(found := set(map(_naming, earlier))) == 1 and variable.grib:
-            namings |= dict.fromkeys(variable.grib.keys, found.pop())
+            naming = found.pop()
+            if variable.grib.edition == 1 and _naming(variable.attrs).step_type == "accum":
+                # Format 2 took ECMWF's totals for the instants that their headers call them.
+                naming = naming._replace(step_type="accum")
+            namings |= dict.fromkeys(variable.grib.keys, naming)
 
 
 def _ends(variable: VariableRecord) -> list[int]:
