@@ -324,3 +324,8 @@ def test_names_that_depend_on_the_version_of_a_table_are_those_of_a_fresh_build(
     built(source, store, field(0, 0))
     updated = built(source, store, field(6, 1))
     xr.testing.assert_identical(updated, built(source, tmp_path / "fresh"))
+
+
+def test_analyses_of_two_lengths_get_advice_that_fits_them(source, store):
+    with pytest.raises(vstore.BuildError, match="a store for each period"):
+        built(source, store, [rain(0, 1, run=5)], [rain(0, 6)])

@@ -37,6 +37,13 @@ def _periods(piece: Piece) -> list[list[int]] | None:
     return list(periods.offsets()[piece.first].tolist())
 
 
+def _may_be_analysis(piece: Piece) -> bool:
+    """An analysis of rain, such as Stage IV, looks like a forecast of one total at one lead."""
+    variables = piece.file.groups[""].variables.values()
+    fields = [variable for variable in variables if variable.grib]
+    return len(fields) == 1 and piece.variable.periods is not None and piece.count == 1
+
+
 class Overlaps:
     """Of one group."""
 
@@ -86,6 +93,8 @@ class Overlaps:
             ):
                 cause = "Files hold other periods that end at the same time"
                 way_out = "Build a store for each length of period, with --include."
+            elif _ages(kept) != _ages(lost) and _may_be_analysis(kept) and _may_be_analysis(lost):
+                way_out += " If they are analyses, build a store for each period with --include."
             spans = [span for span in lost.spans if span.dim in lost.form.dims]
             labels = ", ".join(self._axes.dims[span.dim].format(span.start) for span in spans)
             where = self._timeline.format(lost.start) + (f" ({labels})" if labels else "")
