@@ -70,24 +70,40 @@ class Run:
             entries = self._cache.get(chunks)
             if prefetch and prefetch.entries:
                 entries = list(map(prefetch.entries.get, chunks, entries))
+            # A chunk costs the floats that are copied and, if it must be decoded, its own bytes.
             costs = 4 * taken[start:stop]
             if missing := [n for n, entry in enumerate(entries) if entry is None]:
                 self._locate([chunks[n] for n in missing])
                 if self._disk_keys:
                     missing = [n for n in missing if chunks[n] not in self._disk_keys]
                 costs[missing] += sizes[start:stop][missing]
-            total, (least, most) = int(costs.sum()), _JOB_BYTES
-            # Threads would only take turns at the interpreter over tiny chunks.
-            is_shared = pool.threads > 1 and total > _TINY_BYTES * len(chunks)
-            limit = min(max(total // (_JOBS_A_THREAD * pool.threads), least), most)
-            jobs, arrays = [], self._plan.arrays[start:stop]
-            for a, b in _stretches(costs, limit if is_shared else most, arrays):
-                array = self._index.array(arrays[a])
-                jobs.append(_Job(array, start + a, start + b, chunks[a:b], entries[a:b]))
-            self._do_all(jobs, pool, total if is_shared else 0)
-        if source := self._snapshot.source:
-            for file in () if source.is_remote else filter(None, self._cached_files):
+            self._share_out(start, chunks, entries, costs, pool)
+            if prefetch is None:
+                self._places.clear()
+        source = self._snapshot.source
+        if source and not source.is_remote:
+            for file in filter(None, self._cached_files):
                 source.require_unchanged(file)
+
+    def _share_out(
+        self,
+        start: int,
+        chunks: list[int],
+        entries: list[Entry | None],
+        costs: Array,
+        pool: ThreadPool,
+    ) -> None:
+        """Cut the chunks from `start` on into jobs of about equal cost, and do them."""
+        total, (least, most) = int(costs.sum()), _JOB_BYTES
+        # Threads would only take turns at the interpreter over tiny chunks.
+        is_shared = pool.threads > 1 and total > _TINY_BYTES * len(chunks)
+        limit = min(max(total // (_JOBS_A_THREAD * pool.threads), least), most)
+        arrays = self._plan.arrays[start : start + len(chunks)]
+        jobs = [
+            _Job(self._index.array(arrays[a]), start + a, start + b, chunks[a:b], entries[a:b])
+            for a, b in _stretches(costs, limit if is_shared else most, arrays)
+        ]
+        self._do_all(jobs, pool, total if is_shared else 0)
 
     def _locate(self, chunks: list[int]) -> None:
         """Find the chunks, and fetch in one concurrent call those that are no plain local read."""
