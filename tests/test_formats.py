@@ -84,3 +84,41 @@ def test_forecasts_of_version_2_open_whole_and_can_be_updated(tmp_path):
     vstore.build(source, store)
     expected[1, 2] = CELLS
     assert_array_equal(vstore.open_dataset(store).t2m, expected)
+
+
+def rain(start, end, run=0):
+    keys = {"productDefinitionTemplateNumber": 8, "paramId": 228228, "stepType": "accum"}
+    return grib.message((end - start) * CELLS, None, run=run, **keys, stepRange=f"{start}-{end}")
+
+
+def sums(reader, name, **options):
+    stream = reader.stream(name, over="3h", reduce="sum", **options)
+    return [item["rain"][0, 0] for item in vstore.samples({"rain": stream})]
+
+
+def test_a_store_of_version_3_opens_whole_and_can_be_updated(tmp_path):
+    """It has steady rain in buckets, in totals and between CF bounds, and statistics."""
+    source, store = copy_of("v3", tmp_path)
+    dataset = vstore.open_dataset(store, "first", source)
+    assert_array_equal(dataset.t2m, np.add.outer([300, 600, 900], CELLS))
+    assert_array_equal(dataset.tp, np.multiply.outer([3, 6, 3], CELLS))
+    reader = vstore.Reader(store, source_root=source)
+    assert_array_equal(sums(reader, "tp_total"), [3 * CELLS] * 3)
+    assert_array_equal(sums(reader, "gauge"), [[3, 6]] * 3)
+    shutil.move(source, tmp_path / "away")
+    assert reader.stats()["tp_total"].max == 9 * CELLS.max()
+    cli("relocate", store, shutil.move(tmp_path / "away", source))
+    grib.write(source / "12.grib2", rain(6, 12), rain(0, 12))
+    assert vstore.build(source, store).copied_bytes == 0
+    assert_array_equal(sums(vstore.Reader(store), "tp"), [3 * CELLS] * 4)
+
+
+def test_forecasts_of_version_3_open_whole_and_can_be_updated(tmp_path):
+    source, store = copy_of("v3/runs", tmp_path)
+    expected = np.multiply.outer([[3, 6, 9], [3, 6, np.nan]], CELLS)
+    assert_array_equal(vstore.open_dataset(store, "first", source).tp_total, expected)
+    assert_array_equal(sums(vstore.Reader(store, source_root=source), "tp", at="9h"), [3 * CELLS])
+    cli("relocate", store, source)
+    grib.write(source / "late.grib2", rain(6, 9, run=6))
+    vstore.build(source, store)
+    assert_array_equal(sums(vstore.Reader(store), "tp", at="9h"), [3 * CELLS] * 2)
