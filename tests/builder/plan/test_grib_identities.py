@@ -329,3 +329,8 @@ def test_names_that_depend_on_the_version_of_a_table_are_those_of_a_fresh_build(
 def test_analyses_of_two_lengths_get_advice_that_fits_them(source, store):
     with pytest.raises(vstore.BuildError, match="a store for each period"):
         built(source, store, [rain(0, 1, run=5)], [rain(0, 6)])
+
+
+def test_two_long_amounts_take_no_short_totals():
+    totals = {(0, lead) for lead in range(1, 13)}
+    assert patterns((6, 12), *totals) == [{(0, 6), (6, 12)}, totals]

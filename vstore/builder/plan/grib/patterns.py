@@ -88,7 +88,10 @@ def _several(later: set[StepRange], totals: set[StepRange], eras: Eras) -> list[
     parts: list[tuple[_Rule, set[StepRange]]] = []
     while later:
         rule = max(_rules(later), key=lambda rule: sum(map(rule, later)))
-        if len(own := set(filter(rule, later))) == 1:
+        own = set(filter(rule, later))
+        start, end = min(own)
+        # A sum that restarts would also have a field at each lead within its period.
+        if len(own) == 1 and not any(start < lead < end for _, lead in totals):
             # One period follows several rules; the first ones of the run tell which is meant.
             fitting = (rule for rule in _rules(own) if all(map(rule, own)))
             rule = max(fitting, key=lambda rule: sum(map(rule, totals)))
