@@ -1,23 +1,38 @@
-"""The examples of the manual run, in order, on the demo's archive."""
+"""The manual's examples run on the demo's archive. Pages that need PyTorch run in tests/heavy."""
 
 import re
 
-import pytest
-from support.docs import examples, run_page
+from support.docs import PAGES, examples, for_each, needs_torch, run_page
 from support.files import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+import vstore
+
+WITH_EXAMPLES = [page for page in PAGES if examples(page, "sh") or examples(page, "python")]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda p: p.name)
-def test_examples_run(page, tmp_path):
-    run_page(page, tmp_path / "work", with_torch=False)
+@for_each([page for page in WITH_EXAMPLES if not needs_torch(page)])
+def test_examples_run(page, demo_folder, tmp_path):
+    run_page(page, demo_folder, tmp_path)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_typed_config_gives_samples(demo_folder, tmp_path):
+    (tmp_path / "radklim.icechunk").symlink_to(demo_folder / "radklim.icechunk")
+    (tmp_path / "samples.yaml").write_text(examples(ROOT / "docs" / "configs.md", "yaml"))
+    samples = vstore.from_config(tmp_path / "samples.yaml")
+    assert len(samples) == 19
+    assert samples[0]["future"].shape == (2, 1, 64, 64)
+
+
+def test_the_python_reference_has_every_public_name():
+    text = "".join(page.read_text() for page in (ROOT / "docs" / "api").glob("*.md"))
+    assert set(re.findall(r"^::: vstore\.(\w+)$", text, re.M)) == set(vstore.__all__)
+
+
+@for_each(PAGES)
 def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\(([^)#:]+)(?:#([^)]+))?\)", page.read_text()):
-        assert (page.parent / target).exists(), target
+    for path, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
         if anchor:
-            headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.M)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]

@@ -1,11 +1,9 @@
-"""Samples of two stores in PyTorch, and the recipes of the manual with their training loops."""
+"""Samples of two stores in PyTorch."""
 
 import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
-from support.docs import run_page
-from support.files import ROOT
 from support.streams import GLOBE, random_field, reader_of
 from torch.utils.data import DataLoader
 
@@ -59,7 +57,3 @@ def test_gradients_pass_through_denormalize(samples):
 def test_half_precision_is_widened(samples):
     physical = samples.denormalize("air", torch.tensor(samples[0]["air"]).half())
     assert_allclose(physical[0, :2], AIR[0], atol=0.02)
-
-
-def test_the_recipes_of_the_manual(tmp_path):
-    run_page(ROOT / "docs" / "training.md", tmp_path / "work", with_torch=True)

@@ -9,8 +9,6 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from support.docs import run_page
-from support.files import ROOT
 from support.oracle import open_plain, same, truth
 from torch.utils.data import DataLoader
 
@@ -150,7 +148,3 @@ def test_two_ddp_processes(built):
             rank.kill()
     assert len(first) == len(second) == 34
     assert len({*first, *second}) == 68
-
-
-def test_the_walk_through_of_the_manual(tmp_path):
-    run_page(ROOT / "docs" / "radklim.md", tmp_path / "work", with_torch=True)

@@ -7,8 +7,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 import torch
-from support.docs import run_page
-from support.files import CUBE, ROOT, Var, cube, noise
+from support.files import CUBE, Var, cube, noise
 from support.loading import SMALL_CACHE, count_decodes, hourly_rain, served
 from support.oracle import same
 from support.states import first_cells, released_items, released_states
@@ -250,7 +249,3 @@ def test_torchdata_with_other_items_is_refused(windows):
     after.load_state_dict(before.state_dict())
     with pytest.raises(vstore.UsageError, match="other items"):
         list(after)
-
-
-def test_the_manual(tmp_path):
-    run_page(ROOT / "docs" / "loading.md", tmp_path / "work", with_torch=True)

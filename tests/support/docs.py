@@ -6,21 +6,36 @@ import shutil
 import sys
 from pathlib import Path
 
-from support.processes import cli, python, run
+import pytest
+
+from support.files import ROOT
+from support.processes import python, run
+
+PAGES = sorted([*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")])
 
 
-def examples(page):
-    return re.findall(r"^```(python|sh)\n(.*?)^```", page.read_text(), re.M | re.S)
+def examples(page, kind):
+    return "".join(re.findall(rf"^```{kind}\n(.*?)^```", page.read_text(), re.M | re.S))
 
 
-def run_page(page, folder, *, with_torch):
-    """Shell examples come first on a page; its Python examples are one program."""
-    cli("demo", folder)
-    shutil.copytree(folder / "archive", folder / "radklim")
-    if any("build radklim" in code for _, code in examples(page)):
-        shutil.rmtree(folder / "radklim.icechunk")
+def needs_torch(page):
+    return bool(re.search(r"^(import|from) (vstore\.)?torch", examples(page, "python"), re.M))
+
+
+def for_each(pages):
+    names = [str(page.relative_to(ROOT)) for page in pages]
+    return pytest.mark.parametrize("page", pages, ids=names)
+
+
+def run_page(page, demo, folder):
+    """Run a page's shell examples in a copy of the demo, then its Python ones as one program."""
+    shell, program = examples(page, "sh"), examples(page, "python")
+    for name in ("archive", "reanalysis", "runs"):
+        shutil.copytree(demo / name, folder / name)
+    if "build radklim" in shell:
+        shutil.copytree(demo / "archive", folder / "radklim")
+    else:
+        shutil.copytree(demo / "radklim.icechunk", folder / "radklim.icechunk")
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    shell = "".join(code for kind, code in examples(page) if kind == "sh")
     run(["bash", "-ec", shell], cwd=folder, env=os.environ | {"PATH": path})
-    blocks = [code for kind, code in examples(page) if kind == "python"]
-    python("".join(code for code in blocks if with_torch or "torch" not in code), cwd=folder)
+    return python(program, cwd=folder).stdout
