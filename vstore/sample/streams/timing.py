@@ -199,8 +199,9 @@ class Timing:
         """The stamps of the first and the last field that is read, each as (member, anchor)."""
         is_one = len(self._groups) == 1
         first, last = np.zeros((2, 1 if is_one else len(self.members), len(anchors)), np.int64)
-        # A running total may reach further back for a later frame than for an earlier one.
-        given = self._offsets if any(self._methods.values()) else self._offsets.outermost()
+        # A stamp in the middle of its period matches a later field than the times after it do.
+        is_ordered = self._spec.match == "exact" or not any(self._methods.values())
+        given = self._offsets.outermost() if is_ordered else self._offsets
         for piece, own, wanted in self._pieces(anchors, given):
             for finders, rows in self._groups.items():
                 starts, ends = _extents(finders, own, wanted)
