@@ -141,9 +141,12 @@ class Coding(Struct, frozen=True, omit_defaults=True):
 
     def decode_into(self, stored: Array, out: Array) -> None:
         """Write the physical values of `stored` to `out`, which may be `stored` itself."""
-        fills = self.fill_values(stored.dtype.str)
+        fills = list(map(stored.dtype.type, self.fills))
+        if stored.dtype.isnative and not self.unpacked:
+            self._decode_block(stored, out, fills)
+            return
         with np.errstate(over="ignore", invalid="ignore"):
-            if out.size <= _CELLS_AT_ONCE or (stored.dtype.isnative and not self.unpacked):
+            if out.size <= _CELLS_AT_ONCE:
                 self._decode_block(stored, out, fills)
                 return
             for box in boxes(out.shape, _CELLS_AT_ONCE):
