@@ -26,9 +26,9 @@ from vstore.storage.access import CONTAINER
 from vstore.storage.folder import Folder
 from vstore.storage.repository import COMMIT_MARK, MAIN, UNFINISHED, ask
 
-CHECKPOINT_CHUNKS = 100_000
+CHECKPOINT_CHUNKS = 25_000
 CHECKPOINT_SECONDS = 30.0
-AMENDED_CHUNKS = 50_000
+AMENDED_CHUNKS = 25_000
 _NONCE = "vstore_nonce"
 """By this a writer recognises its commit, if an outage has swallowed the answer."""
 
