@@ -5,7 +5,6 @@ first. A *piece* is what one chunk gives to one box, or to a run of boxes at con
 """
 
 import itertools
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -98,7 +97,9 @@ class ChunkPlan:
         keys = self.bounds[:, first:last, :ends].view(f"V{8 * ends}")[..., 0].tolist()
         # Chained iterators keep the loop over pieces in C.
         sources, targets = map(slices.__getitem__, keys[0]), map(slices.__getitem__, keys[1])
-        pieces: list[Any] = list(zip(map(operator.getitem, own, targets), sources, strict=True))
+        pieces: list[Any] = list(
+            zip(map(np.ndarray.__getitem__, own, targets), sources, strict=True)
+        )
         return [pieces[a - first : b - first] for a, b in itertools.pairwise(edges)]
 
     @property
