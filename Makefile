@@ -51,9 +51,11 @@ docs: $(VENV)/heavy
 	$(BIN)/mkdocs build --strict --site-dir build/site
 
 bench: $(VENV)/heavy
-	$(BIN)/python scripts/benchmark.py
+	$(BIN)/python scripts/bench_workloads.py
+	$(BIN)/python scripts/bench_frames.py
+	$(BIN)/python scripts/bench_regrid.py
+	$(BIN)/python scripts/bench_writer.py
 	$(BIN)/python scripts/bench_build.py
-	$(BIN)/python scripts/bench_grib.py
 
 scale: $(VENV)/test
 	$(BIN)/python scripts/scale.py

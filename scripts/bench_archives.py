@@ -13,6 +13,9 @@ import numpy as np
 from vstore.commands import synthetic
 
 MAKE_ARCHIVE = Path(__file__).parents[2] / "shared" / "radklim" / "make_archive.py"
+REAL_RAIN = MAKE_ARCHIVE.with_name("frames.npz")
+RAIN = "real" if REAL_RAIN.exists() else "made-up"
+FOLDER = Path(__file__).parents[1] / ".bench"
 FULL_SIZE = (1100, 900)
 
 
@@ -27,13 +30,27 @@ def kept(path: Path, write: Callable[[Path], object]) -> Path:
     return path
 
 
-def radklim(folder: Path, shuffle: bool) -> None:
+def command(*words: object) -> str:
+    """Run `vstore` in a process of its own, and return what it prints."""
+    line = [sys.executable, "-m", "vstore", *map(str, words)]
+    return subprocess.run(line, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def read_into_page_cache(folder: Path) -> None:
+    # Twice, because a system may drop pages that were used only once within a minute.
+    for path in 2 * [path for path in folder.rglob("*") if path.is_file()]:
+        with path.open("rb", buffering=0) as file:
+            while file.read(1 << 16):
+                pass
+
+
+def radklim(folder: Path) -> None:
     """1,416 hourly steps: real radar rain where ../shared is present, else made-up rain."""
     if MAKE_ARCHIVE.exists():
-        command = [sys.executable, MAKE_ARCHIVE, folder, "--files", "2", *["--shuffle"] * shuffle]
+        command = [sys.executable, MAKE_ARCHIVE, folder, "--files", "2"]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
     else:
-        synthetic.write_archive(folder, range(59), FULL_SIZE, shuffle=shuffle)
+        synthetic.write_archive(folder, range(59), FULL_SIZE)
 
 
 def days_of(template: Path, folder: Path, days: range) -> None:

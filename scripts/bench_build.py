@@ -15,20 +15,15 @@ import tempfile
 import time
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
-WAYS = {
-    "vstore": "vstore, with all checks",
-    "serial": "`open_virtual_mfdataset` + `to_icechunk`",
-    "parallel": "the same, on all cores",
-}
+WAYS = {"vstore": "vstore, with all checks", "peer": "`open_virtual_mfdataset` + `to_icechunk`"}
 IMPORTS = "Importing VirtualiZarr, Icechunk and h5py"
 
 
-def build_by_hand(source: Path, store: Path, in_parallel: bool) -> None:
+def build_by_hand(source: Path, store: Path) -> None:
     """At its best: nothing is compared, and the workers are forks that import nothing."""
     from obspec_utils.registry import ObjectStoreRegistry
     from obstore.store import LocalStore
@@ -48,7 +43,7 @@ def build_by_hand(source: Path, store: Path, in_parallel: bool) -> None:
         data_vars="minimal",
         coords="minimal",
         compat="override",
-        parallel=Pool if in_parallel else False,
+        parallel=Pool,
     )
     import icechunk
 
@@ -69,7 +64,7 @@ def build(way: str, source: Path, store: Path) -> None:
 
         vstore.build(source, store)
     else:
-        build_by_hand(source, store, in_parallel=way == "parallel")
+        build_by_hand(source, store)
 
 
 def sampled_values(source: Path, store: Path) -> bytes:
@@ -85,26 +80,22 @@ def sampled_values(source: Path, store: Path) -> bytes:
 
 
 def timed_build(way: str, source: Path, store: Path) -> float:
-    # Each time and twice, because a system may drop idle pages from its cache within a minute.
-    for path in 2 * sorted(source.rglob("*.nc")):
-        with path.open("rb", buffering=0) as file:
-            while file.read(1 << 16):
-                pass
+    from bench_archives import read_into_page_cache
+
+    read_into_page_cache(source)
     started = time.perf_counter()
     subprocess.run([sys.executable, __file__, "--once", way, source, store], check=True)
     return time.perf_counter() - started
 
 
-def contest(title: str, source: Path, rounds: int, ways: Sequence[str]) -> None:
-    """After the first round, only the faster way by hand goes on."""
-    seconds: dict[str, list[float]] = {way: [] for way in ways}
+def contest(title: str, source: Path, rounds: int) -> None:
+    seconds: dict[str, list[float]] = {way: [] for way in WAYS}
     values = set()
     for _ in range(rounds):
-        for way in ways:
+        for way in WAYS:
             with tempfile.TemporaryDirectory() as folder:
                 seconds[way].append(timed_build(way, source, store := Path(folder, "store")))
                 values.add(sampled_values(source, store))
-        ways = ["vstore", min(seconds.keys() - {"vstore"}, key=lambda way: min(seconds[way]))]
     if len(values) > 1:
         sys.exit("The stores do not give the same values.")
     print(f"\n| {title} | Median, s | Range, s | Time over vstore's |\n|---|--:|--:|--:|")
@@ -133,14 +124,14 @@ def small(arguments: argparse.Namespace) -> None:
     from bench_archives import kept
 
     source = kept(arguments.folder / "one-step", one_step_files)
-    contest("1,000 files of one step", source, arguments.rounds, arguments.ways)
+    contest("1,000 files of one step", source, arguments.rounds)
 
 
 def large(arguments: argparse.Namespace) -> None:
     from bench_archives import five_minute_files, kept
 
     source = kept(arguments.folder / "YW", partial(five_minute_files, count=200))
-    contest("200 files of 288 full-size steps", source, arguments.rounds, arguments.ways)
+    contest("200 files of 288 full-size steps", source, arguments.rounds)
 
 
 def few(arguments: argparse.Namespace) -> None:
@@ -165,20 +156,17 @@ def few(arguments: argparse.Namespace) -> None:
         print(f"| {title} | {middle:.1f} | {middle / statistics.median(seconds[IMPORTS]):.1f}x |")
 
 
-def days(folder: Path, format: str = "NETCDF4", variables: int = 1, side: int = 180) -> None:
-    """Six daily files with time bounds: 3 MB each, unless told otherwise."""
+def days(folder: Path, format: str) -> None:
+    """Six daily files with time bounds: 3 MB each."""
     import numpy as np
     import xarray as xr
 
     folder.mkdir()
-    rng = np.random.default_rng(0)
+    rng, side = np.random.default_rng(0), 180
     for day in range(6):
         hours = 24.0 * day + np.arange(24)
         about = {"units": "hours since 2010-01-01", "bounds": "time_bnds"}
-        fields = {
-            f"v{number}": (("time", "y", "x"), rng.random((24, side, side), "f4"), {"units": "K"})
-            for number in range(variables)
-        }
+        fields = {"v": (("time", "y", "x"), rng.random((24, side, side), "f4"), {"units": "K"})}
         file = xr.Dataset(
             fields | {"time_bnds": (("time", "ends"), np.c_[hours, hours + 1])},
             {"time": ("time", hours, about), "y": np.arange(side), "x": np.arange(side)},
@@ -204,36 +192,11 @@ def bucket(arguments: argparse.Namespace) -> None:
         print(f"| {format} | {share:.1%} | {requests:.0f} |")
 
 
-def variables(arguments: argparse.Namespace) -> None:
-    """The CPU time of a scan against the number of variables. The first file warms up."""
-    from bench_archives import kept
-
-    from vstore.builder.options import Options
-    from vstore.builder.scan.job import ScanJob, scan
-    from vstore.schema.records import FileRecord
-    from vstore.storage.files import byte_source
-    from vstore.storage.location import Location
-
-    print("\n| Variables in a file | Scan, ms of CPU | For each variable |\n|---|--:|--:|")
-    for count in (70, 279, 1116):
-        write = partial(days, variables=count, side=4)
-        source = kept(arguments.folder / f"variables-{count}", write)
-        root, spent = Location.parse(source), []
-        for fingerprint in byte_source(root).list():
-            started = time.process_time()
-            if not isinstance(found := scan(ScanJob(root, fingerprint, Options())), FileRecord):
-                sys.exit(str(found))
-            spent.append((time.process_time() - started) * 1e3)
-        middle = statistics.median(spent[1:])
-        print(f"| {count:,} | {middle:.0f} | {middle / count:.2f} |")
-
-
 def main() -> None:
-    works = {work.__name__: work for work in (small, large, few, variables, bucket)}
+    works = {work.__name__: work for work in (small, large, few, bucket)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", nargs="*", help=f"any of {', '.join(works)}; by default all")
     parser.add_argument("--folder", type=Path, default=".bench", help="keeps 7 GB of archives")
-    parser.add_argument("--peer", choices=["serial", "parallel"], help="by default the faster")
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--once", nargs=3, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -244,7 +207,6 @@ def main() -> None:
     if unknown := set(arguments.work) - works.keys():
         parser.error(f"unknown work: {', '.join(unknown)}")
     arguments.folder = arguments.folder.resolve()
-    arguments.ways = ["vstore", arguments.peer] if arguments.peer else list(WAYS)
     for name in arguments.work or works:
         works[name](arguments)
 

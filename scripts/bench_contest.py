@@ -24,7 +24,7 @@ import xxhash
 SAMPLED_CELLS = 997
 
 type Key = tuple[int, ...]
-"""An item's index and, for a crop, its corner."""
+"""An item's index."""
 
 
 @dataclass
@@ -37,25 +37,21 @@ class Round:
     """The share of the time in which the model had no batch."""
     peak_bytes: int = 0
     digests: dict[Key, int] = field(default_factory=dict)
-    cells: dict[Key, np.ndarray] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Contestant:
     setting: str
     """Its order and its cache, in words."""
-    turn: Callable[[int, list[Key]], Round]
-    """From the number of the round, and the items that the first contestant served in it."""
+    turn: Callable[[int], Round]
+    """It takes the number of the round."""
     warm_up: Callable[[], object] = int
-    exact: bool = True
-    """False allows for another rounding."""
 
 
 @dataclass(frozen=True)
 class Score:
     seconds: float
     waited: float
-    peak_bytes: int
 
 
 def _digest(arrays: list, stride: int) -> int:
@@ -95,53 +91,34 @@ def _open_and_read(way: Callable, arguments: tuple) -> None:
         _opened(way, *arguments)(key)
 
 
-def _time_reads(way: Callable, arguments: tuple, keys: list[Key], stride: int) -> Round:
+def _time_reads(way: Callable, arguments: tuple, keys: list[Key]) -> Round:
     read, result = _opened(way, *arguments), Round()
     for key in keys:
         started, cpu = time.perf_counter(), time.process_time()
         arrays = read(key)
         result.seconds += (time.perf_counter() - started) / len(keys)
         result.cpu_seconds += (time.process_time() - cpu) / len(keys)
-        if arrays:
-            result.digests[key] = _digest(arrays, stride)
-            result.cells[key] = np.concatenate([a.reshape(-1)[::SAMPLED_CELLS] for a in arrays])
+        result.digests[key] = _digest(arrays, 1)
         del arrays
     result.peak_bytes = _peak_bytes()
     return result
 
 
-def _read_at_random(
-    way: Callable, arguments: tuple, items: int, count: int, number: int, _: list[Key]
-) -> Round:
+def _read_at_random(way: Callable, arguments: tuple, items: int, count: int, number: int) -> Round:
     keys = [(at,) for at in np.random.default_rng(number).integers(0, items, count).tolist()]
-    return _time_reads(way, arguments, keys, 1)
+    return _time_reads(way, arguments, keys)
 
 
 def random_reads(
-    setting: str, way: Callable, *arguments: object, items: int, count: int, exact: bool = True
+    setting: str, way: Callable, *arguments: object, items: int, count: int
 ) -> Contestant:
     """`way(*arguments)` gives a function from a key to arrays. Every cell is compared."""
     turn = partial(_read_at_random, way, arguments, items, count)
-    return Contestant(setting, turn, partial(_open_and_read, way, arguments), exact)
-
-
-def _read_some(way: Callable, arguments: tuple, count: int, _: int, served: list[Key]) -> Round:
-    return _time_reads(way, arguments, served[:: len(served) // count], SAMPLED_CELLS)
-
-
-def part_of_epoch(setting: str, way: Callable, *arguments: object, count: int) -> Contestant:
-    """A peer that keeps nothing between items reads an even sample of the first's epoch."""
-    turn = partial(_read_some, way, arguments, count)
     return Contestant(setting, turn, partial(_open_and_read, way, arguments))
 
 
 def _time_epoch(
-    serve: Callable[[int], Iterator],
-    limit: int | None,
-    step_seconds: float,
-    reads_ahead: bool,
-    seed: int,
-    _: list,
+    serve: Callable[[int], Iterator], limit: int | None, step_seconds: float, seed: int
 ) -> Round:
     result, busy = Round(), 0.0
     with closing(serve(seed)) as batches:
@@ -158,7 +135,7 @@ def _time_epoch(
         elapsed = time.perf_counter() - started
         result.cpu_seconds = (_cpu_seconds() - cpu) / len(result.digests)
         result.peak_bytes = _peak_bytes()
-    result.seconds = (elapsed if reads_ahead else elapsed - busy) / len(result.digests)
+    result.seconds = elapsed / len(result.digests)
     result.waited = 1 - busy / elapsed
     return result
 
@@ -173,17 +150,14 @@ def epoch(
     serve: Callable[[int], Iterator],
     limit: int | None = None,
     step_seconds: float = 0,
-    *,
-    reads_ahead: bool = True,
 ) -> Contestant:
     """`serve(seed)` yields keys and batched arrays, from a cold cache; `limit` counts batches.
 
-    The clock starts with the first batch, so opening counts for no one. Unless it
-    `reads_ahead`, the clock rests while values are compared, as it does for single reads.
+    The clock starts with the first batch, so opening counts for no one.
     """
     return Contestant(
         setting,
-        partial(_time_epoch, serve, limit, step_seconds, reads_ahead),
+        partial(_time_epoch, serve, limit, step_seconds),
         partial(_begin, serve),
     )
 
@@ -192,15 +166,10 @@ def _quiet() -> None:
     warnings.simplefilter("ignore")
 
 
-def _require_same_values(name: str, own: list[Round], first: list[Round], *, exact: bool) -> None:
+def _require_same_values(name: str, own: list[Round], first: list[Round]) -> None:
     found, expected = ({k: v for r in rs for k, v in r.digests.items()} for rs in (own, first))
     shared = found.keys() & expected.keys()
-    if exact:
-        agrees = all(found[key] == expected[key] for key in shared)
-    else:
-        near, true = ({k: v for r in rs for k, v in r.cells.items()} for rs in (own, first))
-        agrees = all(np.allclose(near[k], true[k], 1e-6, 0, equal_nan=True) for k in shared)
-    if found and not (shared and agrees):
+    if not shared or any(found[key] != expected[key] for key in shared):
         sys.exit(f"{name} does not give the values that vstore gives.")
 
 
@@ -214,17 +183,16 @@ def contest(title: str, contestants: dict[str, Contestant], rounds: int) -> dict
         for warming in [pools[name].submit(c.warm_up) for name, c in contestants.items()]:
             warming.result()
         for number, (name, contestant) in itertools.product(range(rounds), contestants.items()):
-            served = list(first[-1].digests) if first else []
-            played[name].append(pools[name].submit(contestant.turn, number, served).result())
+            played[name].append(pools[name].submit(contestant.turn, number).result())
     print(f"\n### {title} ({rounds} {'round' if rounds == 1 else 'rounds'})\n")
     print("| | Order and cache | Median, ms | Range, ms | CPU, ms | Peak, MB | Over the first |")
     print("|---|---|--:|--:|--:|--:|--:|")
     scores = {}
     for name, own in played.items():
-        _require_same_values(name, own, first, exact=contestants[name].exact)
+        _require_same_values(name, own, first)
         low, middle, high = np.percentile([one.seconds for one in own], [0, 50, 100])
         peak = max(one.peak_bytes for one in own)
-        scores[name] = Score(middle, statistics.median(one.waited for one in own), peak)
+        scores[name] = Score(middle, statistics.median(one.waited for one in own))
         cpu = statistics.median(one.cpu_seconds for one in own)
         print(
             f"| {name} | {contestants[name].setting} | {middle * 1e3:,.1f} "

@@ -52,7 +52,7 @@ def first_sample(folder: Path, side: int) -> None:
     seconds = time.process_time() - start
     peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
     cells = f"{side} x {side}" if side else "the whole grid"
-    print(f"  first sample of {cells}: {seconds:.2f} s, peak {peak / 1e6:.0f} MB for the process")
+    print(f"| The first sample of {cells} | {seconds:.2f} s | a peak of {peak / 1e6:.0f} MB |")
 
 
 def against_xarray(folder: Path) -> None:
@@ -80,13 +80,15 @@ def against_xarray(folder: Path) -> None:
             way()
             taken[name].append(1000 * (time.process_time() - start) / CROPS)
     ours, theirs = (np.median(own) for own in taken.values())
-    print(f"  a crop: {ours:.1f} ms, and {theirs:.1f} ms with xarray.interp ({theirs / ours:.1f}x)")
+    against = f"`xarray.interp`: {theirs:.1f} ms, {theirs / ours:.1f} times as long"
+    print(f"| A later crop of {CROP} x {CROP} | {ours:.1f} ms | {against} |")
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         write_stores(Path(name))
-        print(f"{CHANNELS} channels from 0.25 degrees onto RADKLIM, in CPU time", flush=True)
+        print(f"\n| {CHANNELS} channels from 0.25 degrees onto RADKLIM | CPU time | |")
+        print("|---|--:|---|", flush=True)
         for side in (CROP, 0):
             subprocess.run([sys.executable, __file__, name, str(side)], check=True)
         against_xarray(Path(name))

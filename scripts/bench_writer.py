@@ -14,16 +14,14 @@ ANCHORS, STEPS, SHAPE = 1000, 3, (128, 128)
 
 def measure(tiles: vstore.Samples, path: Path) -> None:
     """Writes persistence, with a batch for each anchor."""
-    process, started = psutil.Process(), time.process_time()
+    process, started, resident = psutil.Process(), time.process_time(), []
     with tiles.writer("target", path) as writer:
         loader = vstore.Loader(tiles, len(tiles) // ANCHORS, shuffle=False)
         for count, batch in enumerate(loader, 1):
             writer.add(batch, batch["input"].repeat(STEPS, axis=1))
             if count % (ANCHORS // 5) == 0:
-                written = count * STEPS * SHAPE[0] * SHAPE[1] * 4 / 1e6
-                resident = process.memory_info().rss / 1e6
-                print(f"{count:6,} anchors, {written:4.0f} MB written, {resident:.1f} MB resident")
-    print(f"{path.name} took {time.process_time() - started:.1f} s of CPU, reading included.\n")
+                resident.append(f"{process.memory_info().rss / 1e6:.0f}")
+    print(f"| `{path.suffix}` | {' | '.join(resident)} | {time.process_time() - started:.1f} |")
 
 
 def main() -> None:
@@ -34,6 +32,8 @@ def main() -> None:
         # A cache would grow until it is full, and hide what the writer takes.
         reader = vstore.Reader(folder / "store", cache_bytes=0)
         samples = reader.samples(1, STEPS, crop={"y": 72, "x": 72}).without("target")
+        counts = " | ".join(f"{ANCHORS * fifths // 5:,}" for fifths in range(1, 6))
+        print(f"\n| Resident MB after so many anchors | {counts} | CPU, s |\n|---|{'--:|' * 6}")
         for suffix in (".nc", ".zarr"):
             measure(samples[:ANCHORS].tiles(overlap=16), folder / f"forecast{suffix}")
 
