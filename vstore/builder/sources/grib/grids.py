@@ -36,11 +36,12 @@ _known: dict[str, Grid] = {}
 def grid_of(message: Message) -> Grid:
     """May change the message's scanning keys."""
     section = message.text("md5GridSection")
-    if section not in _known:
-        if len(_known) >= _REMEMBERED_GRIDS:
-            del _known[next(iter(_known))]
-        _known[section] = _measure(message, section)
-    return _known[section]
+    # Other threads may forget a grid at any time.
+    if (grid := _known.get(section)) is None:
+        grid = _known[section] = _measure(message, section)
+        for oldest in list(_known)[:-_REMEMBERED_GRIDS]:
+            _known.pop(oldest, None)
+    return grid
 
 
 def _measure(message: Message, section: str) -> Grid:

@@ -200,9 +200,9 @@ Grids are large, so these do not keep them alive.
 
 def _repeated(frame: Frame, heading: Heading) -> Field | None:
     """The field as ecCodes would describe it, if it has seen the product at another time."""
-    if heading.key not in _decoded:
+    if (known := _decoded.get(heading.key)) is None:
         return None
-    field, first, weak_grid = _decoded[heading.key]
+    field, first, weak_grid = known
     grid = weak_grid() if weak_grid else None
     if weak_grid and not grid:
         return None
