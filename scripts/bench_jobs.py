@@ -96,10 +96,11 @@ class Forecasting:
             for name, level in CHANNELS
         }
         streams = {
-            name: reader.stream(list(statistics), at=at, normalize=statistics)
+            name: reader.stream(list(AIR), at=at, normalize=statistics)
             for name, at in {"past": ["-6h", "0h"], "future": ["6h"]}.items()
         }
-        return vstore.samples(streams)[: AIR_STEPS - 2]
+        # Each anchor comes three times, so that the first batches' fresh memory counts for little.
+        return vstore.samples(streams)[np.tile(np.arange(AIR_STEPS - 2), 3)]
 
     def boxes(self, batch: dict) -> list[Box]:
         return [(slice(step, step + 3),) for step in _first_steps(batch["past_times"], 360)]

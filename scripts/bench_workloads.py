@@ -68,8 +68,8 @@ ROWS = [
     _forecasting("GRIB simple", 0.8),
     _forecasting("GRIB CCSDS", 3.3),
     _forecasting("GRIB complex", 4),
-    _forecasting("GRIB JPEG2000", None, every=12),
-    _forecasting("new CDS", None, every=6),
+    _forecasting("GRIB JPEG2000", None, every=36),
+    _forecasting("new CDS", None, every=18),
     Row("B new CDS, warm cache", Forecasting("new CDS"), None, None),
     *(
         Row(f"B {layout}, disk cache", Forecasting(layout), 0.6, 0, on_disk=True)
