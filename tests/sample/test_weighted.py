@@ -11,7 +11,7 @@ from support.marked import forecast
 from support.streams import EAST, NORTH, at_hours, in_hours, reader_of
 
 import vstore
-from vstore.sample.samplers import weighted
+from vstore.sample.samplers.weighted import weights as crop_weights
 from vstore.sample.streams.stream import Stream
 
 GLOBE = {
@@ -67,7 +67,7 @@ def radar(tmp_path_factory):
 @pytest.fixture(params=["by trying crops", "by judging all crops"])
 def either_way(request, monkeypatch):
     if "all" in request.param:
-        monkeypatch.setattr(weighted, "_CANDIDATES", ())
+        monkeypatch.setattr(crop_weights, "_CANDIDATES", ())
 
 
 @pytest.mark.parametrize("count", [300, 1500])

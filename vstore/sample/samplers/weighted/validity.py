@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from vstore.sample.samplers.placement import Placement
-from vstore.sample.samplers.weighted_inputs import FrameFields, SummarisedInput, padded
+from vstore.sample.samplers.weighted.inputs import FrameFields, SummarisedInput, padded
 from vstore.schema.values import Array
 from vstore.stats.cache import Recent
 from vstore.stats.tiling import TileGrid, group_sums, grouped
@@ -23,6 +23,11 @@ INVALID, UNLIKELY, LIKELY, VALID = range(4)
 CELLS_AT_ONCE = 1 << 22
 _ROUNDING = 1e-9
 _CACHED_GRADES = 1 << 12
+_ESTIMATED_SHARES = np.array([0, 0.1, 1, 1])
+"""By grade: the share of a block's corners that are taken to be valid, for an anchor's weight."""
+_EXACT_CELLS = 1 << 30
+"""So many cells of masks are gone through to replace those estimates, for the commonest kinds."""
+_CACHED_SHARES = 1 << 12
 
 
 def batches(rows: Array, cells: int) -> Iterator[Array]:
@@ -200,6 +205,42 @@ class Validity:
                         missing += times * np.bitwise_count(bits).sum(axis=1, dtype="i8")
                 valid[some] = missing <= allowed
         return valid
+
+
+class ValidShares:
+    """The share of valid corners in each block, for the kinds of anchors as they come.
+
+    Whether a kind has any valid crop is always exact. The shares are exact for the commonest kinds,
+    and estimated from the tiles for the others, of which there may be one for each anchor.
+    """
+
+    def __init__(self, validity: Validity) -> None:
+        self._validity, self._cells_left = validity, _EXACT_CELLS
+        self._fitting = validity.block_shares(validity.fitting[None])
+        self._exact: dict[int, Array] = {}
+
+    def of(self, kinds: Kinds, *, refine: bool) -> Array:
+        """As (kind, *blocks)."""
+        validity, count = self._validity, len(kinds.rows)
+        grades = validity.grades(kinds, np.arange(count)) * (self._fitting > 0)
+        shares, flat = _ESTIMATED_SHARES[grades] * self._fitting, grades.reshape(count, -1)
+        is_open = ((flat > INVALID) & (flat < VALID)).any(axis=1)
+        numbers = np.flatnonzero(is_open)
+        is_due = is_open & ~(flat == VALID).any(axis=1)
+        for number, key in zip(numbers.tolist(), kinds.hashes[numbers].tolist(), strict=True):
+            if key in self._exact:
+                shares[number], is_due[number], is_open[number] = self._exact[key], False, False
+        cells = validity.cells * max(1, sum(own.places[0].size for own in kinds.frames))
+        if refine and all(own.summaries.has_masks for own in kinds.frames):
+            commonest = np.argsort(-np.bincount(kinds.of_anchor), kind="stable")
+            chosen = commonest[is_open[commonest]][: self._cells_left // cells]
+            is_due[chosen] = True
+            self._cells_left -= len(chosen) * cells
+        for some in batches(np.flatnonzero(is_due), max(1, cells // 8)):
+            shares[some] = validity.block_shares(validity.exact(kinds, some))
+            if len(self._exact) < _CACHED_SHARES:
+                self._exact.update(zip(kinds.hashes[some].tolist(), shares[some], strict=True))
+        return np.asarray(shares)
 
 
 def _crop_bits(source: SummarisedInput, mask: Array, corners: Array) -> Array:

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from vstore.sample.samplers.weighted_inputs import FrameFields, SummarisedInput
-from vstore.sample.samplers.weighted_valid import Kinds, Validity, along_each_axis, batches
+from vstore.sample.samplers.weighted.inputs import FrameFields, SummarisedInput
+from vstore.sample.samplers.weighted.validity import Kinds, Validity, along_each_axis, batches
 from vstore.schema.values import Array
 
 

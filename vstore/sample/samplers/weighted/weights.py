@@ -1,4 +1,4 @@
-"""The sampler for `min_valid` and `weight_by`, which goes by the summaries of `vstore stats`."""
+"""The weights of anchors, and drawing crops by theirs."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -9,26 +9,21 @@ import numpy as np
 
 from vstore.errors import UsageError, unknown_name
 from vstore.processes.progress import tracked
-from vstore.sample.samplers.base import Anchors, Indices, Keys, Sampler, as_array, pick
+from vstore.sample.samplers.base import Anchors
 from vstore.sample.samplers.draws import Draws
 from vstore.sample.samplers.placement import Placement
-from vstore.sample.samplers.weighted_amounts import Proposals, anchor_amounts, choose, crop_amounts
-from vstore.sample.samplers.weighted_inputs import (
+from vstore.sample.samplers.weighted.amounts import Proposals, anchor_amounts, choose, crop_amounts
+from vstore.sample.samplers.weighted.inputs import (
     ComputedInput,
     FrameFields,
     StoredInput,
     SummarisedInput,
 )
-from vstore.sample.samplers.weighted_valid import INVALID, VALID, Kinds, Validity, batches
+from vstore.sample.samplers.weighted.validity import Kinds, Validity, ValidShares, batches
 from vstore.sample.streams.stream import Stream
 from vstore.schema.values import Array
 from vstore.stats.hashing import GOLDEN, mixed
 
-_ESTIMATED_SHARES = np.array([0, 0.1, 1, 1])
-"""By grade: the share of a block's corners that are taken to be valid, for an anchor's weight."""
-_EXACT_CELLS = 1 << 30
-"""So many cells of masks are gone through to replace those estimates, for the commonest kinds."""
-_CACHED_SHARES = 1 << 12
 _MOST_ANCHORS, _MOST_NUMBERS = 1 << 14, 1 << 23
 """Of those that are weighed at once, and in their summaries."""
 _CANDIDATES = (4, 16, 64, 256, 1024)
@@ -86,7 +81,7 @@ class CropWeights:
 
     def of_anchors(self, anchors: Anchors) -> Array:
         """The sum of the weights of each anchor's crops, or without `weight_by` 1 if it has any."""
-        weights, shares = np.zeros(len(anchors), "f4"), _ValidShares(self._validity)
+        weights, shares = np.zeros(len(anchors), "f4"), ValidShares(self._validity)
         at, length = 0, 16
         for done in tracked(np.linspace(0, len(anchors), 101)[1:], 100, "Weighing"):
             while at < done:
@@ -175,97 +170,3 @@ class CropWeights:
                 corners[places] = out
             tiles = tiles - own.shape[1]
         return corners, is_open
-
-
-class _ValidShares:
-    """The share of valid corners in each block, for the kinds of anchors as they come.
-
-    Whether a kind has any valid crop is always exact. The shares are exact for the commonest kinds,
-    and estimated from the tiles for the others, of which there may be one for each anchor.
-    """
-
-    def __init__(self, validity: Validity) -> None:
-        self._validity, self._cells_left = validity, _EXACT_CELLS
-        self._fitting = validity.block_shares(validity.fitting[None])
-        self._exact: dict[int, Array] = {}
-
-    def of(self, kinds: Kinds, *, refine: bool) -> Array:
-        """As (kind, *blocks)."""
-        validity, count = self._validity, len(kinds.rows)
-        grades = validity.grades(kinds, np.arange(count)) * (self._fitting > 0)
-        shares, flat = _ESTIMATED_SHARES[grades] * self._fitting, grades.reshape(count, -1)
-        is_open = ((flat > INVALID) & (flat < VALID)).any(axis=1)
-        numbers = np.flatnonzero(is_open)
-        is_due = is_open & ~(flat == VALID).any(axis=1)
-        for number, key in zip(numbers.tolist(), kinds.hashes[numbers].tolist(), strict=True):
-            if key in self._exact:
-                shares[number], is_due[number], is_open[number] = self._exact[key], False, False
-        cells = validity.cells * max(1, sum(own.places[0].size for own in kinds.frames))
-        if refine and all(own.summaries.has_masks for own in kinds.frames):
-            commonest = np.argsort(-np.bincount(kinds.of_anchor), kind="stable")
-            chosen = commonest[is_open[commonest]][: self._cells_left // cells]
-            is_due[chosen] = True
-            self._cells_left -= len(chosen) * cells
-        for some in batches(np.flatnonzero(is_due), max(1, cells // 8)):
-            shares[some] = validity.block_shares(validity.exact(kinds, some))
-            if len(self._exact) < _CACHED_SHARES:
-                self._exact.update(zip(kinds.hashes[some].tolist(), shares[some], strict=True))
-        return np.asarray(shares)
-
-
-class Weighted(Sampler):
-    """Draws crops by their weights. With `weight_by` it draws the anchors too, with replacement."""
-
-    def __init__(
-        self,
-        anchors: Anchors,
-        per_anchor: int,
-        crop_weights: CropWeights,
-        weights: Array,
-        indices: Indices | None = None,
-    ) -> None:
-        self.anchors, self.per_anchor = anchors, per_anchor
-        self._crop_weights, self._weights = crop_weights, weights
-        self._indices = range(len(anchors) * per_anchor) if indices is None else indices
-
-    def __len__(self) -> int:
-        return len(self._indices)
-
-    def anchors_of(self, indices: Array) -> Anchors:
-        return super().anchors_of(pick(self._indices, indices))
-
-    def take(self, indices: Indices) -> Sampler:
-        if self._crop_weights.weight_by is None:
-            return super().take(indices)
-        if not isinstance(self._indices, range) or self._indices != range(super().__len__()):
-            indices = pick(self._indices, as_array(indices))
-        return Weighted(self.anchors, self.per_anchor, self._crop_weights, self._weights, indices)
-
-    @cached_property
-    def _strata(self) -> tuple[Array | None, Array, Array]:
-        """Each index's rank in time, the anchors of all indices, and their cumulative weights."""
-        indices, ranks = self._indices, None
-        if isinstance(indices, range) and indices.step == 1:
-            first, last = indices.start // self.per_anchor, (indices.stop - 1) // self.per_anchor
-            edges = np.clip(
-                np.arange(first, last + 2) * self.per_anchor, indices.start, indices.stop
-            )
-            rows, counts = np.arange(first, last + 1), np.diff(edges)
-        else:
-            indices = as_array(indices)
-            ranks = np.argsort(np.argsort(indices, kind="stable"))
-            rows, counts = np.unique(indices // self.per_anchor, return_counts=True)
-        return ranks, rows, np.cumsum(self._weights[rows] * counts, dtype="f8")
-
-    def keys(self, indices: Array, draws: Draws) -> Keys:
-        if self._crop_weights.weight_by is None:
-            anchors = self.anchors_of(indices)
-            draws.identify(anchors.times, indices % self.per_anchor, *anchors.members.values())
-        else:
-            # Each index draws from its own stratum, so that neighbours stay neighbours in time.
-            ranks, rows, totals = self._strata
-            strata = indices if ranks is None else ranks[indices]
-            draws.identify(pick(self._indices, indices), strata)
-            shares = (strata + draws.random()) / len(self) * totals[-1]
-            anchors = self.anchors[rows[totals[:-1].searchsorted(shares, "right")]]
-        return Keys(anchors, self._crop_weights.draw(anchors, draws))
