@@ -241,3 +241,44 @@ def test_leads_levels_and_members_are_judged_one_by_one(tmp_path):
     assert columns("a_850", 1, 12) == columns("a_850", "random", 12) == {4, 5, 6}
     assert columns("a_850", 1, 6) == columns("a_500", 1, 12) == set(range(7))
     assert columns("a_850", 0, 12) == columns("a_850", "each", 12) == set(range(7))
+
+
+@pytest.fixture(scope="module")
+def drizzle(tmp_path_factory):
+    """Patches have 2 x 2 cells. At step 1 it rains only beside a missing cell."""
+    rain = np.where(np.random.default_rng(0).random((4, 12, 170)) < 0.004, 3.0, 0)
+    rain[1] = 0
+    rain[1, 0, 0], rain[1, 0, 1] = 9, np.nan
+    data = dataset(["y", "x"], rain=rain, total=np.nancumsum(rain, axis=0) + 10)
+    return reader_of(tmp_path_factory.mktemp("drizzle"), data, stats=True), rain
+
+
+@pytest.mark.parametrize(("crop", "most_tiles"), [((1, 2), 0), ((3, 5), 1 << 26)])
+def test_no_crop_misses_the_rain_of_its_patch(drizzle, crop, most_tiles, monkeypatch):
+    reader, rain = drizzle
+    monkeypatch.setattr(crop_weights, "_MOST_TILES", most_tiles)
+    options = {"crop": dict(zip("yx", crop, strict=True)), "min_valid": 1, "crops_per_window": 2000}
+    samples = vstore.samples({"x": reader.stream("rain")}, weight_by="rain", **options)
+    is_wet, lines = crop_means(rain[:, None], crop) > 0, served(samples)
+    assert_array_equal(counts_of(lines, is_wet.shape) > 0, is_wet)
+    assert_array_equal([samples[at]["corner"] for at in range(0, 3000, 300)], lines[:3000:300, 1:])
+
+
+def test_no_difference_of_totals_is_dry(drizzle):
+    reader, rain = drizzle
+    stream = reader.stream("total", over="1h", reduce="diff")
+    options = {"crop": {"y": 8, "x": 8}, "weight_by": "total", "crops_per_window": 50}
+    lines = served(vstore.samples({"x": stream}, start=at_hours([2])[0], **options))
+    assert (crop_means(rain[:, None], (8, 8)) > 0)[*lines.T].all()
+
+
+@pytest.mark.parametrize("valid", [None, (0, 5)])
+def test_a_long_archive_weighs_its_anchors_by_their_sums(radar, valid, monkeypatch):
+    reader, data = radar
+    monkeypatch.setattr(crop_weights, "_MOST_TILES", 0)
+    options = {"crop": {"lat": 8, "lon": 8}, "weight_by": "rain", "crops_per_window": 300}
+    counts = np.bincount(
+        served(vstore.samples({"x": reader.stream("rain", valid=valid)}, **options))[:, 0]
+    )
+    sums = data.rain.where(data.rain <= (5 if valid else 9)).sum(["lat", "lon"])
+    assert_allclose(counts, sums / sums.sum() * counts.sum(), atol=2)

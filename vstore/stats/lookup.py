@@ -10,9 +10,9 @@ from vstore.read.plan import Request
 from vstore.schema.values import Array
 from vstore.stats.cache import Recent
 from vstore.stats.fields import Fields
-from vstore.stats.moments import GREATEST, LEAST
+from vstore.stats.moments import COUNT, GREATEST, LEAST, MEAN
 from vstore.stats.stored import RELEASED, is_summarised, stored_summaries
-from vstore.stats.summaries import ColumnName, Summaries
+from vstore.stats.summaries import LARGEST_AMOUNT, ColumnName, Summaries
 from vstore.stats.tiling import TileGrid
 
 type ValidRange = tuple[float, float]
@@ -49,6 +49,11 @@ class FieldSummaries:
     def amounts(self, fields: Array) -> Array:
         """The sum of the positive values in each tile."""
         return self._column("amounts", fields)
+
+    def sums(self, fields: Array) -> Array:
+        """The sum of all positive values."""
+        amounts = self.amounts(fields)
+        return np.asarray(amounts.sum(axis=tuple(range(1, amounts.ndim))))
 
     def wet(self, fields: Array) -> Array:
         """For each tile, the bits of the patches that have positive values."""
@@ -103,6 +108,19 @@ class _StoredFields(FieldSummaries):
     def _is_usable(self, moments: Array) -> Array:
         low, high = self._valid or (-np.inf, np.inf)
         return np.asarray(~((moments[..., LEAST] < low) | (moments[..., GREATEST] > high)))
+
+    def sums(self, fields: Array) -> Array:
+        """The moments give them where no value is negative, so that no tiles are loaded."""
+        blocks, rows = self._stored.locate(fields)
+        sums, is_left = np.zeros(len(fields), "f4"), blocks < 0
+        if len(known := np.flatnonzero(~is_left)):
+            moments = self._stored.column("moments", blocks[known], rows[known])
+            is_left[known] = (moments[:, LEAST] < 0) | ~self._is_usable(moments)
+            means = np.minimum(np.fmax(moments[:, MEAN], 0), LARGEST_AMOUNT)
+            sums[known] = np.minimum(moments[:, COUNT] * means, LARGEST_AMOUNT)
+        if is_left.any():
+            sums[is_left] = super().sums(fields[is_left])
+        return sums
 
     def _column(self, name: ColumnName, fields: Array) -> Array:
         stored = self._stored

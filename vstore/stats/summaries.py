@@ -25,7 +25,7 @@ COMPLETE = 0
 
 _PIECE_CELLS = 1 << 18
 _BAND_CELLS = 1 << 18
-_LARGEST_AMOUNT = 1e30
+LARGEST_AMOUNT = 1e30
 """Leaves room to add amounts in float32, even those of an undeclared fill value."""
 
 
@@ -174,7 +174,7 @@ class Summariser:
         by_field: dict[ColumnName, Array] = {
             "moments": self._moments,
             "mask_ids": ids[mask_rows],
-            "amounts": np.minimum(self._amounts, _LARGEST_AMOUNT),
+            "amounts": np.minimum(self._amounts, LARGEST_AMOUNT),
             # Where each cell is a tile, the amounts say it all.
             "wet": self._wet if self._tiling.tile > 1 else np.zeros((len(mask_rows), 0), "u8"),
         }

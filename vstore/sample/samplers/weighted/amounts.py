@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from vstore.sample.samplers.weighted.inputs import FrameFields, SummarisedInput
+from vstore.sample.samplers.weighted.inputs import FrameFields, SummarisedInput, padded
 from vstore.sample.samplers.weighted.validity import Kinds, Validity, along_each_axis, batches
 from vstore.schema.values import Array
 
@@ -34,30 +34,65 @@ def _tile_factors(frames: FrameFields, validity: Validity, shares: Array) -> Arr
     return factors.reshape(len(shares), -1)
 
 
-def anchor_amounts(frames: FrameFields, validity: Validity, shares: Array, kinds: Kinds) -> Array:
+def anchor_amounts(
+    frames: FrameFields, validity: Validity, shares: Array, kinds: Kinds, *, by_tile: bool
+) -> Array:
     """For each anchor, the mean amount in its crops, where an invalid crop has none.
 
-    `shares` are (kind, *blocks), the share of valid corners.
+    `shares` are (kind, *blocks), the share of valid corners. Unless `by_tile`, a field's sum is
+    taken to be spread evenly over the grid.
     """
-    by_tile, tiling = _tile_factors(frames, validity, shares), frames.summaries.tiling
-    if kinds.frames and tiling.tile > 1:
+    factors, tiling = _tile_factors(frames, validity, shares), frames.summaries.tiling
+    if not by_tile:
+        factors = np.average(factors, axis=1, weights=tiling.tile_cells().ravel(), keepdims=True)
+    elif kinds.frames and tiling.tile > 1:
         # At the edge of a radar, a tile's rain and its valid crops both lie in its covered part.
         missing = frames.summaries.missing(frames.fields[frames.places[kinds.rows, 0, 0]])
         covered = np.maximum(tiling.tile_cells() - missing, 1) / tiling.tile_cells()
         most = _tile_factors(frames, validity, np.ones_like(shares[:1]))
-        by_tile = np.minimum(by_tile / covered.reshape(by_tile.shape), most)
-    by_tile, amounts = by_tile.astype("f4"), np.zeros(len(kinds.of_anchor))
+        factors = np.minimum(factors / covered.reshape(factors.shape), most)
+    factors, amounts = factors.astype("f4"), np.zeros(len(kinds.of_anchor))
+    if not by_tile and frames.factors.min() >= 0:
+        sums = np.einsum("aft,aft->a", frames.sums[:, 0][frames.places], frames.factors)
+        return np.asarray(sums * factors[kinds.of_anchor, 0])
     # For a common kind it is quicker to weigh each field once than to add each anchor's fields.
     is_common = np.bincount(kinds.of_anchor) * 4 * frames.places[0].size >= len(frames.fields)
     is_common &= frames.factors.min() >= 0
     for kind in np.flatnonzero(is_common).tolist():
         rows = np.flatnonzero(kinds.of_anchor == kind) if len(shares) > 1 else slice(None)
-        terms = np.einsum("ft,t->f", frames.amounts, by_tile[kind])[frames.places[rows]]
+        terms = np.einsum("ft,t->f", frames.amounts, factors[kind])[frames.places[rows]]
         amounts[rows] = np.einsum("aft,aft->a", terms, frames.factors[rows])
     rare = np.flatnonzero(~is_common[kinds.of_anchor])
-    for own in batches(rare, 16 * by_tile.shape[1] * frames.places.shape[2]):
-        amounts[own] = np.einsum("at,at->a", frames.totals(own), by_tile[kinds.of_anchor[own]])
+    for own in batches(rare, 16 * factors.shape[1] * frames.places.shape[2]):
+        totals = frames.totals(own, by_tile=by_tile)
+        amounts[own] = np.einsum("at,at->a", totals, factors[kinds.of_anchor[own]])
     return amounts
+
+
+def is_surely_wet(frames: FrameFields, corners: Array) -> Array:
+    """For one crop of each anchor: whether the summaries show a positive value in it."""
+    tiling, count = frames.summaries.tiling, len(corners)
+    if not frames.summaries.has_masks and tiling.tile > 1:
+        return np.zeros(count, bool)
+    # For each tile, the bits of the patches that lie wholly in the crop.
+    side, inside = tiling.patches_a_side, np.ones((count, 1), "u8")
+    for axis, sweep in enumerate(frames.source.sweeps):
+        starts = np.arange(tiling.tiles[axis] * side) * tiling.patch
+        widths = np.minimum(sweep.length - starts, tiling.patch)
+        ends = (starts - sweep.first - corners[:, sweep.axis, None]) % sweep.length + widths
+        flags = ((ends <= sweep.size) | (widths <= 0)).reshape(count, -1, side)
+        stride = side ** (len(tiling.shape) - 1 - axis)
+        bits = flags @ (1 << np.arange(0, side * stride, stride, dtype="u8"))
+        inside = (inside[:, :, None] * bits[:, None]).reshape(count, -1)
+    if frames.factors.min() < 0:
+        # The patches of running totals do not tell where a difference is positive.
+        is_whole = inside == (1 << side ** len(tiling.shape)) - 1
+        return np.asarray((is_whole & (frames.totals(np.arange(count)) > 0)).any(axis=1))
+    wet = padded(frames.summaries.wet(frames.fields).reshape(len(frames.fields), -1))
+    anchors, tiles = np.nonzero(inside)
+    found = wet[frames.places.reshape(count, -1)[anchors], tiles[:, None]]
+    hits = np.bitwise_or.reduce(found, axis=1) & inside[anchors, tiles]
+    return np.bincount(anchors[hits > 0], minlength=count) > 0
 
 
 def crop_amounts(frames: FrameFields, rows: Array) -> Array:

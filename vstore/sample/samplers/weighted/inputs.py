@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -67,6 +67,7 @@ class SummarisedInput(ABC):
         self, name: str, stream: Stream, given: Input, placement: Placement, dims: Sequence[str]
     ) -> None:
         self.stream_name, self.name, self._stream, self._input = name, given.name, stream, given
+        self._placement, self._dims = placement, dims
         self.rank, self.sweeps = len(placement.corners), []
         for dim in dims:
             side, length = placement.sides[name][dim], stream.grid.sizes[dim]
@@ -100,6 +101,38 @@ class SummarisedInput(ABC):
                 yield FrameFields(
                     self, np.where(rows[:, None, None], own[places], -1), factors[places]
                 )
+
+    def is_readable(self, anchors: Anchors) -> bool:
+        """A member that is drawn is not known before the crop."""
+        return self.stream_name in anchors.members or len(self._stream.members) == 1
+
+    def _positive(self, anchors: Anchors, corners: Array, sizes: Mapping[str, int]) -> Array:
+        """Read boxes, and sum the positive values of all frames as (anchor, *own grid)."""
+        stream, members = self._stream, None
+        if (fixed := anchors.members.get(self.stream_name, stream.members[0])) is not None:
+            fixed = np.broadcast_to(fixed, len(anchors))
+            members = np.equal.outer(fixed, np.array(stream.members)).argmax(axis=1)
+        values = stream.read(anchors.times, corners, sizes, members, physical=True)
+        shape = [sizes[dim] for dim in stream.grid.dims]
+        values = values.reshape(len(anchors), -1, len(stream.channels), *shape)
+        values = values[:, :, self._input.channels]
+        sums = values.sum(axis=(1, 2), dtype="f8", where=(values > 0) & (values < np.inf))
+        return np.asarray(sums.transpose(0, *(stream.grid.dims.index(d) + 1 for d in self._dims)))
+
+    def read_is_wet(self, anchors: Anchors, corners: Array) -> Array:
+        """For one crop of each anchor."""
+        boxes = self._placement.boxes(self.stream_name, corners)
+        values = self._positive(anchors, boxes.corners, self._placement.sizes(self.stream_name))
+        return np.asarray(values.reshape(len(anchors), -1).any(axis=1))
+
+    def read_crop_amounts(self, anchor: Anchors) -> Array:
+        """For all crops of one anchor, by corner."""
+        corner = np.zeros((1, len(self.sweeps)), np.int64)
+        cells = self._positive(anchor, corner, self._stream.grid.sizes)
+        # Running sums leave rounding errors in crops that are dry.
+        return np.asarray(
+            np.maximum(self.crop_sums(cells, "f8"), 0) * (self.crop_sums(cells > 0, "i8") > 0)
+        )
 
     def by_corner(self, values: Array) -> Array:
         """From (any, *own dimensions) to (any, *dimensions of the first grid), to broadcast."""
@@ -268,6 +301,11 @@ class FrameFields:
         """As (place, tile)."""
         return padded(self.summaries.amounts(self.fields).reshape(len(self.fields), -1))
 
+    @cached_property
+    def sums(self) -> Array:
+        """Like `amounts`, for one tile that is the whole grid."""
+        return padded(self.summaries.sums(self.fields)[:, None])
+
     def mask_hashes(self) -> Array:
         """For each anchor: equal if its frames lack the same cells, and 0 if they lack none."""
         ids = self.mask_ids[self.places]
@@ -283,11 +321,12 @@ class FrameFields:
         fields = self.fields[places.flat[firsts[skipped:]]]
         return ids[skipped:], fields, numbers.reshape(places.shape) - skipped
 
-    def totals(self, rows: Array) -> Array:
+    def totals(self, rows: Array, *, by_tile: bool = True) -> Array:
         """As (anchor, tile): the amounts of all frames. A difference counts if it is positive."""
         places, factors = self.places[rows], self.factors[rows]
-        totals = np.zeros((len(rows), self.amounts.shape[1]), "f4")
+        amounts = self.amounts if by_tile else self.sums
+        totals = np.zeros((len(rows), amounts.shape[1]), "f4")
         for frame in range(places.shape[1]):
-            terms = self.amounts[places[:, frame]]
+            terms = amounts[places[:, frame]]
             totals += np.maximum(np.einsum("at,atx->ax", factors[:, frame].astype("f4"), terms), 0)
         return totals

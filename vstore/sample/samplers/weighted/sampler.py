@@ -9,6 +9,11 @@ from vstore.sample.samplers.draws import Draws
 from vstore.sample.samplers.weighted.weights import CropWeights
 from vstore.schema.values import Array
 
+_TRIES = 8
+"""After so many dry crops, whole frames are read."""
+_WIDTHS = (1, *(4**power for power in range(1, 31)))
+"""An anchor may have no valid crop that is wet. Another is then drawn from so many strata."""
+
 
 class Weighted(Sampler):
     """Draws crops by their weights. With `weight_by` it draws the anchors too, with replacement."""
@@ -55,14 +60,25 @@ class Weighted(Sampler):
         return ranks, rows, np.cumsum(self._weights[rows] * counts, dtype="f8")
 
     def keys(self, indices: Array, draws: Draws) -> Keys:
+        items = np.arange(len(indices))
         if self._crop_weights.weight_by is None:
             anchors = self.anchors_of(indices)
             draws.identify(anchors.times, indices % self.per_anchor, *anchors.members.values())
-        else:
-            # Each index draws from its own stratum, so that neighbours stay neighbours in time.
-            ranks, rows, totals = self._strata
-            strata = indices if ranks is None else ranks[indices]
-            draws.identify(pick(self._indices, indices), strata)
-            shares = (strata + draws.random()) / len(self) * totals[-1]
-            anchors = self.anchors[rows[totals[:-1].searchsorted(shares, "right")]]
-        return Keys(anchors, self._crop_weights.draw(anchors, draws))
+            return Keys(anchors, self._crop_weights.draw(anchors, draws, items)[0])
+        # Each index draws from its own stratum, so that neighbours stay neighbours in time.
+        ranks, rows, totals = self._strata
+        strata = indices if ranks is None else ranks[indices]
+        draws.identify(pick(self._indices, indices), strata)
+
+        chosen, weights = np.zeros(len(items), np.int64), self._crop_weights
+        corners = np.zeros((len(items), weights.rank), np.int64)
+        for attempt, most in enumerate((1,) * _TRIES + _WIDTHS):
+            width = min(most, len(self))
+            firsts = np.clip(strata[items] - width // 2, 0, len(self) - width)
+            shares = (firsts + width * draws.random(items)) / len(self) * totals[-1]
+            chosen[items] = rows[totals[:-1].searchsorted(shares, "right")]
+            draw = weights.draw if attempt < _TRIES else weights.draw_by_reading
+            corners[items], is_dry = draw(self.anchors[chosen[items]], draws, items)
+            if not len(items := items[is_dry]):
+                break
+        return Keys(self.anchors[chosen], corners)

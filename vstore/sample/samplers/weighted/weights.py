@@ -12,7 +12,13 @@ from vstore.processes.progress import tracked
 from vstore.sample.samplers.base import Anchors
 from vstore.sample.samplers.draws import Draws
 from vstore.sample.samplers.placement import Placement
-from vstore.sample.samplers.weighted.amounts import Proposals, anchor_amounts, choose, crop_amounts
+from vstore.sample.samplers.weighted.amounts import (
+    Proposals,
+    anchor_amounts,
+    choose,
+    crop_amounts,
+    is_surely_wet,
+)
 from vstore.sample.samplers.weighted.inputs import (
     ComputedInput,
     FrameFields,
@@ -22,10 +28,12 @@ from vstore.sample.samplers.weighted.inputs import (
 from vstore.sample.samplers.weighted.validity import Kinds, Validity, ValidShares, batches
 from vstore.sample.streams.stream import Stream
 from vstore.schema.values import Array
-from vstore.stats.hashing import GOLDEN, mixed
+from vstore.stats.hashing import GOLDEN, distinct_rows, mixed
 
 _MOST_ANCHORS, _MOST_NUMBERS = 1 << 14, 1 << 23
 """Of those that are weighed at once, and in their summaries."""
+_MOST_TILES = 1 << 26
+"""Where anchors times tiles are more, loading the tiles takes too long, and sums weigh them."""
 _CANDIDATES = (4, 16, 64, 256, 1024)
 """The crops that are tried in each round, before all crops of an anchor are judged."""
 
@@ -63,6 +71,7 @@ class CropWeights:
             if min_valid or own.name == weight_by
         ]
         self._validity = Validity(self._sources, placement, min_valid)
+        self.rank = len(placement.corners)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CropWeights, self._settings
@@ -79,19 +88,27 @@ class CropWeights:
         """The most tiles that a field has."""
         return max([1, *(math.prod(source.summaries.tiling.tiles) for source in self._sources)])
 
+    def _weighs_by_tile(self, count: int) -> bool:
+        """Sums would count rain that lies beyond a region, so they serve only for whole grids."""
+        sweeps = [s for own in self._sources if own.name == self.weight_by for s in own.sweeps]
+        is_whole = all(sweep.corners + sweep.size > sweep.length for sweep in sweeps)
+        return count * self._tiles <= _MOST_TILES or not (is_whole and self._validity.fitting.all())
+
     def of_anchors(self, anchors: Anchors) -> Array:
         """The sum of the weights of each anchor's crops, or without `weight_by` 1 if it has any."""
         weights, shares = np.zeros(len(anchors), "f4"), ValidShares(self._validity)
-        at, length = 0, 16
+        at, length, by_tile = 0, 16, self._weighs_by_tile(len(anchors))
         for done in tracked(np.linspace(0, len(anchors), 101)[1:], 100, "Weighing"):
             while at < done:
                 rows = slice(at, at + length)
                 kinds, weighed, size = self._look_up(anchors[rows])
-                valid = shares.of(kinds, refine=self.weight_by is not None)
+                valid = shares.of(kinds, refine=by_tile and self.weight_by is not None)
                 if self.weight_by is None:
                     weights[rows] = valid.reshape(len(valid), -1).any(axis=1)[kinds.of_anchor]
                 for frames in weighed:
-                    weights[rows] += anchor_amounts(frames, self._validity, valid, kinds)
+                    weights[rows] += anchor_amounts(
+                        frames, self._validity, valid, kinds, by_tile=by_tile
+                    )
                 # How many anchors fit memory shows only by what these took.
                 at, fitting = at + length, _MOST_NUMBERS * length // (size + 1)
                 length = max(1, min(fitting, 4 * length, _MOST_ANCHORS))
@@ -106,24 +123,60 @@ class CropWeights:
             f"{cause} Lower min_valid, or choose a smaller crop."
         )
 
-    def draw(self, anchors: Anchors, draws: Draws) -> Array:
-        """A corner for each anchor, in proportion to the weights of its crops."""
-        validity = self._validity
-        corners = np.zeros((len(anchors), len(validity.lowest)), np.int64)
-        if self._placement.crop:
-            shares = draws.random()
-            if validity.blocks.cells > 1:
-                for rows in batches(np.arange(len(anchors)), 16 * self._tiles):
-                    corners[rows] = self._corners(anchors[rows], shares[rows])
-        return corners + validity.lowest
+    def draw(self, anchors: Anchors, draws: Draws, items: Array) -> tuple[Array, Array]:
+        """A corner for each anchor by the weights of its crops, and whether that crop is dry.
 
-    def _corners(self, anchors: Anchors, shares: Array) -> Array:
+        `items` are the anchors' rows in `draws`.
+        """
+        validity, is_dry = self._validity, np.zeros(len(anchors), bool)
+        corners = np.zeros((len(anchors), self.rank), np.int64)
+        shares = draws.random(items) if self._placement.crop else np.zeros(len(items))
+        for rows in batches(np.arange(len(anchors)), 16 * self._tiles):
+            kinds, weighed, _ = self._look_up(own := anchors[rows])
+            if validity.blocks.cells > 1:
+                corners[rows] = self._corners(kinds, weighed, shares[rows])
+            if weighed:
+                is_dry[rows] = self._is_dry(weighed, own, corners[rows])
+        return corners + validity.lowest, is_dry
+
+    def draw_by_reading(self, anchors: Anchors, draws: Draws, items: Array) -> tuple[Array, Array]:
+        """Like `draw`, but from the whole frames. A crop is dry only if all valid ones are."""
+        validity, shares = self._validity, draws.random(items)
+        corners = np.zeros((len(anchors), self.rank), np.int64)
+        is_dry = np.zeros(len(anchors), bool)
+        lines = np.stack([anchors.times, *anchors.members.values()], axis=1)
+        numbers = distinct_rows(lines, {})
+        for number in range(numbers.max() + 1):
+            rows = np.flatnonzero(numbers == number)
+            kinds, weighed, _ = self._look_up(anchor := anchors[rows[:1]])
+            valid = validity.exact(kinds, np.zeros(1, np.int64))
+            sources = dict.fromkeys(frames.source for frames in weighed)
+            weights = valid * sum(source.read_crop_amounts(anchor) for source in sources)
+            is_dry[rows] = not weights.any()
+            totals = (weights if weights.any() else valid).cumsum()
+            chosen = totals[:-1].searchsorted(shares[rows] * totals[-1], "right")
+            corners[rows] = np.transpose(np.unravel_index(chosen, valid.shape))[:, 1:]
+        return corners + validity.lowest, is_dry
+
+    def _is_dry(self, weighed: Sequence[FrameFields], anchors: Anchors, corners: Array) -> Array:
+        """A crop that has only parts of wet patches is read. Its item needs those chunks anyway."""
+        is_dry = np.full(len(anchors), all(own.source.is_readable(anchors) for own in weighed))
+        for frames in weighed:
+            if is_dry.any():
+                is_dry &= ~is_surely_wet(frames, corners)
+        corners = corners + self._validity.lowest
+        for source in dict.fromkeys(frames.source for frames in weighed):
+            for rows in batches(np.flatnonzero(is_dry), 16 * source.crop_cells):
+                is_dry[rows] = ~source.read_is_wet(anchors[rows], corners[rows])
+        return is_dry
+
+    def _corners(self, kinds: Kinds, weighed: Sequence[FrameFields], shares: Array) -> Array:
         """Try crops until one is valid. On a small grid it is quicker to judge them all."""
-        validity, (kinds, weighed, _) = self._validity, self._look_up(anchors)
-        corners = np.zeros((len(anchors), len(validity.lowest)), np.int64)
-        rows, seeds = np.arange(len(anchors)), shares.view("u8")
+        validity = self._validity
+        corners = np.zeros((len(shares), self.rank), np.int64)
+        rows, seeds = np.arange(len(shares)), shares.view("u8")
         for count in _CANDIDATES if validity.blocks.tile > 1 else ():
-            is_left = np.ones(len(anchors), bool)
+            is_left = np.ones(len(shares), bool)
             for some in batches(rows, count * self._tiles):
                 candidates, is_open = self._candidates(weighed, some, seeds[some], count)
                 found = validity.first_valid(kinds, some, candidates, is_open)
