@@ -89,10 +89,12 @@ def is_surely_wet(frames: FrameFields, corners: Array) -> Array:
         is_whole = inside == (1 << side ** len(tiling.shape)) - 1
         return np.asarray((is_whole & (frames.totals(np.arange(count)) > 0)).any(axis=1))
     wet = padded(frames.summaries.wet(frames.fields).reshape(len(frames.fields), -1))
-    anchors, tiles = np.nonzero(inside)
-    found = wet[frames.places.reshape(count, -1)[anchors], tiles[:, None]]
-    hits = np.bitwise_or.reduce(found, axis=1) & inside[anchors, tiles]
-    return np.bincount(anchors[hits > 0], minlength=count) > 0
+    places, is_wet = frames.places.reshape(count, -1), np.zeros(count, bool)
+    for some in batches(np.argwhere(inside), 8 * places.shape[1]):
+        anchors, tiles = some.T
+        bits = np.bitwise_or.reduce(wet[places[anchors], tiles[:, None]], axis=1)
+        is_wet[anchors[bits & inside[anchors, tiles] > 0]] = True
+    return is_wet
 
 
 def crop_amounts(frames: FrameFields, rows: Array) -> Array:

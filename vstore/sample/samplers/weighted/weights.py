@@ -88,16 +88,18 @@ class CropWeights:
         """The most tiles that a field has."""
         return max([1, *(math.prod(source.summaries.tiling.tiles) for source in self._sources)])
 
-    def _weighs_by_tile(self, count: int) -> bool:
-        """Sums would count rain that lies beyond a region, so they serve only for whole grids."""
+    @cached_property
+    def _reaches_all_cells(self) -> bool:
+        """If not, the sum of a field may count rain that lies in no crop."""
         sweeps = [s for own in self._sources if own.name == self.weight_by for s in own.sweeps]
         is_whole = all(sweep.corners + sweep.size > sweep.length for sweep in sweeps)
-        return count * self._tiles <= _MOST_TILES or not (is_whole and self._validity.fitting.all())
+        return is_whole and bool(self._validity.fitting.all())
 
     def of_anchors(self, anchors: Anchors) -> Array:
         """The sum of the weights of each anchor's crops, or without `weight_by` 1 if it has any."""
         weights, shares = np.zeros(len(anchors), "f4"), ValidShares(self._validity)
-        at, length, by_tile = 0, 16, self._weighs_by_tile(len(anchors))
+        by_tile = len(anchors) * self._tiles <= _MOST_TILES or not self._reaches_all_cells
+        at, length = 0, 16
         for done in tracked(np.linspace(0, len(anchors), 101)[1:], 100, "Weighing"):
             while at < done:
                 rows = slice(at, at + length)
@@ -131,6 +133,8 @@ class CropWeights:
         validity, is_dry = self._validity, np.zeros(len(anchors), bool)
         corners = np.zeros((len(anchors), self.rank), np.int64)
         shares = draws.random(items) if self._placement.crop else np.zeros(len(items))
+        if validity.blocks.cells == 1 and self._reaches_all_cells:
+            return corners + validity.lowest, is_dry
         for rows in batches(np.arange(len(anchors)), 16 * self._tiles):
             kinds, weighed, _ = self._look_up(own := anchors[rows])
             if validity.blocks.cells > 1:
