@@ -11,6 +11,7 @@ from support.marked import forecast, marked, stamps, store_of
 from support.processes import cli, cli_json
 
 import vstore
+from vstore.builder import record_pages
 from vstore.read.archive import Archive
 from vstore.stats import compute, reading
 from vstore.stats.stored import stored_summaries
@@ -122,7 +123,11 @@ def at_levels(run, levels):
     ("leads", "member", "levels"),
     [([0, 9, 18], 2, [850, 500]), ([6, 12], 1, [850, 500]), ([6, 12], 2, [1000, 700])],
 )
-def test_a_new_lead_member_or_level_leaves_other_runs_as_they_are(leads, member, levels, tmp_path):
+@pytest.mark.parametrize("page", [1, 512])
+def test_a_new_lead_member_or_level_leaves_other_runs_as_they_are(
+    leads, member, levels, page, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(record_pages, "RECORDS_PER_PAGE", page)
     runs = [at_levels(forecast(start, [6, 12], 2), [850, 500]) for start in (0, 12)]
     store = store_of(tmp_path, *runs, forecasts=True, stack=["level"])
     assert steps_read(store) == 2
@@ -164,3 +169,22 @@ def test_summaries_of_releases_serve_until_they_are_refreshed(version, name, tmp
     assert not len(summaries_of(store, name).released.keys)
     assert_allclose(served(), before)
     assert steps_read(store, name, refresh=True) == 0
+
+
+@pytest.mark.parametrize("is_forecast", [False, True])
+def test_pages_keep_summaries_until_their_source_changes(is_forecast, tmp_path, monkeypatch):
+    monkeypatch.setattr(record_pages, "RECORDS_PER_PAGE", 2)
+    files = [forecast(hour, [6], 0) if is_forecast else marked([hour]) for hour in range(9)]
+    store = store_of(tmp_path, *files[1:4], *files[5:8], forecasts=is_forecast, jobs=1)
+    assert steps_read(store) == 6
+    for hour in (8, 0, 4):
+        assert steps_read(store_of(tmp_path, files[hour], jobs=1)) == 1
+    files[2].a.values[...] += 50
+    files[2].to_netcdf(tmp_path / "source" / "001.nc")
+    (tmp_path / "source" / "002.nc").unlink()
+    del files[3]
+    store_of(tmp_path, jobs=1, prune=True)
+    with pytest.raises(vstore.VstoreError, match="new or changed steps"):
+        vstore.Reader(store).stats()
+    assert steps_read(store) == 1
+    assert_stats_of(store, [file.a for file in files])
