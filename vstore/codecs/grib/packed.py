@@ -10,7 +10,10 @@ So the ends of the chunk say which field it means:
   chunks have a `head` of 9, stop within the last block, and have a length of their number
   plus one, modulo 2048.
 
-The latest files are kept unpacked, so that their fields share that work.
+bzip2 checks each block that it unpacks. gzip's checksum follows the content, so only the last
+field's chunk has it. For the others, the scan has checked it and the file's fingerprint vouches.
+
+The latest files of several fields are kept unpacked, so that their fields share that work.
 """
 
 import bz2
@@ -42,6 +45,8 @@ class Unpacker:
     def __init__(self, packing: str, state: Any = None) -> None:
         self._packing, self.streams = packing, 1
         self._state = state or self._new_state()
+        self.stream_start = b""
+        """The first bytes of the latest stream after the first, which tell damage from padding."""
 
     def _new_state(self) -> Any:
         return zlib.decompressobj(31) if self._packing == "gzip" else bz2.BZ2Decompressor()
@@ -59,6 +64,7 @@ class Unpacker:
         while data or not self.is_at_end:
             if self.is_at_end:
                 self._state, self.streams = self._new_state(), self.streams + 1
+                self.stream_start = data[: len(_BZIP2_START)]
             try:
                 piece = self._state.decompress(data, _UNPACKED_AT_ONCE)
             except (zlib.error, OSError) as error:
@@ -83,11 +89,25 @@ class _File(ABC):
         # gzip's marks take about as much as the packed bytes, and at least one unpacker's window.
         return 2 * (len(self.data) + _FED_AT_ONCE) + len(self._content)
 
-    def is_source_of(self, data: bytes, head: int) -> bool:
-        return bool(self.data) and (self.data.startswith(data) or data.startswith(self.data))
+    @property
+    @abstractmethod
+    def is_at_end(self) -> bool:
+        """Whether unpacking has come to the end of a stream's content."""
+
+    @property
+    def has_one_field(self) -> bool:
+        return self.is_at_end and len(self._fields) == 1
+
+    def is_source_of(self, data: memoryview, head: int) -> bool:
+        own = self.data
+        return bool(own) and own.startswith(data[: len(own)])
+
+    def _extend(self, data: memoryview) -> None:
+        if len(data) > len(self.data):
+            self.data = bytes(data)
 
     @abstractmethod
-    def field_of(self, data: bytes, head: int) -> framing.Frame | None:
+    def field_of(self, data: memoryview, head: int) -> framing.Frame | None:
         """The field that a chunk means. It left out the first `head` bytes of the file."""
 
     def _add(self, pieces: Iterator[bytes]) -> bool:
@@ -117,15 +137,18 @@ class _GzipFile(_File):
         self._marks: list[tuple[Unpacker, int]] = []
         """Before every `_FED_AT_ONCE` bytes: the unpacker, and the size of the content."""
 
-    def _unpack(self, data: bytes) -> None:
-        if len(data) <= self._fed:
+    @property
+    def is_at_end(self) -> bool:
+        return self._unpacker.is_at_end
+
+    def _unpack(self, length: int) -> None:
+        if length <= self._fed:
             return
-        self.data = max(self.data, data, key=len)
-        while self._fed < len(data):
+        while self._fed < length:
             if not self._fed % _FED_AT_ONCE:
                 self._marks.append((self._unpacker.copy(), len(self._content)))
-            stop = min(self._fed - self._fed % _FED_AT_ONCE + _FED_AT_ONCE, len(data))
-            self._add(self._unpacker.feed(data[self._fed : stop]))
+            stop = min(self._fed - self._fed % _FED_AT_ONCE + _FED_AT_ONCE, length)
+            self._add(self._unpacker.feed(self.data[self._fed : stop]))
             self._fed = stop
         self._find_fields()
 
@@ -138,8 +161,9 @@ class _GzipFile(_File):
         after = before + sum(map(len, unpacker.feed(self.data[length - 1 : length])))
         return before, after, unpacker.is_at_end
 
-    def field_of(self, data: bytes, head: int) -> framing.Frame | None:
-        self._unpack(data)
+    def field_of(self, data: memoryview, head: int) -> framing.Frame | None:
+        self._extend(data)
+        self._unpack(len(data))
         return self._field_at(len(data))
 
     def _field_at(self, length: int) -> framing.Frame | None:
@@ -150,7 +174,7 @@ class _GzipFile(_File):
 
     def chunks(self) -> dict[int, tuple[int, int]]:
         """By the end of each field, the offset and length of its chunk."""
-        self._unpack(self.data)
+        self._unpack(len(self.data))
         found, sizes = {}, [size for _, size in self._marks]
         for field in self._fields[:-1]:
             first = (bisect_left(sizes, field.stop) - 1) * _FED_AT_ONCE + 1
@@ -176,7 +200,11 @@ class _Bzip2File(_File):
     def nbytes(self) -> int:
         return super().nbytes + (_BZIP2_STATE_BYTES if self._unpacker else 0)
 
-    def is_source_of(self, data: bytes, head: int) -> bool:
+    @property
+    def is_at_end(self) -> bool:
+        return bool(self._end)
+
+    def is_source_of(self, data: memoryview, head: int) -> bool:
         if head == _EARLY_HEAD:
             fits = not self._end or len(data) < self._end
         elif self._end:
@@ -185,9 +213,10 @@ class _Bzip2File(_File):
             fits = self._fed < len(data) - _SPARE
         return fits and super().is_source_of(data, head)
 
-    def field_of(self, data: bytes, head: int) -> framing.Frame | None:
+    def field_of(self, data: memoryview, head: int) -> framing.Frame | None:
         if self._unpacker and len(data) > self._fed:
-            self._unpack(self._unpacker, data, is_whole=head != _EARLY_HEAD)
+            self._extend(data)
+            self._unpack(self._unpacker, len(data), is_whole=head != _EARLY_HEAD)
         if head == _EARLY_HEAD:
             number = len(data) % _EARLY_FIELDS
         else:
@@ -195,16 +224,16 @@ class _Bzip2File(_File):
             number = len(self._fields) - 1 - head * (_SPARE + 1) - tail
         return self._fields[number] if 0 <= number < len(self._fields) else None
 
-    def _unpack(self, unpacker: Unpacker, data: bytes, *, is_whole: bool) -> None:
+    def _unpack(self, unpacker: Unpacker, length: int, *, is_whole: bool) -> None:
         """The last bytes go one by one, to see which of them completes the last block."""
-        stop = max(len(data) - _SPARE - 1, self._fed) if is_whole else len(data)
-        self._add(unpacker.feed(data[self._fed : stop]))
-        for at in range(stop, len(data)):
-            if self._add(unpacker.feed(data[at : at + 1])):
+        stop = max(length - _SPARE - 1, self._fed) if is_whole else length
+        self._add(unpacker.feed(self.data[self._fed : stop]))
+        for at in range(stop, length):
+            if self._add(unpacker.feed(self.data[at : at + 1])):
                 self._end, self._unpacker = at + 1, None
         if is_whole and not self._end:
             raise ValueError("its last bzip2 block is cut short")
-        self.data, self._fed = max(self.data, data, key=len), len(data)
+        self._fed = length
         self._find_fields()
 
 
@@ -251,11 +280,11 @@ class _Recent:
         self._lock = threading.Lock()
         self._files: list[_File] = []
 
-    def file(self, kind: type[_File], data: bytes, head: int) -> _File:
+    def file(self, kind: type[_File], data: memoryview, head: int) -> _File:
         with self._lock:
             files = self._files
             known = (f for f in files if isinstance(f, kind) and f.is_source_of(data, head))
-            found = next(known, None) or kind(data)
+            found = next(known, None) or kind(bytes(data))
             self._files = [found, *(file for file in files[: _MOST_KEPT - 1] if file is not found)]
             return found
 
@@ -278,7 +307,7 @@ def unpack_field(packing: str, chunk: Buffer) -> tuple[framing.Frame, bytearray]
     """Where in the content the chunk's field lies, and its bytes from the start of its message."""
     whole = memoryview(chunk).cast("B")
     head = 0 if packing == "gzip" else _bytes_left_out(bytes(whole[:_SPARE]))
-    data = bytes(whole if packing == "gzip" else whole[_SPARE - head :])
+    data = whole if packing == "gzip" else whole[_SPARE - head :]
     if len(data) <= _SPARE:
         raise ValueError("it is too short for a packed field")
     while True:
@@ -293,8 +322,10 @@ def unpack_field(packing: str, chunk: Buffer) -> tuple[framing.Frame, bytearray]
                     raise ValueError("its packed bytes end at no GRIB field")
                 found = field, file.bytes_of(field)
             except BaseException:
+                file.data = b""  # It may be half updated, and now fits no chunk.
                 _recent.forget(file)
-                file.data = b""
                 raise
+            if file.has_one_field:
+                _recent.forget(file)
         _recent.trim()
         return found

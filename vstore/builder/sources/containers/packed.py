@@ -102,7 +102,7 @@ def _pieces(view: View, unpacker: Unpacker, compression: Compression) -> Iterato
                     raise must_be_unpacked(f"a {compression.adjective} file of more than 1 GiB")
                 yield piece
         except ValueError as error:
-            if unpacker.streams > 1:
+            if unpacker.streams > 1 and not unpacker.stream_start.startswith(compression.signature):
                 raise _has_more(compression) from None
             raise unreadable(f"a damaged {compression.adjective} file ({error})") from None
     if not unpacker.is_at_end:
