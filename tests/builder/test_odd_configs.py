@@ -48,6 +48,11 @@ def test_words_and_aliases_mean_what_they_say(tmp_path):
     assert (options.variables, options.static, options.forecasts) == (("NO",), ("NO",), True)
 
 
+def test_a_mapping_that_overrides_a_default_can_be_merged_further_up(tmp_path):
+    (file := tmp_path / "a.yaml").write_text("a: &a {x: 1}\nb: [&b {<<: *a, x: 2}]\nc: {<<: *b}")
+    assert read_yaml(file) == {"a": {"x": 1}, "b": [{"x": 2}], "c": {"x": 2}}
+
+
 DOCUMENTS = st.recursive(
     st.integers(-99, 99) | st.booleans() | st.text("abc *&:", max_size=4),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text("abc"), inner, max_size=3),

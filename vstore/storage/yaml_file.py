@@ -34,6 +34,8 @@ class _Loader(yaml.CSafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
+            if key.start_mark.index < node.start_mark.index:
+                continue  # An earlier merge of this mapping has already brought in its defaults.
             if str(key.value) in seen and key.value != "<<":
                 raise _refusal(key, f"the key {str(key.value)[:_SHOWN]!r} is given twice")
             seen.add(str(key.value))
