@@ -1,7 +1,8 @@
-"""Tars of given bytes, written by Python's tarfile, and the values of their members."""
+"""Tars and zips of given bytes, and the values of their members."""
 
 import io
 import tarfile
+import zipfile
 
 import numpy as np
 
@@ -33,3 +34,13 @@ def by_name(files):
 def values_of(files, name):
     """One variable of these files, each read directly, in the order given."""
     return np.concatenate([open_file(file)[name].values for file in files])
+
+
+def write_zip(path, members, compressed=()):
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, content in members.items():
+            info = zipfile.ZipInfo(name)
+            info.compress_type = zipfile.ZIP_DEFLATED if name in compressed else zipfile.ZIP_STORED
+            with archive.open(info, "w", force_zip64=len(name) % 2 == 1) as member:
+                member.write(content)
+    return path.read_bytes()

@@ -17,6 +17,7 @@ from vstore.builder.globs import PathFilter
 from vstore.builder.options import Options
 from vstore.builder.sources import foreign, formats, tiff
 from vstore.builder.sources.containers import members, packed, tar
+from vstore.builder.sources.containers.zip import crc_refusal
 from vstore.builder.sources.opening import open_view
 from vstore.builder.sources.view import View
 from vstore.builder.sources.zarr import MARKERS
@@ -288,7 +289,9 @@ def _others_among(
     return others
 
 
-def discover_members(view: View, path: str, root: Location, options: Options) -> Listing[Member]:
+def discover_members(
+    view: View, path: str, root: Location, options: Options, *, check_crcs: bool = False
+) -> Listing[Member]:
     """The selected members of the tar or zip at `path`, and of those within it."""
     view = tar.reading_ahead(view) if view.is_remote else view
     found: dict[str, tuple[tar.Entry, _Other | None]] = {}
@@ -311,13 +314,16 @@ def discover_members(view: View, path: str, root: Location, options: Options) ->
                 other = _judge_content(name, content, options)
             else:
                 other = None if is_data else _OTHER
-            if other is None and not entry.packing and members.has_members(content):
+            is_read = other is None and not entry.packing
+            if is_read and check_crcs and (damage := crc_refusal(content, entry)):
+                listing.problems.append(damage.problem(f"{path}/{name}"))
+            elif is_read and members.has_members(content):
                 walk(offset, entry.size, f"{name}/")
             else:
                 found[name] = tar.Entry(name, offset, entry.size, entry.packing), other
 
-    walk(0, view.size, "")
     listing = Listing[Member]()
+    walk(0, view.size, "")
     for name, (entry, other) in found.items():
         if other is not None:
             listing.pass_over(f"{path}/{name}", other)

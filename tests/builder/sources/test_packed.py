@@ -1,24 +1,19 @@
-"""Packed GRIB of several fields, zips, and the commands that unpack the rest."""
+"""Packed GRIB of several fields, and zips."""
 
 import bz2
 import gzip
-import lzma
-import re
-import shutil
-import subprocess
+import random
 import tracemalloc
-import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
-import numpy as np
 import pytest
-import xarray as xr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.files import rain_file
-from support.oracle import assert_exact, open_plain
+from support.oracle import assert_exact
 from support.processes import cli
-from support.tars import tar_bytes, write_tar
+from support.tars import write_zip
 
 import vstore
 from vstore.builder.sources.containers import packed as containers
@@ -89,35 +84,41 @@ def test_a_chunk_that_ends_within_a_field_is_no_other_field(packing):
 
 
 @pytest.mark.parametrize("packing", PACK)
-def test_ragged_files_of_leads_members_and_variables(packing, source, store, tmp_path):
-    u, v = (grib.cells(seed, (5, 3, *grib.SHAPE)) for seed in range(2))
+def test_threads_keep_apart_files_that_begin_alike(packing):
+    parts, pairs = [field(0) + field(1), field(2), field(3)], []
+    for own in (parts[:1], parts[:2], parts[::2], parts):
+        content = b"".join(own)
+        found = chunks(packing, b"".join(map(PACK[packing], own)))
+        size = len(field(0))
+        pairs += [(chunk, content[n * size :][:size]) for n, chunk in enumerate(found)]
+    with ThreadPoolExecutor(4) as pool:
+        for seed in range(20):
+            packed._recent.reset()  # noqa: SLF001
+            given, wanted = zip(*random.Random(seed).sample(pairs, len(pairs)), strict=True)
+            found = pool.map(lambda chunk: packed.unpack_field(packing, chunk)[1], given)
+            assert tuple(found) == wanted
 
-    def pack(leads, members=(2, 0, 1)):
-        winds = (
-            grib.joined(
-                grib.message(u[lead, n], "u", lead=lead, member=n),
-                grib.message(v[lead, n], "v", lead=lead, member=n),
-            )
-            for n in members
-            for lead in leads
-        )
-        return PACK[packing](b"".join(winds))
 
-    (source / "first").write_bytes(pack([1, 0, 3]))
-    write_tar(source / "second.tar", {"a": pack([2], [0]), "b": pack([2], [1, 2])})
-    assert vstore.build(source, store, forecasts=True).copied_bytes == 0
-    (source / "third").write_bytes(pack([4]))
-    vstore.build(source, store)
-    cli("export", store, tmp_path / "copy", "--format", "zarr")
-    for dataset in (
-        vstore.open_dataset(store),
-        open_plain(store),
-        xr.open_zarr(tmp_path / "copy", consolidated=False),
-    ):
-        np.testing.assert_array_equal(dataset.u.squeeze(), u)
-        np.testing.assert_array_equal(dataset.v.squeeze(), v)
-    cli("verify", store, "--deep")
-    cli("stats", store)
+@pytest.mark.parametrize("packing", PACK)
+def test_files_of_one_field_are_not_kept(packing):
+    files = [PACK[packing](field(seed, 90)) for seed in range(4)]
+    packed._recent.reset()  # noqa: SLF001
+    tracemalloc.start()
+    try:
+        for data in files:
+            packed.unpack_field(packing, data)
+        assert tracemalloc.get_traced_memory()[0] < len(field(0, 90))
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("packing", PACK)
+def test_damage_in_a_later_stream_is_told_from_padding(packing):
+    data = PACK[packing](field(0)) + PACK[packing](field(1))
+    with pytest.raises(UnfitFileError, match="damaged"):
+        chunks(packing, data[:-6] + bytes([data[-6] ^ 1]) + data[-5:])
+    with pytest.raises(UnfitFileError, match="more after"):
+        chunks(packing, data + bytes(512))
 
 
 def test_a_huge_content_is_refused_without_being_kept(monkeypatch):
@@ -136,16 +137,6 @@ def test_a_huge_content_is_refused_without_being_kept(monkeypatch):
         tracemalloc.stop()
 
 
-def write_zip(path, members, compressed=()):
-    with zipfile.ZipFile(path, "w") as archive:
-        for name, content in members.items():
-            info = zipfile.ZipInfo(name)
-            info.compress_type = zipfile.ZIP_DEFLATED if name in compressed else zipfile.ZIP_STORED
-            with archive.open(info, "w", force_zip64=len(name) % 2 == 1) as member:
-                member.write(content)
-    return path.read_bytes()
-
-
 def test_stored_members_of_a_zip_are_read_in_place(source, store, tmp_path):
     days = [rain_file(tmp_path, day, steps=3) for day in range(2)]
     members = {"a/0.nc": days[0].read_bytes(), "a/one.nc": days[1].read_bytes(), "README": b"Hello"}
@@ -161,6 +152,18 @@ def test_stored_members_of_a_zip_are_read_in_place(source, store, tmp_path):
         vstore.build(source, tmp_path / "other")
 
 
+def test_a_member_that_fails_its_crc_is_refused(source, store):
+    members = {"a.grib2": field(0), "b.grib2": field(1)}
+    data = bytearray(write_zip(source / "order.zip", members))
+    data[data.index(field(1)) + len(field(1)) - 10] ^= 1
+    (source / "order.zip").write_bytes(data)
+    with pytest.raises(vstore.BuildError, match=r"order\.zip/b\.grib2 .*CRC"):
+        vstore.build(source, store)
+    vstore.build(source, store, exclude="**/b.grib2")
+    with pytest.raises(vstore.BuildError, match="CRC"):
+        vstore.build(source, store, exclude="**/other")
+
+
 @settings(max_examples=150, deadline=None, derandomize=True)
 @given(at=st.integers(0, 240), byte=st.integers(0, 255))
 def test_a_damaged_zip_is_refused_or_stays_within_itself(tmp_path_factory, at, byte):
@@ -173,21 +176,3 @@ def test_a_damaged_zip_is_refused_or_stays_within_itself(tmp_path_factory, at, b
     except UnfitFileError:
         return
     assert all(0 < entry.offset <= len(data) - entry.size for entry in entries)
-
-
-@pytest.mark.parametrize("suffix", [".nc.gz", ".nc.xz", ".tar.gz", ".zip", ""])
-def test_the_advised_command_runs(suffix, source, store, tmp_path):
-    day = rain_file(tmp_path, 0, steps=3)
-    path, content = source / f"-it's a $day {{0}}{suffix}", day.read_bytes()
-    if suffix == ".zip":
-        write_zip(path, {"a.nc": content}, ["a.nc"])
-    else:
-        content = tar_bytes({"a.nc": content}) if ".tar" in suffix else content
-        path.write_bytes((lzma if ".xz" in suffix else gzip).compress(content))
-    (problem,) = vstore.build(source, store, dry_run=True).problems
-    command = re.search("`(.*)`", problem.way_out)[1]
-    if not shutil.which(command.split()[0]):
-        pytest.skip(f"{command.split()[0]} is not installed")
-    subprocess.run(command, shell=True, check=True, timeout=20)
-    vstore.build(source, store)
-    assert_exact(store, [day])

@@ -112,8 +112,10 @@ def _lacks_digest(job: ScanJob) -> bool:
 
 
 def _list_tar(job: ScanJob, view: View) -> Tar:
+    """A zip's CRCs are checked if it is hashed. Otherwise that would download it."""
     fingerprint = job.fingerprint
-    listing = discover_members(view, fingerprint.path, job.root, job.options)
+    is_hashed = needs_digest(job.root, fingerprint, job.options)
+    listing = discover_members(view, fingerprint.path, job.root, job.options, check_crcs=is_hashed)
     if listing.files and _lacks_digest(job):
         fingerprint = replace(fingerprint, digest=byte_source(job.root).digest(fingerprint))
     return Tar(fingerprint, listing)

@@ -25,6 +25,8 @@ class Entry:
     size: int
     packing: str = ""
     """What it is, if its content is not these bytes."""
+    crc: int | None = None
+    """The CRC-32 of its content, which only a zip states."""
 
 
 def is_tar(view: View) -> bool:

@@ -4,6 +4,7 @@ import posixpath
 import stat
 import struct
 import zipfile
+import zlib
 from collections.abc import Iterator
 from itertools import batched
 
@@ -16,6 +17,7 @@ _SIGNATURE = b"PK\x03\x04"
 _HEADER = struct.Struct("<4s22xHH")
 _ENCRYPTED = 1
 _HEADERS_AT_ONCE = 1024
+_CHECKED_AT_ONCE = 1 << 23
 
 
 def is_zip(view: View) -> bool:
@@ -63,7 +65,18 @@ def entries(view: View) -> Iterator[Entry]:
             if offset + size > view.size or not (packing or size == info.file_size):
                 raise _damaged(f"the member at byte {info.header_offset:,} does not fit it")
             # Some programs on Windows write its separator.
-            yield Entry(plain_name(info.filename.replace("\\", "/")), offset, size, packing)
+            name = plain_name(info.filename.replace("\\", "/"))
+            yield Entry(name, offset, size, packing, info.CRC)
+
+
+def crc_refusal(content: View, entry: Entry) -> UnfitFileError | None:
+    """For a member whose bytes are not those that were put into its zip."""
+    if entry.crc is None:
+        return None
+    crc = 0
+    for offset in range(0, content.size, _CHECKED_AT_ONCE):
+        crc = zlib.crc32(content.buffer(offset, _CHECKED_AT_ONCE), crc)
+    return None if crc == entry.crc else _damaged("a member's bytes do not match their CRC")
 
 
 def _damaged(found: str) -> UnfitFileError:
