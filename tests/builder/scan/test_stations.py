@@ -26,6 +26,7 @@ NETWORK = xr.Dataset(
 CUTS = {
     "scalars": lambda n: NETWORK.isel(station=n),
     "a dimension": lambda n: NETWORK.isel(station=[n]),
+    "attribute": lambda n: NETWORK.drop_vars("name").isel(station=n).assign_attrs(station_id=n),
     "numbers": lambda n: NETWORK.drop_vars("name").assign_coords(station=[3, 5, 8]).isel(station=n),
 }
 

@@ -20,6 +20,10 @@ _SAME_HEADERS = (
 _UNLESS_RUNS = " If they are forecast runs, --forecasts keeps them all."
 _RUNS_OVERLAP = "Forecast runs overlap in their valid times"
 _USE_FORECASTS = "Build with --forecasts, which keeps every run, lead and member."
+_STATION_ATTRIBUTES = (
+    *("station_id", "station", "station_name", "wmo_id"),
+    *("site_id", "site", "site_code", "site_name", "platform_code"),
+)
 _TELLING_ATTRIBUTES = (
     *cf.MEMBER_ATTRIBUTES,
     *("source_id", "model_id", "driving_model_id", "experiment_id"),
@@ -75,7 +79,7 @@ def _is_scalar(variable: VariableRecord) -> bool:
 
 
 def _station_name(file: FileRecord) -> str | None:
-    """The variable that names the file's one station: by CF's mark, or else by its own name."""
+    """What names the file's one station: a variable, by CF's mark or its name, or an attribute."""
     labels = [
         ("cf_role" not in _attributes(variable.attrs), name)
         for group in file.groups.values()
@@ -83,13 +87,16 @@ def _station_name(file: FileRecord) -> str | None:
         if variable.digest and _is_scalar(variable) and not variable.units
         if "cf_role" in _attributes(variable.attrs) or name.lower().startswith(("station", "site"))
     ]
-    return min(labels)[1] if labels else None
+    if labels:
+        return min(labels)[1]
+    return next((n for n in _STATION_ATTRIBUTES if n in _attributes(file.groups[""].attrs)), None)
 
 
 def _telling_name(file: FileRecord, owner: FileRecord, group: str) -> str | None:
     """The coordinate or global attribute by which the files differ."""
     differing = _differing(file, owner, group)
-    if (station := _station_name(file)) in differing:
+    station, attrs = _station_name(file), (file.groups[""].attrs, owner.groups[""].attrs)
+    if station and (station in differing or _differing_attribute(*attrs, [station])):
         return station
     for name, variable in differing.items():
         is_label = _is_scalar(variable) and variable.role == "coordinate"
@@ -97,7 +104,7 @@ def _telling_name(file: FileRecord, owner: FileRecord, group: str) -> str | None
         is_label |= _is(cf.MEMBER_NAMES, name, variable)
         if variable.digest and is_label and not variable.follows_time and variable.places != "grid":
             return name
-    return _differing_attribute(file.groups[""].attrs, owner.groups[""].attrs, _TELLING_ATTRIBUTES)
+    return _differing_attribute(*attrs, _TELLING_ATTRIBUTES)
 
 
 def diagnose_overlap(file: FileRecord, owner: FileRecord, group: str) -> tuple[str, str]:
