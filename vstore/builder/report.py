@@ -1,5 +1,6 @@
 """What `build` and `info` say about a store, as data and as text."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -271,6 +272,11 @@ class _Coverages:
         return self._patterns[periods] if periods else ""
 
 
+def _referenced(catalog: Catalog, sizes: Iterable[int]) -> int:
+    """The fields of a packed file overlap, so their sizes may add up to more than the source."""
+    return min(sum(sizes), catalog.source_bytes)
+
+
 def _variable_summary(
     catalog: Catalog, name: str, variable: Variable, group: Group, coverages: _Coverages | None
 ) -> VariableSummary:
@@ -284,7 +290,7 @@ def _variable_summary(
         str(variable.attrs.get("units", "")),
         variable.is_side,
         len(entries),
-        sum(page.virtual_bytes for entry in entries for page in entry.pages),
+        _referenced(catalog, (page.virtual_bytes for entry in entries for page in entry.pages)),
         sum(page.native_bytes for entry in entries for page in entry.pages),
         variable.misfit,
         coverage=coverages.of(variable) if coverages else None,
@@ -310,7 +316,7 @@ def summarize(
         "snapshot_id": snapshot_id,
         "files": catalog.file_count,
         "source_bytes": catalog.source_bytes,
-        "virtual_bytes": sum(variable.virtual_bytes for variable in fields),
+        "virtual_bytes": _referenced(catalog, (variable.virtual_bytes for variable in fields)),
         "copied_bytes": sum(variable.copied_bytes for variable in fields),
         "coordinate_bytes": sum(v.copied_bytes for v in variables if v.is_side),
         "times": [group.whole for group in coverages.values()],
