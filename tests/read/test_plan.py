@@ -93,6 +93,16 @@ def test_a_plan_has_each_chunk_once_and_one_piece_for_consecutive_steps(archive)
     assert (len(plan.chunks), len(plan.rows)) == (1, 2)
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize(("dtype", "fill"), [("f4", 1e20), ("i4", -2147483647)])
+def test_a_fill_value_beyond_half_precision_is_masked_without_a_warning(tmp_path, dtype, fill):
+    field = Var(("time", "y", "x"), np.array([[[1, fill]]], dtype), {"_FillValue": fill})
+    write(tmp_path / "source" / "a.nc", axes([0.0], (1, 2)) | {"v": field})
+    vstore.build(tmp_path / "source", tmp_path / "store")
+    window = vstore.Reader(tmp_path / "store", dtype="float16", cache_bytes=0).windows(1)[0]
+    same(window["v"], np.array([[[1, np.nan]]], "f2"))
+
+
 def test_empty_requests_read_nothing(archive):
     reader = Archive.open(archive[0])
     assert reader.read("frames", []).shape == (0, *SHAPE)

@@ -142,9 +142,10 @@ class Coding(Struct, frozen=True, omit_defaults=True):
     def decode_into(self, stored: Array, out: Array) -> None:
         """Write the physical values of `stored` to `out`, which may be `stored` itself."""
         fills = list(map(stored.dtype.type, self.fills))
-        if stored.dtype.isnative and not self.unpacked:
+        if stored.dtype == out.dtype and not self.unpacked:
             self._decode_block(stored, out, fills)
             return
+        # A fill value may overflow a narrower output before it is masked.
         with np.errstate(over="ignore", invalid="ignore"):
             if out.size <= _CELLS_AT_ONCE:
                 self._decode_block(stored, out, fills)
