@@ -54,6 +54,14 @@ def test_a_cache_that_cannot_grow_says_once_what_it_needs(
     assert archive.executor.cache.capacity == ROW_BYTES // 2
 
 
+@pytest.mark.parametrize(("room_for", "threads"), [(1000, 32), (20, 10), (1, 4)])
+def test_large_chunks_get_fewer_threads_unless_told(long_chunks, monkeypatch, room_for, threads):
+    monkeypatch.setattr(executor, "core_count", lambda: 64)
+    monkeypatch.setattr(executor, "_SCRATCH_BYTES", room_for * ROW_BYTES // 4)
+    assert Archive.open(long_chunks.store).executor.threads == threads
+    assert Archive.open(long_chunks.store, threads=48).executor.threads == 48
+
+
 def test_the_order_assumes_the_same_cache_on_every_machine(long_chunks, monkeypatch):
     sizes = set()
     for memory in (0, 10**12):

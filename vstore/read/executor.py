@@ -25,7 +25,8 @@ from vstore.schema.values import Array
 from vstore.storage.snapshot import Chunk, Snapshot
 
 DEFAULT_CACHE_BYTES = 800_000_000
-_MOST_THREADS_BY_DEFAULT = 32
+_MOST_THREADS_BY_DEFAULT, _THREADS_FOR_ANY_CHUNKS = 32, 4
+_SCRATCH_BYTES = 1 << 28
 _ROWS_NEEDED, _ROWS_WANTED = 1.05, 2.2
 """Some items reach into a second row of chunks."""
 _GOLDEN = (math.sqrt(5) - 1) / 2
@@ -38,9 +39,13 @@ def _processes_sharing() -> int:
     return (worker.num_workers if worker else 1) * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
-def default_threads() -> int:
-    """The cores, shared out among the DataLoader workers and ranks on this machine."""
-    return max(1, min(core_count() // _processes_sharing(), _MOST_THREADS_BY_DEFAULT))
+def default_threads(chunk_bytes: int = 0) -> int:
+    """The cores, shared out among the DataLoader workers and ranks on this machine.
+
+    Each thread keeps room for two chunks beside the cache, so large chunks get fewer threads.
+    """
+    affordable = max(_SCRATCH_BYTES // max(2 * chunk_bytes, 1), _THREADS_FOR_ANY_CHUNKS)
+    return max(1, min(core_count() // _processes_sharing(), affordable, _MOST_THREADS_BY_DEFAULT))
 
 
 class Executor:
@@ -55,7 +60,7 @@ class Executor:
         disk: DiskSettings | None,
     ) -> None:
         self._snapshot, self._index = snapshot, index
-        self.threads = threads or default_threads()
+        self.threads = threads or default_threads(index.largest_chunk_bytes)
         self.pool, self.buffers = ThreadPool(self.threads), Buffers()
         self.cache = ChunkCache(DEFAULT_CACHE_BYTES if cache_bytes is None else cache_bytes)
         self._disk = disk and DiskCache(snapshot, disk)

@@ -126,6 +126,12 @@ class ChunkIndex:
         self.starts, self.stops, self.first_chunks, self.chunk_bytes = np.array(numbers).T.copy()
         self.sides, self.strides, self.sizes = np.array(shapes).transpose(1, 2, 0).copy()
 
+    @property
+    def largest_chunk_bytes(self) -> int:
+        """Among the variables along time. Static ones are decoded too seldom to count."""
+        timed = (array for array in self._arrays if array.entry.layout.time_axis is not None)
+        return max((array.chunk_bytes for array in timed), default=0)
+
     def array(self, number: int) -> StoredArray:
         return self._arrays[number - 1]
 
