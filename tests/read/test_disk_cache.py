@@ -14,9 +14,11 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import zarr
 from support.files import CUBE, Var, axes, deflated, noise, write
 from support.loading import count_decodes
 from support.oracle import same, truth
+from support.processes import cli
 
 import vstore
 from vstore.read import disk, folder
@@ -156,6 +158,30 @@ def test_an_entry_does_not_outlive_its_source(served, tmp_path, cache, is_remote
         opened(store, cache).read("rain", [0])
     vstore.build(address, store)
     check(opened(store, cache), after)
+
+
+def test_an_entry_does_not_outlive_a_write_to_an_exported_copy(data, tmp_path, cache):
+    copy = tmp_path / "copy.zarr"
+    cli("export", data.store, copy, "--format", "zarr")
+    check(opened(copy, cache), data.values)
+    zarr.open_array(copy / "air", mode="r+")[2] = 1
+    corrected = data.values["air"].copy()
+    corrected[2] = 1
+    check(opened(copy, cache), data.values | {"air": corrected})
+
+
+def test_a_link_to_a_folder_that_is_yet_to_be_made_is_followed(data, tmp_path, cache):
+    (tmp_path / "scratch").symlink_to(cache)
+    check(opened(data.store, tmp_path / "scratch"), data.values)
+    assert entries(cache)
+
+
+def test_two_stores_of_one_layout_share_a_folder(data, tmp_path, cache):
+    other = write_source(tmp_path / "source", "other")
+    vstore.build(tmp_path / "source", tmp_path / "store")
+    for _ in range(2):
+        check(opened(data.store, cache), data.values)
+        check(opened(tmp_path / "store", cache), other)
 
 
 def test_an_entry_does_not_outlive_its_decoder(data, cache, monkeypatch):

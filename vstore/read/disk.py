@@ -76,7 +76,14 @@ class DiskCache:
             root = address.source and (address.source.url_prefix, address.source.endpoint)
             parts = self._decoder, root, array.entry.layout, array.entry.coding, array.order
             self._prefixes[array] = msgspec.msgpack.encode(parts)
-        where = place if isinstance(place, Reference) else (address.snapshot_id, place)
+        where: object = place if isinstance(place, Reference) else (address.snapshot_id, place)
+        if address.source is None and isinstance(place, str):
+            # Any tool can write to an exported copy, which keeps its identity all the same.
+            try:
+                status = os.stat(address.store.child(place))
+            except OSError:
+                return None
+            where = where, status.st_size, status.st_mtime_ns, status.st_ctime_ns
         return xxh3_128_intdigest(self._prefixes[array] + msgspec.msgpack.encode(where))
 
     def holds(self, key: int) -> bool:

@@ -47,7 +47,8 @@ class CacheFolder:
     def __init__(self, settings: DiskSettings) -> None:
         self._settings = settings
         # Nothing outside this folder is ever evicted, and other users cannot read or plant entries.
-        self._root = os.path.join(settings.path, f"vstore-{os.getuid()}")
+        # A link may lead to a node's scratch folder that is yet to be made.
+        self._root = os.path.join(os.path.realpath(settings.path), f"vstore-{os.getuid()}")
         self._paused_until = 0.0
         self._is_outgrown = self._has_warned = False
         self._offers = itertools.count()
