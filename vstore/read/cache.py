@@ -11,7 +11,6 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from vstore.read.tiles import Tiles
-from vstore.read.tiles import may_compress as may_compress
 from vstore.schema.values import Array, Fingerprint
 
 ENTRY_OVERHEAD = 512

@@ -10,8 +10,9 @@ import numpy as np
 
 from vstore.errors import SourceError, UsageError, unknown_name
 from vstore.read.archive import Archive, Span
-from vstore.read.cache import ENTRY_OVERHEAD, may_compress
+from vstore.read.cache import ENTRY_OVERHEAD
 from vstore.read.plan import ChunkPlan
+from vstore.read.tiles import may_compress
 from vstore.schema.layout import Layout
 from vstore.schema.values import Array
 
