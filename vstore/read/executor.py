@@ -103,7 +103,7 @@ class Executor:
         """
         index, arrays = self._index, plan.arrays
         sizes = index.chunk_bytes[arrays]
-        if _ROWS_WANTED * sizes.sum() <= self.cache.capacity:
+        if _ROWS_WANTED * int(sizes.sum()) <= self.cache.capacity:
             return 0
         taken = np.maximum.reduceat(plan.extents[:, 0], plan.edges[:-1])
         is_long = taken < np.minimum(index.sides[0, arrays], (index.stops - index.starts)[arrays])

@@ -115,41 +115,46 @@ def plan_requests(index: ChunkIndex, requests: Sequence[Request]) -> ChunkPlan:
     steps = boxes[0]
     arrays = index.starts.searchsorted(steps, "right") - 1
     is_held = steps < index.stops[arrays]
-    lacking = boxes[rank : rank + 2, ~is_held]
+    lacking = boxes[rank : rank + 2].compress(~is_held, 1)
 
     # A box goes on the run of the one before if it has the next step, and all else is equal.
     change = boxes[: rank + 1, 1:] - boxes[: rank + 1, :-1]
     change[0] -= 1
-    begins = np.ones(len(steps) + 1, bool)
-    begins[1:-1] = change.any(axis=0) | (arrays[1:] != arrays[:-1]) | ~is_held[1:]
-    (edges,) = begins.nonzero()
+    edges = _edges(len(steps), change.any(axis=0) | (arrays[1:] != arrays[:-1]) | ~is_held[1:])
     is_held = is_held[edges[:-1]]
     heads, lengths = edges[:-1][is_held], (edges[1:] - edges[:-1])[is_held]
-    runs, arrays = boxes[:, heads], arrays[heads]
+    runs, arrays = boxes.take(heads, 1), arrays[heads]
 
     low, rows, extent = runs[:rank], runs[rank], runs[rank + 1 :]
-    target = np.zeros_like(low)
+    target = np.zeros(low.shape, np.int64)
     target[0], extent[0] = extent[0], lengths
     low[0] -= index.starts[arrays]
-    sizes = index.sizes[:rank, arrays]
-    if (low < 0).any() or (low + extent > sizes).any():
+    sizes = index.sizes[:rank].take(arrays, 1)
+    if np.count_nonzero((low < 0) | (low + extent > sizes)):
         parents, _, low, extent, target = _split(low, extent, target, sizes)
         rows, arrays = rows[parents], arrays[parents]
-    parents, places, low, extent, target = _split(low, extent, target, index.sides[:rank, arrays])
+    sides = index.sides[:rank].take(arrays, 1)
+    parents, places, low, extent, target = _split(low, extent, target, sides)
     rows, arrays = rows[parents], arrays[parents]
 
-    chunks = index.first_chunks[arrays] + (places * index.strides[:rank, arrays]).sum(axis=0)
+    strides = index.strides[:rank].take(arrays, 1)
+    chunks = index.first_chunks[arrays] + np.add.reduce(places * strides)
     order = chunks.argsort(kind="stable")
     chunks = chunks[order]
-    begins = np.ones(len(chunks) + 1, bool)
-    begins[1:-1] = chunks[1:] != chunks[:-1]
-    (edges,) = begins.nonzero()
+    edges = _edges(len(chunks), chunks[1:] != chunks[:-1])
     bounds = np.array([[low, low + extent], [target, target + extent]]).transpose(0, 3, 2, 1)
     bounds = np.ascontiguousarray(bounds).take(order, 1).reshape(2, len(order), 2 * rank)
     firsts = edges[:-1]
     return ChunkPlan(
         requests, chunks[firsts], arrays[order[firsts]], edges, rows[order], bounds, lacking
     )
+
+
+def _edges(count: int, differs: Array) -> Array:
+    """Where each run in a list begins, and then its end. `differs` compares with the one before."""
+    begins = np.empty(count + 1, bool)
+    begins[0], begins[1:-1], begins[-1] = True, differs, True
+    return begins.nonzero()[0]
 
 
 def _boxes(index: ChunkIndex, requests: Sequence[Request], rank: int) -> Array:
@@ -185,7 +190,7 @@ def _split(
     """
     places, within = np.divmod(low, sides)
     ends = within + extent
-    if (ends <= sides).all():
+    if not np.count_nonzero(ends > sides):
         return slice(None), places, within, extent, target
     counts = -(-ends // sides)
     inner = counts[::-1].cumprod(axis=0)[::-1]
