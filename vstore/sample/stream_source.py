@@ -111,8 +111,10 @@ class StreamSource:
         >>> reader.stream("RR", at=["6h", "12h"], over="6h", reduce="sum", fill=0)
         <vstore Stream: 2 frames (6h, 12h) of RR on y=220, x=180, sum over 6h>
         """
-        is_several = isinstance(variables, Iterable) and not isinstance(variables, str)
-        names = list(variables or ()) if is_several else None if variables is None else [variables]
+        if isinstance(variables, Iterable) and not isinstance(variables, str):
+            names: list[str] | None = list(variables)
+        else:
+            names = None if variables is None else [variables]
         about = listed(map(str, self._names if names is None else names))
         with naming(f"of {about} in {self._archive.snapshot.address.store}"):
             spec = StreamSpec.parse(

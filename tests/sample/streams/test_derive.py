@@ -206,6 +206,12 @@ def test_any_sequence_and_mapping_will_do(reader):
     assert_array_equal(whole(reader.stream(**foreign(plain))), whole(reader.stream(**plain)))
 
 
+def test_names_may_be_an_array(reader):
+    stream = reader.stream(np.array(["tp", "u_500"]))
+    assert_array_equal(whole(stream), whole(reader.stream(["tp", "u_500"])))
+    assert [type(name) for name in stream.spec.to_config()["variables"]] == [str, str]
+
+
 def test_a_stream_describes_its_channels_and_cells(reader):
     stream = reader.stream(["tp", "w_700"], derive={"w": "u * v"}, coarsen=2)
     rain, product = stream.channel_info
