@@ -39,10 +39,12 @@ def test_an_update_with_a_new_level_and_a_repeated_message(with_other_eccodes, s
     assert list(vstore.open_dataset(fresh)) == ["temp"]
 
 
-def test_a_store_of_format_2_is_scanned_again(with_other_eccodes, tmp_path):
+def test_a_store_of_format_2_keeps_its_names_in_a_new_scan(with_other_eccodes, tmp_path):
     shutil.copytree(ROOT / "tests/formats/v2", tmp_path / "v2")
     source, store = tmp_path / "v2/source", tmp_path / "v2/store"
     with_other_eccodes("relocate", store, source)
-    assert set(vstore.open_dataset(store)) >= {"t", "RW"}
+    with_other_eccodes("build", source, store)
+    names = set(vstore.open_dataset(store))
+    assert names & {"t", "temp", "RW"} == {"t", "RW"}
     with_other_eccodes("build", source, tmp_path / "fresh")
     assert "temp" in vstore.open_dataset(tmp_path / "fresh")
