@@ -2,7 +2,7 @@
 
 By default it shows how the cost of a build grows with the archive. `--only` chooses another part:
 as many files and chunks as RADKLIM YW, a segment for each file, or millions of samples. Every
-figure is from a fresh process, imports included.
+figure is from a fresh process, imports included. `--only inputs` writes the default part's files.
 """
 
 import argparse
@@ -112,7 +112,7 @@ def many_segments(folder: Path, arguments: argparse.Namespace) -> None:
 
 def main() -> None:
     parts = {"growth": scale_growth.growth, "chunks": many_chunks, "segments": many_segments}
-    parts["samples"] = scale_samples.many_samples
+    parts |= {"samples": scale_samples.many_samples, "inputs": scale_growth.inputs}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, default="growth")
     parser.add_argument("--size", type=float, default=1, help="of the growing archives, as a share")

@@ -103,11 +103,25 @@ def _build(source: Path, store: Path, *options: str) -> Cost:
     return Cost(time.perf_counter() - started, int(output.split()[-1]) * 1024 / 1e6)
 
 
+def _archive(write: Callable[[Path, range], None], count: int, kept: Path) -> Path:
+    return archives.kept(kept / f"{write.__name__}-{count}", lambda path: write(path, range(count)))
+
+
+def _counts(size: float) -> list[int]:
+    return [max(10, round(full * size)) for full in (FILES, RUNS)]
+
+
+def inputs(folder: Path, arguments: argparse.Namespace) -> None:
+    """Write the archives and measure nothing, so that the disk has settled by the real run."""
+    for write, count in zip((one_step_files, ensemble_files), _counts(arguments.size), strict=True):
+        for own in (count // 10, count):
+            _archive(write, own, arguments.kept)
+
+
 def _costs(
     write: Callable[[Path, range], None], count: int, kept: Path, store: Path, *options: str
 ) -> Costs:
-    name = f"{write.__name__}-{count}"
-    source = archives.kept(kept / name, lambda path: write(path, range(count)))
+    source = _archive(write, count, kept)
     shutil.rmtree(source / "new", ignore_errors=True)
     shutil.rmtree(store, ignore_errors=True)
     first, updates = _build(source, store, *options), []
@@ -116,12 +130,12 @@ def _costs(
         write(source / "new", range(step, step + 1))
         updates.append(_build(source, store))
     if (steps := len(vstore.Reader(store).times)) != count + UPDATES:
-        sys.exit(f"The store of {name} has {steps:,} steps.")
+        sys.exit(f"The store of {source.name} has {steps:,} steps.")
     shutil.rmtree(source / "new")
     costs = Costs(first, sorted(updates)[UPDATES // 2])
     measured = {"first build": first, "nothing new": nothing, "one more": costs.update}
     words = (f"{what} {c.seconds:.2f} s, {c.megabytes:.0f} MB" for what, c in measured.items())
-    print(f"{name}: {'; '.join(words)}", flush=True)
+    print(f"{source.name}: {'; '.join(words)}", flush=True)
     return costs
 
 
@@ -132,7 +146,7 @@ def _line(label: str, small: float, large: float, unit: str, target: float) -> s
 
 
 def growth(folder: Path, arguments: argparse.Namespace) -> None:
-    files, runs = (max(10, round(full * arguments.size)) for full in (FILES, RUNS))
+    files, runs = _counts(arguments.size)
     place = arguments.kept, folder / "store"
     few, many = (_costs(one_step_files, count, *place) for count in (files // 10, files))
     young, old = (_costs(ensemble_files, n, *place, "--forecasts") for n in (runs // 10, runs))
