@@ -3,7 +3,7 @@
 import icechunk
 import pytest
 from support.arrivals import write_netcdf
-from support.files import rain_file
+from support.files import CUBE, Var, axes, deflated, noise, rain_file, write
 from support.oracle import assert_exact
 from support.paging import assert_as_fresh, catalog_of, opened_records, small_pages
 from support.runs import assert_runs, places
@@ -67,6 +67,34 @@ def test_files_that_are_stored_in_two_ways_are_planned_together(source, paged_st
     assert vstore.build(source, paged_store, jobs=1).copied_bytes
     assert not catalog_of(paged_store).outline
     assert_as_fresh(paged_store, source)
+
+
+def titled(source, name, day, **attrs):
+    rain = Var(CUBE, noise(day, (1, 4, 5)), attrs, deflated(1, 4, 5))
+    write(source / f"{name}.nc", axes([float(day)], (4, 5)) | {"rain": rain})
+
+
+def test_an_attribute_returns_when_the_files_that_disputed_it_are_replaced(source, store):
+    with small_pages(2):
+        for day, attrs in enumerate([{"note": "a"}, {"note": "b"}, {"note": "c"}]):
+            titled(source, day, day, **attrs)
+        vstore.build(source, store, jobs=1)
+        for day in (0, 1):
+            titled(source, day, day)
+        vstore.build(source, store, jobs=1)
+    assert vstore.open_dataset(store).rain.attrs["note"] == "c"
+
+
+def test_a_page_that_decides_more_once_old_files_are_pruned_is_planned_again(source, store):
+    """The first file by path gives the long name, and that becomes a file of the last page."""
+    with small_pages(2):
+        for day, (name, title) in enumerate(zip("acb", ["old", "old", "new"], strict=True)):
+            titled(source, name, day, long_name=title)
+        vstore.build(source, store, jobs=1)
+        (source / "a.nc").unlink()
+        vstore.build(source, store, jobs=1, prune=True)
+    assert vstore.open_dataset(store).rain.attrs["long_name"] == "new"
+    assert_exact(store, source)
 
 
 def test_new_leads_and_members_leave_the_references_of_other_runs(source, store, monkeypatch):

@@ -4,10 +4,14 @@ import os
 import shutil
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
+
+from msgspec.structs import replace
 
 from vstore.builder import workers as worker_pool
 from vstore.builder.options import Options, overriding, read_config
+from vstore.builder.plan.paged import StaleOutlineError
 from vstore.builder.record_pages import RecordPages
 from vstore.builder.report import BuildReport, summarize
 from vstore.builder.scan.journal import Journal
@@ -17,7 +21,8 @@ from vstore.builder.state import StoreState, commit_plan, load_state, plan_store
 from vstore.builder.survey import Survey, rescan_outdated, survey_source
 from vstore.builder.workers import Workers
 from vstore.builder.write.writer import estimate_catalog
-from vstore.errors import BuildError, SourceError, StoreError, UsageError, counted
+from vstore.errors import BuildError, Problem, SourceError, StoreError, UsageError, counted
+from vstore.schema.catalog import Catalog
 from vstore.schema.records import FileRecord
 from vstore.storage import repository
 from vstore.storage.location import Location, PathLike
@@ -128,16 +133,13 @@ def _build(
         _require_free_tag(state, tag, is_current)
     catalog, problems = state.catalog, survey.problems
     if not is_current:
-        pages, namings = survey.pages, survey.grib_namings
-        planned, catalog = plan_store(state, root, pages, options, pattern, workers, namings)
-        problems = [*problems, *planned.plan.problems]
-        if journal is None:
-            catalog = estimate_catalog(planned, catalog)
-        elif problems:
-            raise BuildError(problems)
-        else:
-            commit_plan(state, root, planned, catalog, pages, workers, _message(survey))
-            catalog = state.catalog
+        update = partial(_update, state, survey, options, workers, dry_run=journal is None)
+        try:
+            catalog, problems = update()
+        except StaleOutlineError:
+            # Without the remembered outline, every page is planned before any is written.
+            state.catalog = replace(state.catalog, outline=0)
+            catalog, problems = update()
     if tag and journal and state.repo and state.snapshot_id:
         repository.create_tag(state.repo, tag, state.snapshot_id)
     summary = summarize(catalog, state.store, root, state.snapshot_id)
@@ -151,6 +153,22 @@ def _build(
         passed_over=survey.passed_over,
         problems=problems,
     )
+
+
+def _update(
+    state: StoreState, survey: Survey, options: Options, workers: Workers, *, dry_run: bool
+) -> tuple[Catalog, list[Problem]]:
+    """Plan and commit. Only a dry run returns problems, with a catalog that is an estimate."""
+    root, pattern, pages = survey.selection.root, survey.selection.pattern, survey.pages
+    namings = survey.grib_namings
+    planned, catalog = plan_store(state, root, pages, options, pattern, workers, namings)
+    problems = [*survey.problems, *planned.plan.problems]
+    if dry_run:
+        return estimate_catalog(planned, catalog), problems
+    if problems:
+        raise BuildError(problems)
+    commit_plan(state, root, planned, catalog, pages, workers, _message(survey))
+    return state.catalog, []
 
 
 def _message(survey: Survey) -> str:

@@ -41,6 +41,10 @@ MOST_RECORDS_IN_A_REFUSAL = 100_000
 type Pages = frozenset[int]
 
 
+class StaleOutlineError(StoreError):
+    """A page that suited the former basis changes the outline of the present one."""
+
+
 @dataclass(frozen=True)
 class Stretch:
     """The steps of one record page in the arrays along time."""
@@ -220,7 +224,7 @@ class PagedPlanner:
         plan, own_outline = self._planned(self._basis | {at})
         if own_outline != outline:
             # Its chunks might not suit the arrays, and a wrong store is worse than none.
-            raise StoreError("The store's plan does not hold for all its files. Build a new store.")
+            raise StaleOutlineError("The plan does not hold for all files. Build a new store.")
         described = Described(plan.groups)
         for home, path, array in timed_arrays(plan):
             if array.values is None and (own := described.steps(home, self._pages[at].period)):

@@ -163,6 +163,7 @@ def _merge_groups(
             timelines[time_group] = Timeline(timed[time_group], time_group, plan.report)
         timeline = timelines[time_group]
         plan.premises.append((path, time_group, timeline.dim, timeline.axis.calendar))
+        plan.premises.append(_attribute_names(path, dated or having, holders, timeline))
         axes = gather_axes(holders, plan.report)
         if axes is None:
             continue
@@ -186,6 +187,16 @@ def _merge_groups(
         _note_losses(path, merger, plan)
         plan.needs_all |= timeline.is_mixed or merger.has_counted
     return groups
+
+
+def _attribute_names(
+    path: str, files: Sequence[FileRecord], holders: Mapping[str, list[Holder]], timeline: Timeline
+) -> object:
+    """The arrays do not show whether files dispute an attribute or none has it."""
+    texts = {name: {variable.attrs for _, variable in held} for name, held in holders.items()}
+    owners = [{file.groups[path].attrs for file in files}, set(timeline.attrs)]
+    owners += [texts[name] for name in sorted(texts)]
+    return [sorted({name for text in own for name in json.loads(text)}) for own in owners]
 
 
 def _holders(
