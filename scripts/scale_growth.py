@@ -19,7 +19,6 @@ import netCDF4
 import numpy as np
 
 import vstore
-from vstore.commands import synthetic
 
 FILES, RUNS, LEADS, MEMBERS = 100_000, 2000, 20, 5
 STEPS, GRID, FRAMES, CADENCE_SECONDS = 288, (16, 16), 16, 300
@@ -32,25 +31,31 @@ runpy.run_module("vstore", run_name="__main__")
 """
 
 
+def _write_frame(path: Path, seed: int) -> None:
+    """With few variables, since scanning them takes most of a run and is no part of the table."""
+    with netCDF4.Dataset(path, "w") as file:
+        for dim, size in {"time": None, "ends": 2, "y": GRID[0], "x": GRID[1]}.items():
+            file.createDimension(dim, size)
+        stamps = file.createVariable("time", "f8", ("time",))
+        stamps.setncatts({"units": "seconds since 2001-01-01", "bounds": "time_bnds"})
+        stamps[0] = file.createVariable("time_bnds", "f8", ("time", "ends"))[0] = 0
+        rain = file.createVariable("RR", "f4", ("time", "y", "x"), "zlib", chunksizes=(1, *GRID))
+        rain[0] = np.random.default_rng(seed).random(GRID)
+
+
 def one_step_files(folder: Path, steps: range) -> None:
     """Five-minute files with time bounds: a few frames in turn, with the times set in place."""
     templates = []
     with tempfile.TemporaryDirectory() as name:
         for frame in range(FRAMES):
             path = Path(name, f"{frame}.nc")
-            start = np.array(["2001-01-01"], "M8[s]")
-            synthetic.write_file(path, synthetic.Weather(GRID), start, 10 * frame)
-            with netCDF4.Dataset(path, "a") as file:
-                first = float(file["time"][0])
-                file["time"].bounds = "time_bnds"
-                file.createDimension("ends", 2)
-                file.createVariable("time_bnds", "f8", ("time", "ends"))[0] = 0
+            _write_frame(path, frame)
             with h5py.File(path) as file:
                 places = [file[v].id.get_chunk_info(0).byte_offset for v in ("time", "time_bnds")]
             templates.append((bytearray(path.read_bytes()), *places))
     for step in steps:
         content, time_at, bounds_at = templates[step % FRAMES]
-        end = first + step * CADENCE_SECONDS
+        end = step * CADENCE_SECONDS
         struct.pack_into("<d", content, time_at, end)
         struct.pack_into("<2d", content, bounds_at, end - CADENCE_SECONDS, end)
         path = folder / f"{step // STEPS:04}" / f"step_{step:07}.nc"
