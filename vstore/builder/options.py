@@ -62,7 +62,7 @@ class Options(Struct, frozen=True, omit_defaults=True):
         for key in filter(types.__contains__, values):
             try:
                 settings[key] = _setting(key, values[key], types[key])
-            except (ValueError, TypeError, UsageError) as error:
+            except (ValueError, TypeError, msgspec.ValidationError) as error:
                 mistakes.append(f"{key}: {str(error).rstrip('.')} (got {_short(values[key])}).")
         if len(chosen := [key for key in _TIME_SOURCES if values.get(key)]) > 1:
             mistakes.append(f"Give only one of {' and '.join(chosen)}.")

@@ -52,10 +52,30 @@ def numcodecs_config(name: str, itemsize: int) -> Attrs:
     return {"id": name, **settings.get(name, {"level": 4})}
 
 
+class _Crc32c:
+    """numcodecs has this checksum only beside a package that depends on its version."""
+
+    def _checksum(self, data: bytes) -> bytes:
+        import google_crc32c
+
+        return int(google_crc32c.value(data)).to_bytes(4, "little")
+
+    def encode(self, data: Buffer) -> bytes:
+        return bytes(data) + self._checksum(bytes(data))
+
+    def decode(self, data: Buffer) -> bytes:
+        view = memoryview(data).cast("B")
+        if self._checksum(content := bytes(view[:-4])) != view[-4:]:
+            raise RuntimeError("its CRC32C does not match")
+        return content
+
+
 @cache
 def codec(name: str, itemsize: int) -> Any:
     import numcodecs
 
+    if name == "crc32c":
+        return _Crc32c()
     return numcodecs.get_codec(numcodecs_config(name, itemsize))
 
 

@@ -99,7 +99,9 @@ def test_an_outage_is_raised_although_a_library_swallowed_it():
 def test_the_store_of_any_parser_is_taken(tmp_path):
     rain = xr.Dataset({"rain": (("y", "x"), RAIN.astype("i2"), {"units": "mm"})})
     tree = xr.DataTree.from_dict({"/": xr.Dataset({"x": X}, attrs={"title": "a"}), "radar": rain})
-    tree.to_netcdf(tmp_path / "a.nc", encoding={"/radar": {"rain": {"zlib": True}}})
+    tree.to_netcdf(
+        tmp_path / "a.nc", encoding={"/radar": {"rain": {"zlib": True, "shuffle": True}}}
+    )
     source = parse(HDFParser(), View.of_bytes((tmp_path / "a.nc").read_bytes()))
     rain = source.variables["radar/rain"]
     assert (rain.dims, rain.text("units"), source.groups[""]["title"]) == (("y", "x"), "mm", "a")
