@@ -3,7 +3,7 @@
 import json
 from collections.abc import Buffer, Iterable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -53,7 +53,19 @@ def numcodecs_config(name: str, itemsize: int) -> Attrs:
 
 
 class _Crc32c:
-    """numcodecs has this checksum only beside a package that depends on its version."""
+    """numcodecs has this checksum only beside a package that depends on its version.
+
+    The methods are those of its codecs, which Zarr 2's metadata is made from.
+    """
+
+    codec_id = "crc32c"
+
+    @classmethod
+    def from_config(cls, config: Attrs) -> Self:
+        return cls()
+
+    def get_config(self) -> Attrs:
+        return {"id": self.codec_id}
 
     def _checksum(self, data: bytes) -> bytes:
         import google_crc32c

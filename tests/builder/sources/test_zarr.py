@@ -319,3 +319,16 @@ def test_in_a_bucket_only_the_chosen_arrays_are_fetched(served, bucket, store, o
     vstore.build("s3://bucket/in", store, variables=["t"], jobs=1)
     assert not [key for key in bucket.keys_read if "/other/0" in key or "/t/0" in key]
     same(vstore.Reader(store).read()["t"], weather(8).t)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_references_to_checksummed_chunks_can_be_exported(tmp_path):
+    values = np.arange(6.0).reshape(2, 3)
+    times = np.array(["2010-01-01", "2010-01-02"], "M8[ns]")
+    rain = xr.Dataset({"rain": (("time", "x"), values)}, {"time": times})
+    checked = [zarr.codecs.ZstdCodec(), zarr.codecs.Crc32cCodec()]
+    rain.to_zarr(tmp_path / "in.zarr", encoding={"rain": {"compressors": checked}})
+    vstore.build(tmp_path / "in.zarr", tmp_path / "store", jobs=1)
+    cli("export", tmp_path / "store", tmp_path / "refs.json", "--format", "kerchunk")
+    vstore.build(tmp_path / "refs.json", tmp_path / "again", jobs=1)
+    np.testing.assert_array_equal(vstore.Reader(tmp_path / "again").read()["rain"], values)
