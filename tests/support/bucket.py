@@ -103,7 +103,7 @@ def _md5(path, *_version):
     return hashlib.md5(path.read_bytes()).hexdigest()
 
 
-class _Handler(BaseHTTPRequestHandler):
+class QuietHandler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
@@ -118,6 +118,8 @@ class _Handler(BaseHTTPRequestHandler):
         if self.command != "HEAD":
             self.wfile.write(body)
 
+
+class _Handler(QuietHandler):
     def refuse(self, status, code):
         self.answer(status, f"<Error><Code>{code}</Code></Error>".encode())
 

@@ -4,9 +4,11 @@ import hashlib
 import re
 import threading
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 from urllib.parse import parse_qsl, unquote, urlsplit
 from xml.sax.saxutils import escape
+
+from support.bucket import QuietHandler
 
 DATE = "Mon, 03 Feb 2020 04:05:06 GMT"
 
@@ -35,22 +37,8 @@ def serve_paged_bucket():
             server.shutdown()
 
 
-class _Handler(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-
-    def log_message(self, *_):
-        pass
-
-    def answer(self, status, body=b"", headers=None):
-        self.send_response(status)
-        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
-            self.send_header(name, str(value))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def do_GET(self):
+class _Handler(QuietHandler):
+    def do_GET(self):  # noqa: N802
         server, url = self.server, urlsplit(self.path)
         query, signature = dict(parse_qsl(url.query)), self.headers.get("Authorization", "")
         server.signed += bool(signature or self.headers.get("x-amz-security-token"))
@@ -75,7 +63,7 @@ class _Handler(BaseHTTPRequestHandler):
             data = data[start : last + 1]
         return self.answer(206 if asked else 200, data, headers)
 
-    def do_HEAD(self):
+    def do_HEAD(self):  # noqa: N802
         self.do_GET()
 
     def etag(self, key):
