@@ -162,3 +162,10 @@ def test_bounds_of_a_lead_along_valid_time(source, store):
     series(source / "a.nc", [7, 8], lead=lead, lead_bnds=(("time", "nv"), [[0, 1], [0, 2]]))
     vstore.build(source, store)
     assert periods(store) == ("sum", [(6, 7), (6, 8)])
+
+
+def test_files_dated_by_name_keep_the_bounds_of_a_time_that_agrees(source, store):
+    for named, own in ((1, 1), (2, 2), (3, 9)):
+        series(source / f"rain_19700101{named:02}.nc", [own], [[0, own]])
+    vstore.build(source, store, time_from_name="%Y%m%d%H")
+    assert periods(store) == ("sum", [(0, 1), (0, 2), None])

@@ -1,14 +1,23 @@
 """The periods that a file gives its fields: by a parser's mark, or by CF bounds."""
 
 import re
+from contextlib import suppress
 
 import numpy as np
 
-from vstore.builder.scan.axes import FoundAxis, as_durations, as_instants, read_numbers
+from vstore.builder.scan.axes import (
+    FoundAxis,
+    as_durations,
+    as_instants,
+    microseconds,
+    read_numbers,
+)
 from vstore.builder.scan.frames import Frame
+from vstore.builder.scan.times import FoundTime
 from vstore.builder.sources import cf
 from vstore.builder.sources.source import FileVariable, Source
 from vstore.schema.periods import CF_METHODS, PERIOD_MARK, UNKNOWN, Periods
+from vstore.schema.records import UnfitFileError
 from vstore.schema.values import Array
 
 _CELL_METHOD = re.compile(r"((?:[^\s:]+\s*:\s*)+)(\w+)")
@@ -36,7 +45,8 @@ class PeriodFinder:
         """`leads` are those on which the variable lies, in a store of forecasts."""
         if frame.time is None or not len(frame.time.ticks):
             return None
-        dated = leads.variables if leads else self._with_leads(variable, frame.dated)
+        times = frame.dated or self._agreeing_times(variable, frame.time)
+        dated = leads.variables if leads else self._with_leads(variable, times)
         statistic = _statistic(variable, dated)
         if statistic is None:
             return None
@@ -57,6 +67,20 @@ class PeriodFinder:
             if self._known[key]:
                 return self._known[key]
         return None
+
+    def _agreeing_times(self, variable: FileVariable, time: FoundTime) -> tuple[FileVariable, ...]:
+        """A file that its name or an attribute dates has bounds too, if its own time agrees."""
+        variables, stamps = self._source.variables, microseconds(time.ticks, time.tick_ns)
+        linked = cf.named_by(variables, variable, "coordinates")
+        agreeing = []
+        for path in [*cf.find(variables, variable.group, variable.dims), *linked]:
+            own = variables[path]
+            if own.is_number and own.text("bounds") and " since " in own.text("units"):
+                # An unreadable time is the usual reason to date a file by its name.
+                with suppress(ValueError, UnfitFileError):
+                    if np.array_equal(self._microseconds(own, own).ravel(), stamps):
+                        agreeing.append(own)
+        return tuple(agreeing)
 
     def _with_leads(
         self, variable: FileVariable, dated: tuple[FileVariable, ...]
