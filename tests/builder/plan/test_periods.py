@@ -164,8 +164,35 @@ def test_bounds_of_a_lead_along_valid_time(source, store):
     assert periods(store) == ("sum", [(6, 7), (6, 8)])
 
 
-def test_files_dated_by_name_keep_the_bounds_of_a_time_that_agrees(source, store):
-    for named, own in ((1, 1), (2, 2), (3, 9)):
-        series(source / f"rain_19700101{named:02}.nc", [own], [[0, own]])
-    vstore.build(source, store, time_from_name="%Y%m%d%H")
-    assert periods(store) == ("sum", [(0, 1), (0, 2), None])
+def test_a_name_labels_a_period_or_else_moves_it(source, store):
+    files = {
+        "0101": (1, [0, 1], "1980-01-01"),
+        "0102": (3, [2, 3], "1980-01-01"),
+        "0104": (np.nan, [3, 4], "1980-01-01"),
+        "0109": (7, [5, 7], "1980-01-01"),
+        "0112": (2, [0, 2], "start"),
+        "0200": (36, [24, 48], "1980-01-01"),
+        "0300": (78, [54, 78], "1980-01-01"),
+        "0400": (np.nan, [np.nan, 99], "1980-01-01"),
+    }
+    for name, (own, bounds, epoch) in files.items():
+        series(
+            source / f"198001{name}.nc",
+            [own],
+            [bounds],
+            time_attrs={"units": f"hours since {epoch}"},
+        )
+    vstore.build(source, store, time_from_name="%Y%m%d%H", jobs=1)
+    hours = [own and (own[0] - 3652 * 24, own[1] - 3652 * 24) for own in periods(store)[1]]
+    assert hours == [(0, 1), (2, 3), (3, 4), (7, 9), (10, 12), (24, 48), (54, 78), None]
+
+
+def test_running_totals_with_a_wrong_clock_give_their_amounts(source, store):
+    for hour, total in enumerate([1.0, 3, 7], start=1):
+        file = xr.Dataset({"v": ("x", [total], {"cell_methods": "t: sum"})})
+        file["t"] = (), hour, HOURS | {"bounds": "t_bnds"}
+        file["t_bnds"] = "nv", [0, hour]
+        file.assign_attrs(stamp=f"2020-01-01T{hour:02}:00").to_netcdf(source / f"{hour}.nc")
+    vstore.build(source, store, time_from_attr="stamp", jobs=1)
+    stream = vstore.Reader(store).stream("v", over="2h", reduce="sum")
+    assert [item["v"].item() for item in vstore.samples({"v": stream})] == [3, 6]

@@ -1,24 +1,20 @@
 """The periods that a file gives its fields: by a parser's mark, or by CF bounds."""
 
+import math
 import re
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
-from vstore.builder.scan.axes import (
-    FoundAxis,
-    as_durations,
-    as_instants,
-    microseconds,
-    read_numbers,
-)
+from vstore.builder.scan.axes import FoundAxis, as_durations, as_instants, read_numbers
 from vstore.builder.scan.frames import Frame
 from vstore.builder.scan.times import FoundTime
 from vstore.builder.sources import cf
 from vstore.builder.sources.source import FileVariable, Source
 from vstore.schema.periods import CF_METHODS, PERIOD_MARK, UNKNOWN, Periods
 from vstore.schema.records import UnfitFileError
-from vstore.schema.values import Array
+from vstore.schema.values import Array, lineage
 
 _CELL_METHOD = re.compile(r"((?:[^\s:]+\s*:\s*)+)(\w+)")
 _REMARK = re.compile(r"\(.*?\)")
@@ -30,6 +26,7 @@ _STATISTICS = {word: name for name, word in CF_METHODS.items()} | {
 _AMOUNTS = ("precipitation_amount", "rainfall_amount", "snowfall_amount")
 _MOST_BOUNDS = 1 << 26
 _MICROSECONDS = 10**6
+_DAY = 86_400 * _MICROSECONDS
 
 
 class PeriodFinder:
@@ -45,8 +42,8 @@ class PeriodFinder:
         """`leads` are those on which the variable lies, in a store of forecasts."""
         if frame.time is None or not len(frame.time.ticks):
             return None
-        times = frame.dated or self._agreeing_times(variable, frame.time)
-        dated = leads.variables if leads else self._with_leads(variable, times)
+        overruled, shift = self._overruled(variable, frame.time)
+        dated = leads.variables if leads else self._with_leads(variable, frame.dated or overruled)
         statistic = _statistic(variable, dated)
         if statistic is None:
             return None
@@ -59,28 +56,29 @@ class PeriodFinder:
             if offsets.ndim > 1:
                 # A parser's `time` may count the leads of one run.
                 offsets = offsets.reshape(*shape, 2)
-            return Periods.pack(statistic, np.broadcast_to(offsets, (*shape, 2)))
+            return Periods.pack(statistic, np.broadcast_to(_restamped(offsets, shift), (*shape, 2)))
         for parent in dated:
             if (key := (parent.path, statistic)) not in self._known:
-                bounds = self._bounded(parent, dims, shape[0])
+                bounds = self._bounded(parent, dims, shape[0], shift)
                 self._known[key] = None if bounds is None else Periods.pack(statistic, bounds)
             if self._known[key]:
                 return self._known[key]
         return None
 
-    def _agreeing_times(self, variable: FileVariable, time: FoundTime) -> tuple[FileVariable, ...]:
-        """A file that its name or an attribute dates has bounds too, if its own time agrees."""
-        variables, stamps = self._source.variables, microseconds(time.ticks, time.tick_ns)
-        linked = cf.named_by(variables, variable, "coordinates")
-        agreeing = []
-        for path in [*cf.find(variables, variable.group, variable.dims), *linked]:
-            own = variables[path]
-            if own.is_number and own.text("bounds") and " since " in own.text("units"):
-                # An unreadable time is the usual reason to date a file by its name.
+    def _overruled(
+        self, variable: FileVariable, time: FoundTime
+    ) -> tuple[tuple[FileVariable, ...], int]:
+        """The time that a name or an attribute overrules, and how much later that puts it."""
+        for group in lineage(variable.group):
+            for own in (own for own in time.overruled if own.group == group):
+                shift = 0
                 with suppress(ValueError, UnfitFileError):
-                    if np.array_equal(self._microseconds(own, own).ravel(), stamps):
-                        agreeing.append(own)
-        return tuple(agreeing)
+                    if own.is_number and math.prod(own.shape) == 1:
+                        shift = int(time.ticks[0]) - self._microseconds(own, own).item()
+                # Beside the start of a run, a name tells the valid time.
+                if not (shift and cf.is_one_of(cf.START_NAMES, own.name, own.attrs)):
+                    return (own,), shift
+        return (), 0
 
     def _with_leads(
         self, variable: FileVariable, dated: tuple[FileVariable, ...]
@@ -93,7 +91,7 @@ class PeriodFinder:
         return *dated, *(own for own in linked if cf.is_one_of(cf.LEAD_NAMES, own.name, own.attrs))
 
     def _bounded(
-        self, parent: FileVariable, dims: tuple[str | None, str | None], steps: int
+        self, parent: FileVariable, dims: tuple[str | None, str | None], steps: int, shift: int
     ) -> Array | None:
         """The bounds of a time or lead as offsets from it, by step and lead."""
         paths = cf.named_by(self._source.variables, parent, "bounds")
@@ -113,11 +111,11 @@ class PeriodFinder:
             ends = np.sort(self._microseconds(bounds, parent).transpose(axes).reshape(*sides, 2))
         except ValueError:
             return None
-        offsets = ends - values
+        offsets = _restamped(ends - values, shift)
         start, end = offsets[..., 0], offsets[..., 1]
         # Bounds far from their stamp are damaged, or are in other units.
         is_near = np.maximum(start, -end) <= end - start
-        offsets[(values[..., 0] == UNKNOWN) | (ends[..., 0] == UNKNOWN) | ~is_near] = UNKNOWN
+        offsets[(ends[..., 0] == UNKNOWN) | ~is_near] = UNKNOWN
         order = [names.index(dim) for dim in dims if dim in names]
         shape = [sides[names.index(dim)] if dim in names else 1 for dim in dims]
         offsets = offsets.transpose(*order, -1).reshape(*shape, 2)[:steps]
@@ -126,10 +124,27 @@ class PeriodFinder:
     def _microseconds(self, variable: FileVariable, parent: FileVariable) -> Array:
         present, numbers = read_numbers(self._source, variable, _MOST_BOUNDS)
         described = variable if variable.text("units") else parent
-        is_duration = cf.duration_unit(described.text("units"))
         values = np.full(present.shape, UNKNOWN)
-        values[present] = (as_durations if is_duration else as_instants)(numbers, described)
+        try:
+            values[present] = as_instants(numbers, described)
+        except ValueError:
+            # Of a time in "hours since start", the bounds still tell how long before it they lie.
+            unit = described.text("units").partition(" since ")[0]
+            if not cf.duration_unit(unit):
+                raise
+            values[present] = as_durations(numbers, replace(described, attrs={"units": unit}))
         return values
+
+
+def _restamped(offsets: Array, shift: int) -> Array:
+    """The ends of periods from a stamp that is `shift` later than the file's own.
+
+    A stamp within a period, or on the day when a long one starts, only labels it in another way.
+    Any other says that the file's clock is wrong, so the period moves along with the stamp.
+    """
+    start, end = np.moveaxis(offsets - shift, -1, 0)
+    is_label = (end >= 0) & ((start <= 0) | ((start < _DAY) & (end - start >= _DAY)))
+    return np.where(is_label[..., None], offsets - shift, offsets)
 
 
 def _statistic(variable: FileVariable, dated: tuple[FileVariable, ...]) -> str | None:

@@ -36,6 +36,8 @@ class FoundTime:
     calendar: str
     dim: str | None
     variable: FileVariable | None
+    overruled: tuple[FileVariable, ...] = ()
+    """The file's own times, where its name or an attribute dates it."""
 
     @property
     def name(self) -> str:
@@ -239,7 +241,8 @@ def _from_outside(
         instant = instant_from_outside(source, path, calendar, options)
     except ValueError as error:
         raise _no_time(str(error)) from None
-    return FoundTime(np.array([instant // MICROSECOND], "i8"), MICROSECOND, calendar, dim, None)
+    ticks = np.array([instant // MICROSECOND], "i8")
+    return FoundTime(ticks, MICROSECOND, calendar, dim, None, tuple(own))
 
 
 def find_times(
