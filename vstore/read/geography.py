@@ -10,7 +10,7 @@ from vstore.errors import UsageError
 from vstore.read.archive import Archive, Span
 from vstore.schema.coverage import held_steps
 from vstore.schema.dimensions import geographic_coordinate, kind_of
-from vstore.schema.values import Array
+from vstore.schema.values import Array, Attrs
 
 type Interval = tuple[float, float]
 type Box = tuple[Interval, Interval]
@@ -168,8 +168,11 @@ def read_degrees(group: Archive, coordinate: str, steps: Sequence[int] | Array) 
     """As (step, ...); a fixed coordinate has just one step."""
     variable = group.variables[coordinate]
     values = group.read(coordinate, [0] if variable.time_axis is None else steps)
-    in_radians = str(variable.attrs.get("units")).lower() in _RADIANS
-    return np.degrees(values, dtype="f8") if in_radians else values
+    return np.degrees(values, dtype="f8") if is_in_radians(variable.attrs) else values
+
+
+def is_in_radians(attrs: Attrs) -> bool:
+    return str(attrs.get("units")).lower() in _RADIANS
 
 
 def coordinate_of(group: Archive, dim: str) -> Array | None:

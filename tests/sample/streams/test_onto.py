@@ -183,3 +183,28 @@ def test_a_grid_without_places_is_refused_by_name(tmp_path, model):
     for source, target in ((image, model), (model, image)):
         with pytest.raises(vstore.UsageError, match="image has no latitude"):
             source.stream(onto=target)
+
+
+@pytest.mark.parametrize("method", ["bilinear", "area"])
+def test_a_stored_longitude_goes_the_short_way_over_its_seam(model, method):
+    lon = np.array([-15.0, -8.75, -2.5, 3.75, 10] if method == "bilinear" else [-12.5, -2.5, 7.5])
+    stream = model.stream(["lon", "lat"], onto={"lat": [40, 50], "lon": lon}, method=method)
+    values = vstore.samples({"x": stream})[0]["x"][0]
+    assert_allclose(values[0], [lon % 360] * 2, atol=1e-3)
+    assert_allclose(values[1, :, 0], [40, 50], atol=0.2)
+
+
+def test_coarsened_angles_keep_their_range_and_units(tmp_path):
+    def field(row, **attrs):
+        return ("time", "y", "x"), np.array([[row, row]], "f4"), attrs
+
+    fields = {
+        "east": field([176, -178, -1, 3, 80, 120], **EAST),
+        "clon": field(np.radians([176, -178, -1, 3, 80, 120]), units="radian"),
+        "wind": field([358, 4, 170, 200, np.nan, 1], standard_name="wind_from_direction"),
+        "plain": field([358, 4, 170, 200, 0, 1]),
+    }
+    reader = reader_of(tmp_path, xr.Dataset(fields, {"time": at_hours([0])}), jobs=1)
+    values = vstore.samples({"x": reader.stream(list(fields), coarsen=2)})[0]["x"][0, :, 0]
+    expected = [[179, 1, 100], np.radians([179, 1, 100]), [1, 185, np.nan], [181, 185, 0.5]]
+    assert_allclose(values, expected, atol=1e-4)

@@ -13,7 +13,7 @@ import numpy as np
 from vstore.errors import UsageError
 from vstore.read.archive import Archive, Span
 from vstore.read.channels import Channel
-from vstore.read.geography import NotLocatedError
+from vstore.read.geography import NotLocatedError, is_in_radians
 from vstore.sample.regions import Spans
 from vstore.sample.sources.base import Source, stack
 from vstore.sample.sources.derive import Derive
@@ -29,17 +29,20 @@ from vstore.sample.streams.options import ChannelOptions
 from vstore.sample.streams.selection import DerivedChannel, Selection, inputs_of, is_timed
 from vstore.sample.streams.spec import StreamSpec
 from vstore.sample.streams.timing import Timing
+from vstore.schema.dimensions import is_geographic
+from vstore.schema.values import Attrs
 
 if TYPE_CHECKING:
     from vstore.regrid.regridder import Method, Regridder
 
 _CLASS_TITLE = r"^type of |\b(type|category|class|classification|flags?)$"
 _CLASS_ATTRIBUTES = {
-    "units": r"code ?table|flag|categor|\bclass|degrees?[ _]true",
-    "standard_name": r"_type$|_flag$|land_cover|^region$|_(from|to)_direction$",
+    "units": r"code ?table|flag|categor|\bclass",
+    "standard_name": r"_type$|_flag$|land_cover|^region$",
     "long_name": _CLASS_TITLE,
     "description": _CLASS_TITLE,
 }
+_DIRECTION_ATTRIBUTES = {"units": r"degrees?[ _]true", "standard_name": r"_(from|to)_direction$"}
 _NOT_NEGATIVE = Formula("maximum(amount, 0)")
 
 
@@ -202,10 +205,25 @@ class Chain:
     def physical(self, branches: Sequence[Branch]) -> Source:
         """The values on the stream's grid, before they are coarsened."""
         shape, sources = tuple(self.selection.stored_grid.sizes.values()), []
-        for method, group in itertools.groupby(branches, lambda branch: branch.method):
+        for (method, turn), group in itertools.groupby(
+            branches, lambda branch: (branch.method, self._turn(branch))
+        ):
             source = stack([branch.source for branch in group])
-            sources.append(Regrid(source, shape, self._regridder, method) if method else source)
+            sources.append(
+                Regrid(source, shape, self._regridder, method, turn) if method else source
+            )
         return stack(sources)
+
+    def _turn(self, branch: Branch) -> float | None:
+        """The full circle in the units of a stored longitude or direction."""
+        channel = branch.channels[0]
+        if isinstance(channel, DerivedChannel) or channel.variable not in self.archive.variables:
+            return None
+        attrs = self.archive.variables[channel.variable].attrs
+        is_longitude = is_geographic(channel.variable, attrs, "longitude")
+        if not (is_longitude or _mentions(attrs, _DIRECTION_ATTRIBUTES)):
+            return None
+        return math.tau if is_in_radians(attrs) else 360.0
 
     def _pointwise(self, channel: Channel) -> tuple[str | None, bool, float | None]:
         transform, fill = (self.options.of(option, channel) for option in ("transform", "fill"))
@@ -227,13 +245,17 @@ class Chain:
                 and holds_totals(self.archive, branch.channels[0].variable)
             )
             fill = fill if normalized else None
-            return transform, is_scaled and normalized, fill, is_narrow, is_clipped
+            turn = self._turn(branch) if self.factor > 1 else None
+            return transform, is_scaled and normalized, fill, is_narrow, is_clipped, turn
 
         for treatment, group in itertools.groupby(branches, key):
-            (transform, is_scaled, fill, is_narrow, is_clipped), alike = treatment, list(group)
+            (transform, is_scaled, fill, is_narrow, is_clipped, turn), alike = (
+                treatment,
+                list(group),
+            )
             source = self.physical(alike)
             if self.factor > 1:
-                source = Coarsen(source, self.factor)
+                source = Coarsen(source, self.factor, turn)
             if is_clipped:
                 source = Derive(_NOT_NEGATIVE, {"amount": source})
             if transform or is_scaled or fill is not None:
@@ -259,13 +281,18 @@ def _boxes(channels: Sequence[Channel]) -> Iterator[tuple[Sequence[Channel], dic
 
 
 def _has_classes(archive: Archive, name: str) -> bool:
-    """Whether a mean of its numbers means nothing: flags, classes, and 359 and 1 degrees."""
+    """Whether a mean of its numbers means nothing: flags, classes, and opposite directions."""
     attrs = archive.variables[name].attrs
     return bool(
         attrs.keys() & {"flag_values", "flag_masks", "flag_meanings"}
         or archive.dtype(name).kind == "b"
-        or any(
-            re.search(words, str(attrs.get(key)).strip(), re.IGNORECASE)
-            for key, words in _CLASS_ATTRIBUTES.items()
-        )
+        or _mentions(attrs, _CLASS_ATTRIBUTES)
+        or _mentions(attrs, _DIRECTION_ATTRIBUTES)
+    )
+
+
+def _mentions(attrs: Attrs, patterns: Mapping[str, str]) -> bool:
+    return any(
+        re.search(words, str(attrs.get(key)).strip(), re.IGNORECASE)
+        for key, words in patterns.items()
     )
