@@ -1,6 +1,7 @@
 """`vstore.torch.Loader`, and the lengths, epochs and resumes of `ShuffledDataset`."""
 
 import copy
+import itertools
 import json
 from contextlib import contextmanager
 
@@ -38,6 +39,14 @@ def order_of(windows, epoch, rank=0, world_size=1):
 
 def batches_of(dataset, workers, size=4, kind=DataLoader, **options):
     return kind(dataset, size, num_workers=workers, timeout=100 if workers else 0, **options)
+
+
+class Beginning(torch.utils.data.IterableDataset):
+    def __init__(self, dataset, count):
+        self.dataset, self.count = dataset, count
+
+    def __iter__(self):
+        return itertools.islice(self.dataset, self.count)
 
 
 @contextmanager
@@ -249,3 +258,25 @@ def test_torchdata_with_other_items_is_refused(windows):
     after.load_state_dict(before.state_dict())
     with pytest.raises(vstore.UsageError, match="other items"):
         list(after)
+
+
+@pytest.mark.parametrize("batch_size", [None, 2])
+def test_ranks_that_stop_near_the_end_never_overlap(windows, batch_size):
+    """A rank's worker may or may not have got to the two batches after the last that was used."""
+
+    def next_pass(rank, asked):
+        dataset = ShuffledDataset(windows, rank=rank, world_size=2, batch_size=batch_size)
+        # This DataLoader asks its worker for just so many batches of two items.
+        list(batches_of(Beginning(dataset, 2 * asked), 1, 2))
+        try:
+            return set(served(batches_of(dataset, 0)))
+        except vstore.UsageError:
+            with pytest.raises(vstore.UsageError, match="set_epoch on every rank"):
+                list(batches_of(dataset, 1))
+            dataset.set_epoch(5)
+            assert served(batches_of(dataset, 0)) == order_of(windows, 5, rank, 2)
+            return set()
+
+    slow = {used: next_pass(0, used) for used in range(12, 17)}
+    assert all(share.isdisjoint(next_pass(1, used + 2)) for used, share in slow.items())
+    assert [used for used in slow if not slow[used]] == ([13, 14] if batch_size else [14, 15])

@@ -134,10 +134,10 @@ class ShuffledDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
         self._passes_here += 1
         # The workers of one pass have seeds that count up from one number.
         token = (worker.seed - worker.id, workers, self._passes_here) if worker else ()
-        begun, start = self._passes.begin(number, workers, token)
+        begun, start, is_deal_unknown = self._passes.begin(number, workers, token)
         share = WorkerShare(number, workers, self._batch_size)
         self._last_here = WorkerPass(
-            self._epochs, self._shared, begun, self._progress(start), share
+            self._epochs, self._shared, begun, self._progress(start), share, is_deal_unknown
         )
         return self._last_here
 

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import msgspec
 import numpy as np
+import torch
 
 from vstore.errors import UsageError, counted
 from vstore.sample.loading.parts import PartCutter
@@ -17,6 +18,7 @@ from vstore.torch.tensors import read_tensors
 _MOST_BYTES = 1 << 27
 _BATCHES_OF_A_LOOK = 3
 """A DataLoader has asked a worker for this many batches when it hands out its first."""
+_MOST_IN_A_STRIDE = 256
 
 
 class WorkerShare(msgspec.Struct, frozen=True):
@@ -33,6 +35,24 @@ class WorkerShare(msgspec.Struct, frozen=True):
         batch = np.arange(len(indices)) // self.dealt
         return np.extract(batch % self.workers == self.worker, indices)
 
+    def milestones(self, count: int, reads_ahead: bool) -> tuple[int, int]:
+        """After how many of its `count` items it is near to finishing, and has finished.
+
+        A worker may be up to two batches further than the training, and by another number on each
+        rank. So a rank can have finished only if all others are near to it. Finishing comes before
+        the end, since many loops stop a little short of that.
+        """
+        # Callers that go by `len` never ask for more than the last whole batch.
+        last, look = count - count % (self.dealt or 1), _BATCHES_OF_A_LOOK * self.dealt
+        # A stride stands for a batch, whose size may be unknown, and allows for more prefetching.
+        stride = max(self.dealt, min(count // 16, _MOST_IN_A_STRIDE))
+        if last <= look or not stride:
+            return count + 1, count + 1
+        if not reads_ahead:
+            return (last, last) if self.dealt else (count + 1, count + 1)
+        near = max(last - 3 * stride, look + 1)
+        return near, min(near + 2 * stride, last)
+
 
 class WorkerPass:
     """One worker's items of a pass. `StatefulDataLoader` saves and loads the state of each."""
@@ -44,9 +64,10 @@ class WorkerPass:
         number: int,
         progress: Progress,
         share: WorkerShare,
+        is_deal_unknown: bool,
     ) -> None:
         self._epochs, self._shared, self.number = epochs, shared, number
-        self.has_ended = False
+        self.has_ended, self._is_deal_unknown = False, is_deal_unknown
         self._go_to(progress, share, 0)
 
     def _go_to(self, progress: Progress, share: WorkerShare, served: int) -> None:
@@ -56,17 +77,24 @@ class WorkerPass:
         self._cutter: PartCutter | None = None
         self._part: Iterator[dict[str, Any]] = iter(())
         self._part_stop = served
-        # Callers that go by `len` never ask for more than the last whole batch.
-        batches = len(self._indices) // share.dealt if share.dealt else 0
-        self._finish_at = batches * share.dealt if batches > _BATCHES_OF_A_LOOK else None
+        reads_ahead = torch.utils.data.get_worker_info() is not None
+        self._near_at, self._finish_at = share.milestones(len(self._indices), reads_ahead)
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> dict[str, Any]:
+        if self._is_deal_unknown and self._rank.world_size > 1:
+            # The next pass knows no better.
+            self._passes.come_near(slice(None), self.number)
+            raise UsageError(
+                "The last pass was broken off shortly before its end. Workers read ahead, so it "
+                "may count as finished on other ranks, whose items would then overlap this one's. "
+                "Call the dataset's set_epoch on every rank before each pass."
+            )
         if self._served >= len(self._indices):
             self.has_ended = True
-            self._finish()
+            self._passes.finish(self._share.worker, self.number)
             raise StopIteration
         if self._served == self._part_stop:
             self._read_part()
@@ -77,8 +105,8 @@ class WorkerPass:
             self._part_stop = self._served
             raise
         self._served += 1
-        if self._served == self._finish_at:
-            self._finish()
+        if self._served in (self._near_at, self._finish_at):
+            self._mark(self._finish_at)
         return item
 
     def _read_part(self) -> None:
@@ -90,8 +118,15 @@ class WorkerPass:
         self._part = read_tensors(items, indices[start:stop], self._progress.epoch, uncached)
         self._part_stop = stop
 
-    def _finish(self) -> None:
-        Passes(self._shared.values).finish(self._share.worker, self.number)
+    @property
+    def _passes(self) -> Passes:
+        return Passes(self._shared.values)
+
+    def _mark(self, finish_at: int) -> None:
+        if self._served >= finish_at:
+            self._passes.finish(self._share.worker, self.number)
+        elif self._served >= self._near_at:
+            self._passes.come_near(self._share.worker, self.number)
 
     def state_dict(self) -> dict[str, Any]:
         state = self._progress.as_dict() | {"finished": self._served >= len(self._indices)}
@@ -121,6 +156,6 @@ class WorkerPass:
             self._go_to(progress, share, served)
         else:
             self._go_to(self._epochs.fitted(progress, progress.world_size), share, 0)
-        Passes(self._shared.values).correct(self.number, progress.count)
-        if self._served >= (self._finish_at or len(self._indices)):
-            self._finish()
+        self._is_deal_unknown = False
+        self._passes.correct(self.number, progress.count)
+        self._mark(min(self._finish_at, len(self._indices)))

@@ -37,7 +37,7 @@ class PassStart(NamedTuple):
 
 
 _WIDTH = len(PassStart._fields)
-_SIZES = 1, _WIDTH, _KEPT * _WIDTH, _KEPT, _MOST_WORKERS, _MOST_WORKERS
+_SIZES = 1, _WIDTH, _KEPT * _WIDTH, _KEPT, *[_MOST_WORKERS] * 3
 
 
 class Passes:
@@ -53,6 +53,8 @@ class Passes:
         """For each worker, the number of the last pass that it began, and that pass's token."""
         self._finished = parts[5]
         """For each worker, the number of the last pass that it finished."""
+        self._neared = parts[6]
+        """For each worker, the number of the last pass in which it came near to finishing."""
 
     @property
     def latest(self) -> int:
@@ -71,8 +73,17 @@ class Passes:
         if not number:
             return PassStart(*PassCount.at(0))
         count = self._start_of(number).pass_count.begun()
-        is_finished = (self._finished[: self._workers[number % _KEPT]] >= number).all()
-        return PassStart(*(count.dealt_anew() if is_finished else count))
+        return PassStart(*(count.dealt_anew() if self._have_all(self._finished, number) else count))
+
+    def _have_all(self, marks: Array, number: int) -> bool:
+        return bool((marks[: self._workers[number % _KEPT]] >= number).all())
+
+    def _is_deal_unknown(self, number: int) -> bool:
+        """Whether the pass before came so near to finishing that other ranks may have finished."""
+        if number == 1 or self._chosen_for[0] == number:
+            return False
+        is_near = self._have_all(self._neared, number - 1)
+        return is_near and not self._have_all(self._finished, number - 1)
 
     def choose_next(self, start: PassStart) -> None:
         self._chosen[:] = start
@@ -82,19 +93,30 @@ class Passes:
         """Record that a pass serves another epoch, from which later ones then count on."""
         self._starts[number % _KEPT, : len(count)] = count
 
-    def begin(self, worker: int, workers: int, token: tuple[int, ...]) -> tuple[int, PassStart]:
-        """Join the pass that another worker began with the same `token`, or else begin the next."""
+    def begin(
+        self, worker: int, workers: int, token: tuple[int, ...]
+    ) -> tuple[int, PassStart, bool]:
+        """Join the pass that another worker began with the same `token`, or else begin the next.
+
+        Returns its number, its start, and whether its deal is unknown.
+        """
         marks = np.array(self._marks)
         number, own = int(marks.max()) >> _TOKEN_BITS, hash(token) % (1 << _TOKEN_BITS)
         mark = number << _TOKEN_BITS | own
-        if number and mark in marks and marks[worker] != mark:
+        joins = bool(number and mark in marks and marks[worker] != mark)
+        number += not joins
+        # This comes first, since a persistent worker may still be finishing the pass before.
+        is_unknown = self._is_deal_unknown(number)
+        if joins:
             start = self._start_of(number)
         else:
-            start = self.start_after(number)
-            number += 1
+            start = self.start_after(number - 1)
             self._starts[number % _KEPT], self._workers[number % _KEPT] = start, workers
         self._marks[worker] = number << _TOKEN_BITS | own
-        return number, start
+        return number, start, is_unknown
+
+    def come_near(self, workers: int | slice, number: int) -> None:
+        self._neared[workers] = number
 
     def finish(self, worker: int, number: int) -> None:
-        self._finished[worker] = number
+        self._finished[worker] = self._neared[worker] = number
