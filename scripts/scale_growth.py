@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -21,8 +21,10 @@ import numpy as np
 import vstore
 
 FILES, RUNS, LEADS, MEMBERS = 100_000, 2000, 20, 5
-STEPS, GRID, FRAMES, CADENCE_SECONDS = 288, (16, 16), 16, 300
-UPDATES = 3
+STEPS, GRID, CADENCE_SECONDS = 288, (16, 16), 300
+FRAMES = 17
+"""A prime, so that a step that is misplaced by a day or a page has other values."""
+UPDATES, COMPARED_FILES = 3, 40
 # A child's `ru_maxrss` starts at its parent's, so the command reports its own peak.
 BUILD = """
 import atexit, runpy
@@ -64,7 +66,7 @@ def one_step_files(folder: Path, steps: range) -> None:
 
 
 def ensemble_files(folder: Path, runs: range) -> None:
-    """A GRIB file for each six-hourly run and member, with the dates set in place."""
+    """A GRIB file for each six-hourly run and member, with the dates and values set in place."""
     templates = [[_message(6 * lead, member) for lead in range(LEADS)] for member in range(MEMBERS)]
     for run in runs:
         start = datetime(2020, 1, 1) + timedelta(hours=6 * run)
@@ -72,20 +74,57 @@ def ensemble_files(folder: Path, runs: range) -> None:
         date = struct.pack(">HBBB", start.year, start.month, start.day, start.hour)
         (own := folder / f"{start:%Y%m%d%H}").mkdir(parents=True)
         for member, messages in enumerate(templates):
-            content = b"".join(message[:28] + date + message[33:] for message in messages)
-            (own / f"member{member}.grib2").write_bytes(content)
+            for lead, (message, value_at) in enumerate(messages):
+                message[28:33] = date
+                struct.pack_into(">f", message, value_at, (run * MEMBERS + member) * LEADS + lead)
+            (own / f"member{member}.grib2").write_bytes(b"".join(m for m, _ in messages))
 
 
-def _message(lead: int, member: int) -> bytes:
+def _message(lead: int, member: int) -> tuple[bytearray, int]:
+    """A constant field, and the place of its value."""
     handle = eccodes.codes_grib_new_from_samples("regular_ll_sfc_grib2")
     keys = {"productDefinitionTemplateNumber": 1, "number": member, "shortName": "2t", "step": lead}
     for key, value in keys.items():
         eccodes.codes_set(handle, key, value)
     size = eccodes.codes_get(handle, "numberOfDataPoints")
-    eccodes.codes_set_values(handle, np.full(size, 100.0 * member + lead))
-    message = eccodes.codes_get_message(handle)
+    eccodes.codes_set_values(handle, np.ones(size))
+    message = bytearray(eccodes.codes_get_message(handle))
+    value_at = eccodes.codes_get_offset(handle, "referenceValue")
     eccodes.codes_release(handle)
-    return message
+    return message, value_at
+
+
+def _fields_of(path: Path) -> Iterator[tuple[str, dict, np.ndarray]]:
+    """Read without vstore: each field's variable, its labels in a store, and its values."""
+    if path.suffix == ".nc":
+        with netCDF4.Dataset(path) as file:
+            stamp = netCDF4.num2date(file["time"][0], file["time"].units)
+            yield "RR", {"time": np.datetime64(stamp.isoformat())}, file["RR"][0].filled(np.nan)
+        return
+    with path.open("rb") as file:
+        while handle := eccodes.codes_grib_new_from_file(file):
+            keys = ("dataDate", "dataTime", "step", "number")
+            date, clock, lead, member = (eccodes.codes_get(handle, key, int) for key in keys)
+            start = np.datetime64(datetime.strptime(f"{date}{clock:04}", "%Y%m%d%H%M"))
+            labels = {"time": start, "step": np.timedelta64(lead, "h"), "number": member}
+            yield "t2m", labels, eccodes.codes_get_values(handle)
+            eccodes.codes_release(handle)
+
+
+def _compare(source: Path, store: Path, steps: int) -> None:
+    """Exit unless the store has all new files' values, and those of old ones from end to end."""
+    dataset = vstore.open_dataset(store)
+    if dataset.sizes["time"] != steps:
+        sys.exit(f"The store of {source.name} has {dataset.sizes['time']:,} steps.")
+    new = sorted(source.glob("new/*/*"))
+    old = sorted(source.glob("[0-9]*/*"))
+    for path in [
+        *(old[at] for at in np.linspace(0, len(old) - 1, COMPARED_FILES, dtype=int)),
+        *new,
+    ]:
+        for name, labels, values in _fields_of(path):
+            if not np.array_equal(dataset[name].sel(labels).values.ravel(), values.ravel()):
+                sys.exit(f"The store differs from {path} at {labels}.")
 
 
 @dataclass(frozen=True, order=True)
@@ -134,8 +173,7 @@ def _costs(
     for step in range(count, count + UPDATES):
         write(source / "new", range(step, step + 1))
         updates.append(_build(source, store))
-    if (steps := len(vstore.Reader(store).times)) != count + UPDATES:
-        sys.exit(f"The store of {source.name} has {steps:,} steps.")
+    _compare(source, store, count + UPDATES)
     shutil.rmtree(source / "new")
     costs = Costs(first, sorted(updates)[UPDATES // 2])
     measured = {"first build": first, "nothing new": nothing, "one more": costs.update}
