@@ -11,6 +11,7 @@ from support.marked import forecast
 from support.streams import EAST, NORTH, at_hours, in_hours, reader_of
 
 import vstore
+from vstore.sample.samplers.weighted import validity
 from vstore.sample.samplers.weighted import weights as crop_weights
 from vstore.sample.streams.stream import Stream
 
@@ -59,6 +60,7 @@ def radar(tmp_path_factory):
     holed[4] = np.nan
     data = dataset(GLOBE, GLOBE, rain=rain, showers=showers, holed=holed, wet=holed * rain)
     data["land"] = ("lat", "lon"), np.where(x + 0 * y < 22, np.nan, 1)
+    data["signed"] = data.rain - 3
     data["total"] = data.showers.cumsum("time") + 1000
     folder = tmp_path_factory.mktemp("radar")
     return reader_of(folder, data.isel(time=[0]), data.isel(time=slice(1, None)), stats=True), data
@@ -272,13 +274,52 @@ def test_no_difference_of_totals_is_dry(drizzle):
     assert (crop_means(rain[:, None], (8, 8)) > 0)[*lines.T].all()
 
 
-@pytest.mark.parametrize("valid", [None, (0, 5)])
-def test_a_long_archive_weighs_its_anchors_by_their_sums(radar, valid, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "options", "rows"),
+    [
+        ("rain", {}, slice(None)),
+        ("rain", {"valid": (0, 5)}, slice(None)),
+        ("signed", {}, slice(None)),
+        ("rain", {"region": {"lat": slice(8, 20)}}, slice(8, 20)),
+    ],
+)
+def test_a_long_archive_weighs_anchors_by_their_crops(radar, name, options, rows, monkeypatch):
     reader, data = radar
     monkeypatch.setattr(crop_weights, "_MOST_TILES", 0)
-    options = {"crop": {"lat": 8, "lon": 8}, "weight_by": "rain", "crops_per_window": 300}
-    counts = np.bincount(
-        served(vstore.samples({"x": reader.stream("rain", valid=valid)}, **options))[:, 0]
+    samples = vstore.samples(
+        {"x": reader.stream(name, **options)},
+        crop={"lat": 8, "lon": 8},
+        weight_by=name,
+        crops_per_window=300,
     )
-    sums = data.rain.where(data.rain <= (5 if valid else 9)).sum(["lat", "lon"])
-    assert_allclose(counts, sums / sums.sum() * counts.sum(), atol=2)
+    counts, values = np.bincount(served(samples)[:, 0]), data[name].values[:, None, rows]
+    values = np.where((values > 0) & (values <= options.get("valid", (0, np.inf))[1]), values, 0)
+    weights = crop_means(values, (8, 8)).sum(axis=(1, 2))
+    assert_allclose(counts, weights / weights.sum() * counts.sum(), atol=3)
+
+
+def test_a_long_archive_keeps_a_drizzle_beside_a_storm(tmp_path, monkeypatch):
+    rain = np.zeros((3, 8, 40))
+    rain[:, :, :8], rain[1, 3, 30] = 500, 0.01
+    monkeypatch.setattr(crop_weights, "_MOST_TILES", 0)
+    reader = reader_of(tmp_path, dataset(["y", "x"], rain=rain), stats=True)
+    stream = reader.stream(region={"x": slice(20, 40)})
+    samples = vstore.samples({"x": stream}, crop={"y": 4, "x": 4}, weight_by="rain")
+    assert_array_equal(in_hours(samples.times), [1])
+
+
+@pytest.mark.parametrize("options", [{}, {"coarsen": 3}, {"over": "2h", "reduce": "sum"}])
+def test_searching_a_large_grid_finds_an_only_valid_crop(radar, options, monkeypatch):
+    """Each `min_valid` is just that of an anchor's best crop, or just above it."""
+    reader, data = radar
+    monkeypatch.setattr(validity, "_SEARCHED_CELLS", 0)
+    values, step = data.holed.values, options.get("coarsen", 1)
+    values = values + np.insert(values[:-1], 0, np.nan, axis=0) if "over" in options else values
+    crops = sliding_window_view(in_pairs(values), (18, 21), axis=(2, 3))
+    crops = crops.reshape(*crops.shape[:4], 18 // step, step, 21 // step, step).mean(axis=(5, 7))
+    best = np.isfinite(crops).mean(axis=(1, 4, 5)).max(axis=(1, 2))
+    best[0] *= "over" not in options
+    stream = reader.stream("holed", at=["0h", "1h"], **options)
+    for least in sorted([*best[best > 0], *best[best > 0] + 1e-6])[:-1]:
+        samples = vstore.samples({"x": stream}, crop={"lat": 18, "lon": 21}, min_valid=least)
+        assert_array_equal(in_hours(samples.times), np.flatnonzero(best >= least))

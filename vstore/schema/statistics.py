@@ -25,7 +25,8 @@ class StatsBlock(Struct, frozen=True):
     total: Floats
     """The moments of each level that any of its steps holds."""
     columns: dict[str, Column]
-    """`steps` has each step's key and number of fields. The others are those of `Summaries`."""
+    """`steps` has each step's key and number of fields, and `rounded` the amounts in a byte each.
+    The others are those of `Summaries`."""
 
     @property
     def slots(self) -> Iterator[int]:

@@ -26,7 +26,7 @@ from vstore.stats.stored import (
     StoredSummaries,
     is_summarised,
 )
-from vstore.stats.summaries import Summaries
+from vstore.stats.summaries import Summaries, rounded
 from vstore.stats.tiling import TileGrid
 from vstore.storage import repository, sessions
 from vstore.storage.commits import Draft, RecordArray
@@ -102,6 +102,7 @@ class _Update:
         arrays = {
             "steps": np.stack([keys.view("i8"), fields.counts(steps)], axis=1),
             "mask_rows": summaries.mask_rows.astype("i4"),
+            "rounded": rounded(summaries.by_field["amounts"]),
             **{str(name): own for name, own in (summaries.by_field | summaries.by_mask).items()},
         }
         return StatsBlock(

@@ -10,9 +10,9 @@ from vstore.read.plan import Request
 from vstore.schema.values import Array
 from vstore.stats.cache import Recent
 from vstore.stats.fields import Fields
-from vstore.stats.moments import COUNT, GREATEST, LEAST, MEAN
+from vstore.stats.moments import GREATEST, LEAST
 from vstore.stats.stored import RELEASED, is_summarised, stored_summaries
-from vstore.stats.summaries import LARGEST_AMOUNT, ColumnName, Summaries
+from vstore.stats.summaries import ColumnName, Summaries, weighted_sums
 from vstore.stats.tiling import TileGrid
 
 type ValidRange = tuple[float, float]
@@ -50,10 +50,9 @@ class FieldSummaries:
         """The sum of the positive values in each tile."""
         return self._column("amounts", fields)
 
-    def sums(self, fields: Array) -> Array:
-        """The sum of all positive values."""
-        amounts = self.amounts(fields)
-        return np.asarray(amounts.sum(axis=tuple(range(1, amounts.ndim))))
+    def rough_sums(self, fields: Array, weights: Array) -> Array:
+        """About the sum of the amounts times a weight for each tile. It is 0 only if that is."""
+        return np.asarray(np.vecdot(self.amounts(fields).reshape(len(fields), -1), weights))
 
     def wet(self, fields: Array) -> Array:
         """For each tile, the bits of the patches that have positive values."""
@@ -109,26 +108,28 @@ class _StoredFields(FieldSummaries):
         low, high = self._valid or (-np.inf, np.inf)
         return np.asarray(~((moments[..., LEAST] < low) | (moments[..., GREATEST] > high)))
 
-    def sums(self, fields: Array) -> Array:
-        """The moments give them where no value is negative, so that no tiles are loaded."""
-        blocks, rows = self._stored.locate(fields)
-        sums, is_left = np.zeros(len(fields), "f4"), blocks < 0
-        if len(known := np.flatnonzero(~is_left)):
-            moments = self._stored.column("moments", blocks[known], rows[known])
-            is_left[known] = (moments[:, LEAST] < 0) | ~self._is_usable(moments)
-            means = np.minimum(np.fmax(moments[:, MEAN], 0), LARGEST_AMOUNT)
-            sums[known] = np.minimum(moments[:, COUNT] * means, LARGEST_AMOUNT)
-        if is_left.any():
-            sums[is_left] = super().sums(fields[is_left])
-        return sums
-
-    def _column(self, name: ColumnName, fields: Array) -> Array:
+    def _locate(self, fields: Array) -> tuple[Array, Array, Array]:
+        """The block and the row of each field, and the places of those whose summaries count."""
         stored = self._stored
         blocks, rows = stored.locate(fields)
         stored.require(blocks)
         known = np.flatnonzero(blocks >= 0)
         if self._valid and len(known):
             known = known[self._is_usable(stored.column("moments", blocks[known], rows[known]))]
+        return blocks, rows, known
+
+    def rough_sums(self, fields: Array, weights: Array) -> Array:
+        blocks, rows, known = self._locate(fields)
+        sums, is_left = np.zeros(len(fields), "f4"), np.ones(len(fields), bool)
+        if len(known):
+            amounts = self._stored.column("rounded", blocks[known], rows[known])
+            sums[known], is_left[known] = weighted_sums(amounts, weights), False
+        if is_left.any():
+            sums[is_left] = super().rough_sums(fields[is_left], weights)
+        return sums
+
+    def _column(self, name: ColumnName, fields: Array) -> Array:
+        stored, (blocks, rows, known) = self._stored, self._locate(fields)
         if 0 < len(known) == len(fields):
             return stored.column(name, blocks, rows)
         out, is_left = self._empty(name, len(fields)), np.ones(len(fields), bool)

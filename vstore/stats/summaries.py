@@ -25,7 +25,8 @@ COMPLETE = 0
 
 _PIECE_CELLS = 1 << 18
 _BAND_CELLS = 1 << 18
-LARGEST_AMOUNT = 1e30
+_POWER_BIAS = 128
+_LARGEST_AMOUNT = 1e30
 """Leaves room to add amounts in float32, even those of an undeclared fill value."""
 
 
@@ -85,6 +86,28 @@ def first_uses(ids: Array) -> tuple[Array, Array]:
     _, firsts, places = np.unique(ids, return_index=True, return_inverse=True)
     order = np.argsort(firsts)
     return firsts[order], np.argsort(order)[places]
+
+
+def rounded(amounts: Array) -> Array:
+    """From (field, *tiles) to rows of bytes: a power of two, then a byte for each tile.
+
+    A byte is the square root of the tile's share of that power, so small amounts keep some detail.
+    It is 0 only for a dry tile.
+    """
+    amounts = amounts.reshape(len(amounts), -1)
+    powers = np.maximum(np.frexp(amounts.max(axis=1, keepdims=True))[1], -_POWER_BIAS)
+    roots = np.maximum(np.rint(255 * np.sqrt(np.ldexp(amounts, -powers))), amounts > 0)
+    return np.column_stack([powers + _POWER_BIAS, roots]).astype("u1")
+
+
+def weighted_sums(rows: Array, weights: Array) -> Array:
+    """For each row that `rounded` gave, the sum of its amounts times the weights of the tiles."""
+    sums, length = np.empty(len(rows), "f4"), max(1, _PIECE_CELLS // rows.shape[1])
+    weights = np.append(0, weights / 255**2).astype("f4")
+    for at in range(0, len(rows), length):
+        roots = rows[at : at + length].astype("f4")
+        sums[at : at + length] = np.vecdot(np.square(roots, out=roots), weights)
+    return np.asarray(np.ldexp(sums, rows[:, 0].astype("i4") - _POWER_BIAS))
 
 
 def _plain_sums(values: Array, corner: Sequence[int], size: int) -> Array:
@@ -174,7 +197,7 @@ class Summariser:
         by_field: dict[ColumnName, Array] = {
             "moments": self._moments,
             "mask_ids": ids[mask_rows],
-            "amounts": np.minimum(self._amounts, LARGEST_AMOUNT),
+            "amounts": np.minimum(self._amounts, _LARGEST_AMOUNT),
             # Where each cell is a tile, the amounts say it all.
             "wet": self._wet if self._tiling.tile > 1 else np.zeros((len(mask_rows), 0), "u8"),
         }

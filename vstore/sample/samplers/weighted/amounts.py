@@ -34,27 +34,34 @@ def _tile_factors(frames: FrameFields, validity: Validity, shares: Array) -> Arr
     return factors.reshape(len(shares), -1)
 
 
-def anchor_amounts(
-    frames: FrameFields, validity: Validity, shares: Array, kinds: Kinds, *, by_tile: bool
-) -> Array:
+def rough_amounts(frames: FrameFields, validity: Validity, shares: Array, kinds: Kinds) -> Array:
+    """Like `anchor_amounts`, at a cost by the field: valid crops lie where they do on average."""
+    counts, flat = np.bincount(kinds.of_anchor), shares.reshape(len(shares), -1)
+    mean = np.einsum("k,kb->b", counts / counts.sum(), flat)
+    (factors,) = _tile_factors(frames, validity, mean.reshape(1, *shares.shape[1:]))
+    if frames.factors.min() >= 0:
+        sums = padded(frames.summaries.rough_sums(frames.fields, factors))
+    else:
+        # A difference of running totals is lost in their rounding.
+        sums = np.einsum("ft,t->f", frames.amounts, factors)
+    amounts = np.maximum(np.einsum("aft,aft->af", sums[frames.places], frames.factors), 0)
+    scales = np.einsum("kb->k", flat) / (mean.sum() or 1)
+    return np.asarray(np.einsum("af->a", amounts) * scales[kinds.of_anchor])
+
+
+def anchor_amounts(frames: FrameFields, validity: Validity, shares: Array, kinds: Kinds) -> Array:
     """For each anchor, the mean amount in its crops, where an invalid crop has none.
 
-    `shares` are (kind, *blocks), the share of valid corners. Unless `by_tile`, a field's sum is
-    taken to be spread evenly over the grid.
+    `shares` are (kind, *blocks), the share of valid corners.
     """
     factors, tiling = _tile_factors(frames, validity, shares), frames.summaries.tiling
-    if not by_tile:
-        factors = np.average(factors, axis=1, weights=tiling.tile_cells().ravel(), keepdims=True)
-    elif kinds.frames and tiling.tile > 1:
+    if kinds.frames and tiling.tile > 1:
         # At the edge of a radar, a tile's rain and its valid crops both lie in its covered part.
         missing = frames.summaries.missing(frames.fields[frames.places[kinds.rows, 0, 0]])
         covered = np.maximum(tiling.tile_cells() - missing, 1) / tiling.tile_cells()
         most = _tile_factors(frames, validity, np.ones_like(shares[:1]))
         factors = np.minimum(factors / covered.reshape(factors.shape), most)
     factors, amounts = factors.astype("f4"), np.zeros(len(kinds.of_anchor))
-    if not by_tile and frames.factors.min() >= 0:
-        sums = np.einsum("aft,aft->a", frames.sums[:, 0][frames.places], frames.factors)
-        return np.asarray(sums * factors[kinds.of_anchor, 0])
     # For a common kind it is quicker to weigh each field once than to add each anchor's fields.
     is_common = np.bincount(kinds.of_anchor) * 4 * frames.places[0].size >= len(frames.fields)
     is_common &= frames.factors.min() >= 0
@@ -64,8 +71,7 @@ def anchor_amounts(
         amounts[rows] = np.einsum("aft,aft->a", terms, frames.factors[rows])
     rare = np.flatnonzero(~is_common[kinds.of_anchor])
     for own in batches(rare, 16 * factors.shape[1] * frames.places.shape[2]):
-        totals = frames.totals(own, by_tile=by_tile)
-        amounts[own] = np.einsum("at,at->a", totals, factors[kinds.of_anchor[own]])
+        amounts[own] = np.einsum("at,at->a", frames.totals(own), factors[kinds.of_anchor[own]])
     return amounts
 
 

@@ -2,8 +2,9 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -16,6 +17,7 @@ from vstore.schema.values import Array, signature
 from vstore.stats.fields import Fields
 from vstore.stats.hashing import GOLDEN, mixed
 from vstore.stats.lookup import FieldSummaries, field_summaries
+from vstore.stats.summaries import COMPLETE
 from vstore.stats.tiling import TileGrid
 
 
@@ -33,6 +35,10 @@ class Sweep:
     size: int
     length: int
     """Of the whole dimension."""
+
+    def within(self, corners: slice) -> "Sweep":
+        own = range(self.corners)[corners]
+        return replace(self, first=self.first + own.start, corners=len(own))
 
     def cells(self) -> Array:
         """Those of all crops, in turn."""
@@ -77,6 +83,11 @@ class SummarisedInput(ABC):
         self.coarsen = stream.spec.coarsen or 1
         """A coarse cell lacks its value if any of its fine cells does."""
         self.crop_cells = math.prod(sweep.size for sweep in self.sweeps)
+
+    @cached_property
+    def geometry(self) -> int:
+        """Equal for sources in whose crops the same mask lacks the same cells."""
+        return signature(id(self.summaries), self.sweeps, self.coarsen)
 
     @abstractmethod
     def _fields(self, times: Array, member: int | None) -> tuple[Array, Array]:
@@ -140,10 +151,18 @@ class SummarisedInput(ABC):
         values = values.transpose(0, *(np.argsort(axes) + 1).tolist())
         return values[:, *(slice(None) if axis in axes else None for axis in range(self.rank))]
 
-    def crop_sums(self, cells: Array, dtype: str, step: int = 1) -> Array:
-        """From (any, *own grid) to the sum of every `step`-th cell of each crop, by corner."""
-        for axis, sweep in enumerate(self.sweeps, 1):
-            cells = np.moveaxis(cells.take(sweep.cells(), axis), axis, 0)
+    def crop_sums(
+        self, cells: Array, dtype: str, step: int = 1, box: Sequence[slice] | None = None
+    ) -> Array:
+        """From (any, *own grid) to the sum of every `step`-th cell of each crop, by corner.
+
+        `box` chooses some corners.
+        """
+        sweeps = [sweep.within(box[sweep.axis]) if box else sweep for sweep in self.sweeps]
+        for axis, sweep in enumerate(sweeps, 1):
+            cells = cells.take(sweep.cells(), axis)
+        for axis, sweep in reversed(list(enumerate(sweeps, 1))):
+            cells = np.moveaxis(cells, axis, 0)
             totals = np.empty_like(cells, dtype)
             for first in range(step):
                 np.cumsum(cells[first::step], 0, dtype, totals[first::step])
@@ -302,10 +321,6 @@ class FrameFields:
         return padded(self.summaries.amounts(self.fields).reshape(len(self.fields), -1))
 
     @cached_property
-    def sums(self) -> Array:
-        """Like `amounts`, for one tile that is the whole grid."""
-        return padded(self.summaries.sums(self.fields)[:, None])
-
     def mask_hashes(self) -> Array:
         """For each anchor: equal if its frames lack the same cells, and 0 if they lack none."""
         ids = self.mask_ids[self.places]
@@ -321,12 +336,20 @@ class FrameFields:
         fields = self.fields[places.flat[firsts[skipped:]]]
         return ids[skipped:], fields, numbers.reshape(places.shape) - skipped
 
-    def totals(self, rows: Array, *, by_tile: bool = True) -> Array:
+    def mask_sets(self, row: int) -> Counter[frozenset[int]]:
+        """For one anchor: the mask ids of a frame's terms, and how many frames have just those."""
+        frames = Counter(map(tuple, self.mask_ids[self.places[row]].tolist()))
+        sets = Counter[frozenset[int]]()
+        for terms, count in frames.items():
+            if any(terms):
+                sets[frozenset(terms) - {COMPLETE}] += count
+        return sets
+
+    def totals(self, rows: Array) -> Array:
         """As (anchor, tile): the amounts of all frames. A difference counts if it is positive."""
         places, factors = self.places[rows], self.factors[rows]
-        amounts = self.amounts if by_tile else self.sums
-        totals = np.zeros((len(rows), amounts.shape[1]), "f4")
+        totals = np.zeros((len(rows), self.amounts.shape[1]), "f4")
         for frame in range(places.shape[1]):
-            terms = amounts[places[:, frame]]
+            terms = self.amounts[places[:, frame]]
             totals += np.maximum(np.einsum("at,atx->ax", factors[:, frame].astype("f4"), terms), 0)
         return totals

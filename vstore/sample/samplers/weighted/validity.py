@@ -4,9 +4,8 @@ Counts of missing cells by tile settle most crops at little cost. The exact mask
 """
 
 import math
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Hashable, Iterator, Sequence
+from functools import cached_property, reduce
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -15,6 +14,7 @@ from vstore.sample.samplers.placement import Placement
 from vstore.sample.samplers.weighted.inputs import FrameFields, SummarisedInput, padded
 from vstore.schema.values import Array
 from vstore.stats.cache import Recent
+from vstore.stats.hashing import distinct_rows
 from vstore.stats.tiling import TileGrid, group_sums, grouped
 
 INVALID, UNLIKELY, LIKELY, VALID = range(4)
@@ -23,11 +23,14 @@ INVALID, UNLIKELY, LIKELY, VALID = range(4)
 CELLS_AT_ONCE = 1 << 22
 _ROUNDING = 1e-9
 _CACHED_GRADES = 1 << 12
-_ESTIMATED_SHARES = np.array([0, 0.1, 1, 1])
+_CACHED_COUNTS = 1 << 24
+_ESTIMATED_SHARES = np.array([0, 0.1, 1, 1], "f4")
 """By grade: the share of a block's corners that are taken to be valid, for an anchor's weight."""
 _EXACT_CELLS = 1 << 30
 """So many cells of masks are gone through to replace those estimates, for the commonest kinds."""
-_CACHED_SHARES = 1 << 12
+_CACHED_SHARES, _CACHED_VERDICTS = 1 << 12, 1 << 16
+_SEARCHED_CELLS = 1 << 16
+"""On a larger grid it is quicker to search for one valid crop than to judge them all."""
 
 
 def batches(rows: Array, cells: int) -> Iterator[Array]:
@@ -59,7 +62,7 @@ class Kinds:
 
     def __init__(self, frames: Sequence[FrameFields], count: int) -> None:
         self.frames = [own for own in frames if own.mask_ids.any()]
-        hashes = sum((own.mask_hashes() for own in self.frames), np.zeros(count, "u8"))
+        hashes = sum((own.mask_hashes for own in self.frames), np.zeros(count, "u8"))
         self.hashes, self.rows, self.of_anchor = np.unique(hashes, True, True)
 
 
@@ -77,6 +80,7 @@ class Validity:
         self.cells = max([self.blocks.cells, *(s.summaries.tiling.cells for s in sources)])
         self._covers: dict[SummarisedInput, list[Array]] = {}
         self._grades = Recent[int, Array](_CACHED_GRADES)
+        self._counts = Recent[Hashable, Array](_CACHED_COUNTS // self.blocks.tile ** len(shape))
         self.lacking: dict[str, None] = {}
         """The variables and streams that may have ruled out a crop so far."""
 
@@ -106,60 +110,89 @@ class Validity:
         """For some kinds, as (kind, *blocks)."""
         grades = np.full((len(numbers), *self.blocks.tiles), VALID, "u1")
         for frames in kinds.frames:
+            rows = kinds.rows[numbers]
+            # Kinds that differ only in another stream are graded once.
+            _, firsts, places = np.unique(frames.mask_hashes[rows], True, True)
             tiles = math.prod(frames.summaries.tiling.tiles)
-            for some in batches(np.arange(len(numbers)), 16 * tiles):
-                own = self._graded(frames, kinds.rows[numbers[some]])
-                grades[some] = np.minimum(grades[some], own)
-                if (own < VALID).any():
-                    source = frames.source
-                    self.lacking[f"{source.name} in the stream {source.stream_name!r}"] = None
+            parts = [self._graded(frames, some) for some in batches(rows[firsts], 16 * tiles)]
+            np.minimum(grades, (own := np.concatenate(parts))[places], out=grades)
+            if (own < VALID).any():
+                source = frames.source
+                self.lacking[f"{source.name} in the stream {source.stream_name!r}"] = None
         return grades
 
     def _graded(self, frames: FrameFields, rows: Array) -> Array:
+        """Bound what the crops of a block lack in each distinct frame, and add the bounds up."""
         source, (_, fields, numbers) = frames.source, frames.masks_of(rows)
         tile_cells, count = frames.summaries.tiling.tile_cells(), numbers.shape[1]
-        missing = padded(frames.summaries.missing(fields))
-        missing = missing.astype(np.min_scalar_type(int(tile_cells.max()) * numbers[0].size))
-        # A frame lacks at least what one of its terms lacks, and at most what all of them do.
-        if numbers.shape[2] == 1:
-            least = most = sum(missing[frame] for frame in numbers[..., 0].T)
-        else:
-            least, most = np.zeros((2, len(rows), *tile_cells.shape))
-            for frame in numbers.swapaxes(0, 1):
-                least += (terms := missing[frame]).max(axis=1)
-                most += np.minimum(terms.sum(axis=1), tile_cells)
-        if source.coarsen > 1:
-            most = np.asarray(most, "f8") * source.coarsen**tile_cells.ndim
-        covers, cells = self.covers(source), count * source.crop_cells
-        allowed = self._most_missing * cells
+        least = most = missing = padded(frames.summaries.missing(fields)).astype("f8")
+        if numbers.shape[2] > 1:
+            # A frame lacks at least what one of its terms lacks, and at most what all of them do.
+            terms = np.sort(numbers).reshape(-1, numbers.shape[2])
+            numbers = distinct_rows(terms, {})
+            terms = terms[np.unique(numbers, return_index=True)[1]].T
+            least = reduce(np.maximum, (missing[term] for term in terms))
+            most = np.minimum(sum(missing[term] for term in terms), tile_cells)
+        covers, cells = self.covers(source), source.crop_cells
         touched, inside = [(c > 0) * 1.0 for c in covers], [(c == 1) * 1.0 for c in covers]
-        is_valid = along_each_axis(np.asarray(most), touched) <= allowed
-        if self.blocks.tile == 1 and least is most:
-            return source.by_corner(is_valid * VALID)
-        is_possible = along_each_axis(np.asarray(least), inside) <= allowed
-        is_possible &= cells - along_each_axis(count * tile_cells - least, touched) <= allowed
-        is_likely = along_each_axis(np.asarray(least), covers) <= allowed
-        return source.by_corner(np.where(is_valid, VALID, is_possible * (UNLIKELY + is_likely)))
+        bounds = [along_each_axis(most * source.coarsen**tile_cells.ndim, touched)]
+        if self.blocks.tile > 1 or least is not most or source.coarsen > 1:
+            by_values = cells - along_each_axis(tile_cells - least, touched)
+            lowest = np.maximum(along_each_axis(least, inside), by_values)
+            bounds += [np.maximum(along_each_axis(least, covers), lowest), lowest]
+        table = np.minimum(np.stack(bounds, 1), cells).astype(np.min_scalar_type(count * cells))
+        sums = sum(table[frame] for frame in numbers.reshape(len(rows), count).T)
+        # Each bound that is met raises the grade.
+        grades = np.sum(sums <= int(self._most_missing * count * cells), axis=1, dtype="u1")
+        return source.by_corner(grades * np.uint8(VALID // len(bounds)))
 
     def exact(self, kinds: Kinds, numbers: Array) -> Array:
         """For a few kinds, whether each crop may be served, as (kind, *corners)."""
         valid = np.repeat(self.fitting[None], len(numbers), axis=0)
         for frames in kinds.frames:
             ids, fields, places = frames.masks_of(kinds.rows[numbers])
-            shape, count = frames.summaries.tiling.shape, places.shape[1]
-            masks = np.stack([*frames.summaries.masks(fields, ids), np.zeros(shape, bool)])
-            step = frames.source.coarsen
-            for axis in range(1, masks.ndim) if step > 1 else ():
-                masks = np.any([np.roll(masks, -shift, axis) for shift in range(step)], axis=0)
-            missing = np.zeros((len(numbers), *shape), np.min_scalar_type(count))
+            source, count = frames.source, places.shape[1]
+            masks = _masks(source, fields, ids)
+            masks = np.stack([*masks, np.zeros(frames.summaries.tiling.shape, bool)])
+            missing = np.zeros((len(numbers), *masks.shape[1:]), np.min_scalar_type(count))
             for terms in places.transpose(1, 2, 0):
-                is_missing = masks[terms[0]]
-                for term in terms[1:]:
-                    is_missing |= masks[term]
-                missing += is_missing
-            allowed = self._most_missing * count * frames.source.crop_cells
-            valid &= frames.source.crop_sums(missing, "i8", step) <= allowed / step ** len(shape)
+                missing += reduce(np.logical_or, (masks[term] for term in terms))
+            valid &= source.crop_sums(missing, "i8", source.coarsen) <= self._allowed(frames)
         return valid
+
+    def _allowed(self, frames: FrameFields) -> int:
+        """So many cells, or coarse cells, may be missing from a crop."""
+        source = frames.source
+        cells = source.crop_cells // source.coarsen ** len(source.sweeps)
+        return int(self._most_missing * frames.places.shape[1] * cells)
+
+    def has_valid(self, kinds: Kinds, number: int, grades: Array) -> bool:
+        """Search the blocks of one kind for a valid crop, the likeliest first."""
+        row, tile = kinds.rows[number], self.blocks.tile
+        repeats = {frames: frames.mask_sets(row) for frames in kinds.frames}
+        for block in [*np.argwhere(grades == LIKELY), *np.argwhere(grades == UNLIKELY)]:
+            box = tuple(slice(at * tile, (at + 1) * tile) for at in block.tolist())
+            valid = self.fitting[box]
+            for frames, sets in repeats.items():
+                missing = sum(n * self._missing(frames, row, ids, box) for ids, n in sets.items())
+                valid = valid & (missing <= self._allowed(frames))
+            if valid.any():
+                return True
+        return False
+
+    def _missing(
+        self, frames: FrameFields, row: int, ids: frozenset[int], box: tuple[slice, ...]
+    ) -> Array:
+        """For the crops of one block: the cells that are missing in any of an anchor's masks."""
+        source = frames.source
+
+        def count(_: list[int]) -> list[Array]:
+            known, fields, _ = frames.masks_of(np.array([row]))
+            chosen = np.isin(known, np.array([*ids], "u8"))
+            mask = reduce(np.logical_or, _masks(source, fields[chosen], known[chosen]))
+            return [source.crop_sums(mask[None], "i4", source.coarsen, box)[0]]
+
+        return self._counts.get([(source.geometry, ids, box)], count)[0]
 
     def first_valid(self, kinds: Kinds, rows: Array, corners: Array, is_open: Array) -> Array:
         """For each of some anchors, the place of its first crop that may be served, or -1.
@@ -191,19 +224,16 @@ class Validity:
         """Count the missing cells of some crops of one kind."""
         valid = np.ones(len(corners), bool)
         for frames in kinds.frames:
-            source, (ids, fields, places) = frames.source, frames.masks_of(kinds.rows[number])
-            masks = frames.summaries.masks(fields, ids)
-            repeats = Counter(frozenset(terms) - {-1} for terms in places.tolist())
-            cells = source.crop_cells // source.coarsen ** len(source.sweeps)
-            allowed = self._most_missing * len(places) * cells
+            source, row = frames.source, kinds.rows[number]
+            ids, fields, _ = frames.masks_of(row)
+            masks = dict(zip(ids.tolist(), frames.summaries.masks(fields, ids), strict=True))
             for some in batches(np.flatnonzero(valid), source.crop_cells * max(1, len(masks))):
-                crops = [_crop_bits(source, mask, corners[some]) for mask in masks]
+                crops = {key: _crop_bits(source, own, corners[some]) for key, own in masks.items()}
                 missing = np.zeros(len(some), np.int64)
-                for terms, times in repeats.items():
-                    if terms:
-                        bits = np.bitwise_or.reduce([crops[term] for term in terms])
-                        missing += times * np.bitwise_count(bits).sum(axis=1, dtype="i8")
-                valid[some] = missing <= allowed
+                for terms, times in frames.mask_sets(row).items():
+                    bits = np.bitwise_or.reduce([crops[term] for term in terms])
+                    missing += times * np.bitwise_count(bits).sum(axis=1, dtype="i8")
+                valid[some] = missing <= self._allowed(frames)
         return valid
 
 
@@ -216,20 +246,30 @@ class ValidShares:
 
     def __init__(self, validity: Validity) -> None:
         self._validity, self._cells_left = validity, _EXACT_CELLS
-        self._fitting = validity.block_shares(validity.fitting[None])
+        self._fitting = validity.block_shares(validity.fitting[None]).astype("f4")
         self._exact: dict[int, Array] = {}
+        self._verdicts = Recent[int, bool](_CACHED_VERDICTS)
 
     def of(self, kinds: Kinds, *, refine: bool) -> Array:
         """As (kind, *blocks)."""
         validity, count = self._validity, len(kinds.rows)
         grades = validity.grades(kinds, np.arange(count)) * (self._fitting > 0)
-        shares, flat = _ESTIMATED_SHARES[grades] * self._fitting, grades.reshape(count, -1)
+        shares, flat = _ESTIMATED_SHARES.take(grades) * self._fitting, grades.reshape(count, -1)
+        best = flat.max(axis=1)
+        is_due = (best > INVALID) & (best < VALID)
         is_open = ((flat > INVALID) & (flat < VALID)).any(axis=1)
         numbers = np.flatnonzero(is_open)
-        is_due = is_open & ~(flat == VALID).any(axis=1)
         for number, key in zip(numbers.tolist(), kinds.hashes[numbers].tolist(), strict=True):
             if key in self._exact:
                 shares[number], is_due[number], is_open[number] = self._exact[key], False, False
+        if validity.cells > _SEARCHED_CELLS:
+            due = np.flatnonzero(is_due)
+            verdicts = self._verdicts.get(
+                kinds.hashes[due].tolist(),
+                lambda own: [validity.has_valid(kinds, n, grades[n]) for n in due[own].tolist()],
+            )
+            invalid = due[~np.array(verdicts, bool)]
+            shares[invalid], is_open[invalid], is_due[due] = 0, False, False
         cells = validity.cells * max(1, sum(own.places[0].size for own in kinds.frames))
         if refine and all(own.summaries.has_masks for own in kinds.frames):
             commonest = np.argsort(-np.bincount(kinds.of_anchor), kind="stable")
@@ -241,6 +281,15 @@ class ValidShares:
             if len(self._exact) < _CACHED_SHARES:
                 self._exact.update(zip(kinds.hashes[some].tolist(), shares[some], strict=True))
         return np.asarray(shares)
+
+
+def _masks(source: SummarisedInput, fields: Array, ids: Array) -> list[Array]:
+    """With `coarsen`, a cell stands for the coarse cell that begins at it."""
+    masks = source.summaries.masks(fields, ids)
+    for axis in range(len(source.sweeps)) if source.coarsen > 1 else ():
+        shifts = range(source.coarsen)
+        masks = [np.any([np.roll(mask, -by, axis) for by in shifts], axis=0) for mask in masks]
+    return masks
 
 
 def _crop_bits(source: SummarisedInput, mask: Array, corners: Array) -> Array:

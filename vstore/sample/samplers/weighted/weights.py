@@ -18,6 +18,7 @@ from vstore.sample.samplers.weighted.amounts import (
     choose,
     crop_amounts,
     is_surely_wet,
+    rough_amounts,
 )
 from vstore.sample.samplers.weighted.inputs import (
     ComputedInput,
@@ -33,7 +34,7 @@ from vstore.stats.hashing import GOLDEN, distinct_rows, mixed
 _MOST_ANCHORS, _MOST_NUMBERS = 1 << 14, 1 << 23
 """Of those that are weighed at once, and in their summaries."""
 _MOST_TILES = 1 << 26
-"""Where anchors times tiles are more, loading the tiles takes too long, and sums weigh them."""
+"""Where anchors times tiles are more, anchors are weighed roughly, which is far quicker."""
 _CANDIDATES = (4, 16, 64, 256, 1024)
 """The crops that are tried in each round, before all crops of an anchor are judged."""
 
@@ -89,28 +90,26 @@ class CropWeights:
         return max([1, *(math.prod(source.summaries.tiling.tiles) for source in self._sources)])
 
     @cached_property
-    def _reaches_all_cells(self) -> bool:
-        """If not, the sum of a field may count rain that lies in no crop."""
+    def _is_whole_grid(self) -> bool:
+        """If so, there is one crop, and an anchor's weight shows that it is wet."""
         sweeps = [s for own in self._sources if own.name == self.weight_by for s in own.sweeps]
-        is_whole = all(sweep.corners + sweep.size > sweep.length for sweep in sweeps)
-        return is_whole and bool(self._validity.fitting.all())
+        return self._validity.blocks.cells == 1 and all(s.size == s.length for s in sweeps)
 
     def of_anchors(self, anchors: Anchors) -> Array:
         """The sum of the weights of each anchor's crops, or without `weight_by` 1 if it has any."""
         weights, shares = np.zeros(len(anchors), "f4"), ValidShares(self._validity)
-        by_tile = len(anchors) * self._tiles <= _MOST_TILES or not self._reaches_all_cells
+        is_long = len(anchors) * self._tiles > _MOST_TILES
+        amounts = rough_amounts if is_long else anchor_amounts
         at, length = 0, 16
         for done in tracked(np.linspace(0, len(anchors), 101)[1:], 100, "Weighing"):
             while at < done:
                 rows = slice(at, at + length)
                 kinds, weighed, size = self._look_up(anchors[rows])
-                valid = shares.of(kinds, refine=by_tile and self.weight_by is not None)
+                valid = shares.of(kinds, refine=not is_long and self.weight_by is not None)
                 if self.weight_by is None:
                     weights[rows] = valid.reshape(len(valid), -1).any(axis=1)[kinds.of_anchor]
                 for frames in weighed:
-                    weights[rows] += anchor_amounts(
-                        frames, self._validity, valid, kinds, by_tile=by_tile
-                    )
+                    weights[rows] += amounts(frames, self._validity, valid, kinds)
                 # How many anchors fit memory shows only by what these took.
                 at, fitting = at + length, _MOST_NUMBERS * length // (size + 1)
                 length = max(1, min(fitting, 4 * length, _MOST_ANCHORS))
@@ -133,7 +132,7 @@ class CropWeights:
         validity, is_dry = self._validity, np.zeros(len(anchors), bool)
         corners = np.zeros((len(anchors), self.rank), np.int64)
         shares = draws.random(items) if self._placement.crop else np.zeros(len(items))
-        if validity.blocks.cells == 1 and self._reaches_all_cells:
+        if self._is_whole_grid:
             return corners + validity.lowest, is_dry
         for rows in batches(np.arange(len(anchors)), 16 * self._tiles):
             kinds, weighed, _ = self._look_up(own := anchors[rows])
