@@ -13,6 +13,7 @@ from support.oracle import open_plain
 from vstore.builder import record_pages
 from vstore.builder.state import load_state
 from vstore.storage.location import Location
+from vstore.storage.snapshot import Snapshot
 
 
 def small_pages(records=1):
@@ -26,24 +27,34 @@ def catalog_of(store):
 @contextmanager
 def opened_records():
     """Collects the paths of the records that a build takes out of the store's pages."""
-    paths, load = set(), record_pages.RecordPages.load
+    paths, load = set(), record_pages.PageSource.records
 
-    def noting(self, page):
-        records = load(self, page)
-        paths.update(record.path for record in records if page.slot)
+    def noting(self, pool):
+        records = load(self, pool)
+        paths.update(record.path for record in records if self.slot)
         return records
 
-    with patch.object(record_pages.RecordPages, "load", noting):
+    with patch.object(record_pages.PageSource, "records", noting):
         yield paths
 
 
-def _decisions(catalog):
+def _decisions(store):
+    snapshot = Snapshot.open(store)
+    catalog = snapshot.catalog
+    origins = {
+        key: snapshot.origins(*key.rpartition("/")[::2]).tolist()
+        for key, variable in catalog.variables()
+        if variable.held
+    }
     arrays = {
-        path: (replace(entry, pages=()), sum(page.virtual_bytes for page in entry.pages))
+        path: (
+            replace(entry, pages=(), page_rows=0),
+            sum(page.virtual_bytes for page in entry.pages),
+        )
         for path, entry in catalog.arrays.items()
     }
     totals = catalog.file_count, catalog.source_bytes
-    return catalog.groups, arrays, catalog.group_documents, catalog.notes, totals
+    return catalog.groups, arrays, catalog.group_documents, catalog.notes, totals, origins
 
 
 def assert_as_fresh(store, source):
@@ -52,6 +63,6 @@ def assert_as_fresh(store, source):
         fresh = Path(folder, "fresh")
         vstore.build(source, fresh, jobs=1, **held.options)
         assert not catalog_of(fresh).outline
-        assert _decisions(held) == _decisions(catalog_of(fresh))
+        assert _decisions(store) == _decisions(fresh)
         for opened in (vstore.open_dataset, open_plain):
             xr.testing.assert_identical(opened(store).load(), opened(fresh).load())

@@ -11,16 +11,16 @@ from msgspec.structs import replace
 
 from vstore.builder import workers as worker_pool
 from vstore.builder.options import Options, overriding, read_config
-from vstore.builder.plan.paged import StaleOutlineError
-from vstore.builder.record_pages import RecordPages
+from vstore.builder.plan.stretches import StaleOutlineError
 from vstore.builder.report import BuildReport, summarize
+from vstore.builder.scan.depot import SCANS
 from vstore.builder.scan.journal import Journal
 from vstore.builder.scan.versions import with_content_of
 from vstore.builder.spool import Spool, open_spool
 from vstore.builder.state import StoreState, commit_plan, load_state, plan_store, require_room
 from vstore.builder.survey import Survey, rescan_outdated, survey_source
 from vstore.builder.workers import Workers
-from vstore.builder.write.writer import estimate_catalog
+from vstore.builder.write.estimate import estimate_catalog
 from vstore.errors import BuildError, Problem, SourceError, StoreError, UsageError, counted
 from vstore.schema.catalog import Catalog
 from vstore.schema.records import FileRecord
@@ -71,7 +71,7 @@ def build(
                     _remove_unfinished(location)
             raise
         if journal:
-            journal.discard()
+            journal.discard(has_committed=report.committed)
         return report
 
 
@@ -89,7 +89,7 @@ def move(
         renewed = rescan_outdated(root, records, state, options, workers, spool)
         choices = [renewed]
         if renewed.scanned or renewed.problems:
-            kept = Survey(renewed.selection, RecordPages((), state.read_slots, spool))
+            kept = Survey(renewed.selection, state.pages(spool, empty=True))
             for record in records:
                 kept.pages.add(record)
             choices = [kept] if renewed.problems else [renewed, kept]
@@ -107,7 +107,7 @@ def move(
 def _remove_unfinished(store: Location) -> None:
     """Undo a first build. The folder was empty before it, and the lock has been held since."""
     for entry in os.scandir(store.path):
-        if entry.name != PENDING:
+        if entry.name not in (PENDING, SCANS):
             shutil.rmtree(entry.path) if entry.is_dir() else os.unlink(entry.path)
 
 

@@ -2,14 +2,15 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import batched, compress
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import numpy as np
-import xxhash
-from msgspec.structs import replace
 
+from vstore.builder.scan.depot import Depot
+from vstore.builder.scan.entries import Deposit, Entry, Period, entry_of, ledger_key, ledger_of
 from vstore.builder.scan.sharing import EncodedRecord, RecordPool
 from vstore.builder.spool import Shelf, Spool
 from vstore.schema.catalog import RecordPage, damaged, decode_record
@@ -25,15 +26,7 @@ _AT_ONCE = 4096
 _SLOTS_AT_ONCE = 256
 _BEFORE_ALL = -(2**63)
 
-type Period = tuple[int, int] | None
 type ReadSlots = Callable[[Sequence[int]], Sequence[bytes | None]]
-
-
-def ledger_key(file: Fingerprint, scan_version: int) -> int:
-    """Equal for a file that looks as it did when this version scanned it."""
-    etag = file.etag.strip('"')
-    text = f"{file.path}\0{file.size} {file.mtime_ns} {file.ctime_ns} {etag} {scan_version}"
-    return xxhash.xxh3_64_intdigest(text.encode(errors="surrogatepass")) >> 1
 
 
 def decoded_page(
@@ -49,32 +42,23 @@ def decoded_page(
     return records
 
 
-class _Entry(NamedTuple):
-    """A record that is waiting for its page."""
+@dataclass(frozen=True)
+class PageSource:
+    """How any process gets the records of a page: from its slot, or from its entries."""
 
-    period: Period
-    text: bytes
-    ledger: list[tuple[int, int, bool]]
+    slot: int
+    read: ReadSlots
+    depot: Depot
+    entries: Sequence[tuple[int, bytes | Deposit]]
 
+    def text(self) -> bytes:
+        """Of a page that has no slot yet."""
+        return b"[" + b",".join(self.depot.texts(self.entries)) + b"]"
 
-def _period(record: FileRecord) -> Period:
-    ends = []
-    for time in record.times.values():
-        if time.steps:
-            ticks, per_microsecond = time.ticks.unpack(), 1000 // time.tick_ns
-            ends += [int(ticks.min()) // per_microsecond, -(-int(ticks.max()) // per_microsecond)]
-    return (min(ends), max(ends)) if ends else None
-
-
-def _ledger(record: FileRecord) -> list[tuple[int, int, bool]]:
-    """Key and size of each file, and whether it is a target of references or a chunk of Zarr.
-
-    No listing matches the key of a target, so every build looks at such a record again.
-    """
-    is_target = bool(record.targets or record.zarr)
-    version = -1 if is_target else record.scan_version
-    lines = [(ledger_key(file, version), file.size, is_target) for file in record.files]
-    return lines or [(0, 0, True)]
+    def records(self, pool: RecordPool) -> list[FileRecord]:
+        if self.slot:
+            return decoded_page(self.read([self.slot])[0], pool)
+        return list(map(pool.from_json, self.depot.texts(self.entries)))
 
 
 def _is_full(records: int, size: int) -> bool:
@@ -84,13 +68,15 @@ def _is_full(records: int, size: int) -> bool:
 class RecordPages:
     """The stored pages that are still closed, and the records from which new pages are made."""
 
-    def __init__(self, stored: Sequence[RecordPage], read: ReadSlots, spool: Spool) -> None:
-        self._read, self._pool = read, RecordPool()
+    def __init__(
+        self, stored: Sequence[RecordPage], read: ReadSlots, depot: Depot, spool: Spool
+    ) -> None:
+        self._read, self._depot, self._pool = read, depot, RecordPool()
         self._closed = {page.slot: page for page in stored}
         self._of_basis: list[Period] = []
         """The periods of the opened pages that belonged to the basis."""
-        self._waiting: Shelf[_Entry] = spool.shelf()
-        self._texts: Shelf[bytes] = spool.shelf()
+        self._waiting: Shelf[Entry] = spool.shelf()
+        self._texts: Shelf[list[tuple[int, bytes | Deposit]]] = spool.shelf()
         self._ledgers: dict[int, Array] = {}
         """By the content of a page."""
         for pages in batched(stored, _SLOTS_AT_ONCE):
@@ -124,7 +110,7 @@ class RecordPages:
             if self._is_listed[self._keys.searchsorted(keys)].all():
                 continue
             for record in self._open(page):
-                if self._is_listed[self._keys.searchsorted(_ledger(record)[0][0])]:
+                if self._is_listed[self._keys.searchsorted(ledger_of(record)[0][0])]:
                     self.add(record)
                 else:
                     yield record
@@ -132,12 +118,11 @@ class RecordPages:
     def _open(self, page: RecordPage) -> list[FileRecord]:
         del self._closed[page.slot]
         self._of_basis += [page.period] if page.is_basis else []
-        return self.load(page)
+        return self.source_of(page).records(self._pool)
 
-    def add(self, record: FileRecord, text: bytes | None = None) -> None:
-        """`text` is its JSON, if that is at hand."""
-        entry = _Entry(_period(record), text or msgspec.json.encode(record), _ledger(record))
-        self._waiting.put(record.path, entry, entry.period[0] if entry.period else _BEFORE_ALL)
+    def add(self, record: FileRecord | Entry) -> None:
+        entry = record if isinstance(record, Entry) else entry_of(record)
+        self._waiting.put(entry.path, entry, entry.period[0] if entry.period else _BEFORE_ALL)
 
     def is_added(self, path: str) -> bool:
         return path in self._waiting
@@ -146,16 +131,10 @@ class RecordPages:
     def is_empty(self) -> bool:
         return not (self._closed or len(self._waiting))
 
-    def load(self, page: RecordPage) -> list[FileRecord]:
-        if page.slot:
-            return decoded_page(self._read([page.slot])[0], self._pool)
-        encoded = msgspec.json.decode(self._text(page), type=list[EncodedRecord])
-        return list(map(self._pool.decoded, encoded))
-
-    def _text(self, page: RecordPage) -> bytes:
-        text = self._texts.get(str(page.content))
-        assert text is not None
-        return text
+    def source_of(self, page: RecordPage) -> PageSource:
+        entries = () if page.slot else self._texts.get(str(page.content))
+        assert entries is not None
+        return PageSource(page.slot, self._read, self._depot, entries)
 
     def arrange(self) -> list[RecordPage]:
         """All pages, in the order of time. The new ones have no slot yet."""
@@ -163,7 +142,7 @@ class RecordPages:
             for record in self._open(page):
                 self.add(record)
         starts = sorted(page.period[0] for page in self._closed.values() if page.period)
-        pages, entries, size, last, place = list(self._closed.values()), list[_Entry](), 0, 0, -1
+        pages, entries, size, last, place = list(self._closed.values()), list[Entry](), 0, 0, -1
         for entry in self._waiting:
             period = entry.period
             own_place = bisect_left(starts, period[0]) if period else -1
@@ -174,7 +153,7 @@ class RecordPages:
             if period:
                 last = max(last, period[1]) if entries else period[1]
             entries.append(entry)
-            size, place = size + len(entry.text), own_place
+            size, place = size + entry.size, own_place
         pages += [self._new_page(entries, last)] if entries else []
         return sorted(pages, key=lambda page: (page.period or (_BEFORE_ALL,), page.content))
 
@@ -197,10 +176,9 @@ class RecordPages:
                 found.add(timed[first - 1][1])
         return [self._closed[slot] for slot in sorted(found)]
 
-    def _new_page(self, entries: Sequence[_Entry], last: int) -> RecordPage:
-        text = b"[" + b",".join(entry.text for entry in entries) + b"]"
-        content = signature(text)
-        self._texts.put(str(content), text)
+    def _new_page(self, entries: Sequence[Entry], last: int) -> RecordPage:
+        content, size = signature([e.content for e in entries]), sum(e.size for e in entries)
+        self._texts.put(str(content), [(entry.content, entry.text) for entry in entries])
         lines = np.array([line for entry in entries for line in entry.ledger], np.int64)
         self._ledgers[content] = np.unique(lines, axis=0)
         period = entries[0].period and (entries[0].period[0], last)
@@ -209,7 +187,7 @@ class RecordPages:
             for own in self._of_basis
         )
         files = int(np.count_nonzero(lines[:, 2] == 0))
-        return RecordPage(period, content, len(entries), len(text), files, is_basis=is_basis)
+        return RecordPage(period, content, len(entries), size, files, is_basis=is_basis)
 
     def totals(self, pages: Sequence[RecordPage]) -> tuple[int, int]:
         """The number of files, and their bytes. Those that several records share count once."""
@@ -218,9 +196,5 @@ class RecordPages:
         targets = int(np.count_nonzero(lines[:, 0] * lines[:, 2]))
         return sum(page.file_count for page in pages) + targets, int(lines[:, 1].sum())
 
-    def stored(self, page: RecordPage, put: Callable[[object], int]) -> RecordPage:
-        """The page with its slots, which `put` gives to a new one."""
-        if page.slot:
-            return page
-        ledger = put(Ints.pack(self._ledgers[page.content]))
-        return replace(page, slot=put(msgspec.Raw(self._text(page))), ledger_slot=ledger)
+    def ledger(self, page: RecordPage) -> Ints:
+        return Ints.pack(self._ledgers[page.content])

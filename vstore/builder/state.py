@@ -3,17 +3,22 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from operator import attrgetter
 
 import icechunk
 
 from vstore.builder.options import Options
-from vstore.builder.plan.paged import PagedPlanner, StorePlan
+from vstore.builder.plan.misfits import Totals
+from vstore.builder.plan.paged import PagedPlanner
 from vstore.builder.plan.planner import Plan, make_plan
-from vstore.builder.record_pages import RecordPages, decoded_page
+from vstore.builder.plan.stretches import StorePlan
+from vstore.builder.planning import PagePlanning
+from vstore.builder.record_pages import ReadSlots, RecordPages, decoded_page
 from vstore.builder.released import released_records
+from vstore.builder.scan.depot import SCANS, Depot
 from vstore.builder.scan.sharing import RecordPool
+from vstore.builder.spool import Spool
 from vstore.builder.workers import Workers
 from vstore.builder.write.compare import FileComparer
 from vstore.builder.write.writer import Writer, manifest_rules
@@ -31,8 +36,16 @@ from vstore.storage.lock import PENDING
 PATTERN_KEY = "source_pattern"
 """Among a catalog's options: the glob that SOURCE ended in."""
 
-# What Icechunk has made when it is killed before its first file is in place.
-_UNBORN = {PENDING, "snapshots", "transactions"}
+# Unfinished work, and what Icechunk has made when it is killed before its first file is in place.
+_UNBORN = {PENDING, SCANS, "snapshots", "transactions"}
+
+
+def _no_slots(slots: Sequence[int]) -> list[bytes | None]:
+    return [None] * len(slots)
+
+
+def _read_slots(address: sessions.Address, slots: Sequence[int]) -> list[bytes | None]:
+    return sessions.get(address, [slot_key(INDEX, slot) for slot in slots])
 
 
 @dataclass
@@ -45,12 +58,12 @@ class StoreState:
     snapshot_id: str | None = None
     catalog: Catalog = field(default_factory=Catalog)
     edited: set[str] = field(default_factory=set)
-    session: icechunk.Session | None = None
-    """Reads the snapshot that was loaded."""
+    read_slots: ReadSlots = _no_slots
+    """Reads the index of the snapshot that was loaded, in any process."""
 
-    def read_slots(self, slots: Sequence[int]) -> list[bytes | None]:
-        assert self.session is not None
-        return repository.get_many(self.session, [slot_key(INDEX, slot) for slot in slots])
+    def pages(self, spool: Spool, *, empty: bool = False) -> RecordPages:
+        stored = () if empty else self.catalog.record_pages
+        return RecordPages(stored, self.read_slots, Depot(self.store), spool)
 
     @cached_property
     @collector_paused()
@@ -83,7 +96,8 @@ def require_room(store: Location) -> None:
             return
         if os.path.isdir(store.path):
             names = set(os.listdir(store.path))
-            unborn = PENDING in names and all(n in _UNBORN or n.startswith("repo") for n in names)
+            is_ours = not names.isdisjoint({PENDING, SCANS})
+            unborn = is_ours and all(n in _UNBORN or n.startswith("repo") for n in names)
             if not names or unborn or repository.exists(store):
                 return
     elif all(
@@ -100,8 +114,9 @@ def load_state(store: Location, ref: str = repository.MAIN) -> StoreState:
     repo = repository.open_repository(store)
     snapshot_id = repository.resolve(repo, ref)
     state = StoreState(store, repo, repository.source_of(repo, store), snapshot_id)
-    session = state.session = repository.read_session(repo, snapshot_id)
-    version, catalog = repository.get_many(session, [sessions.VERSION_KEY, sessions.CATALOG_KEY])
+    address = sessions.Address(store, snapshot_id, state.source)
+    state.read_slots = partial(_read_slots, address)
+    version, catalog = sessions.get(address, [sessions.VERSION_KEY, sessions.CATALOG_KEY])
     if version is None:
         return state
     sessions.check_version(store, version)
@@ -124,7 +139,8 @@ def plan_as_stored(state: StoreState, root: Location, workers: Workers) -> Plan:
     """The plan of all the store's records in one piece, which owes nothing to its pages."""
     comparer = FileComparer(root, workers, dict(state.catalog.comparisons))
     records, options = list(state.records.values()), Options.checked(state.options)
-    return make_plan(records, options, comparer, state.catalog.grib_namings)
+    totals = Totals(state.catalog.source_bytes)
+    return make_plan(records, options, comparer, state.catalog.grib_namings, totals)
 
 
 @collector_paused()
@@ -138,18 +154,18 @@ def plan_store(
     inherited: Mapping[int, GribNaming],
 ) -> tuple[StorePlan, Catalog]:
     """The plan, and the part of the catalog that does not depend on writing."""
-    stored = state.catalog
-    comparer = FileComparer(root, workers, dict(stored.comparisons))
+    stored, arranged = state.catalog, pages.arrange()
     namings = stored.grib_namings or inherited
-    planned = PagedPlanner(pages.arrange(), pages.load, stored, options, comparer, namings).plan()
-    file_count, source_bytes = pages.totals(planned.pages)
+    planning = PagePlanning(pages.source_of, root, options, namings, stored.comparisons, workers)
+    file_count, source_bytes = pages.totals(arranged)
+    planned = PagedPlanner(arranged, source_bytes, planning, stored, options).plan()
     return planned, Catalog(
         groups=planned.plan.groups,
         options=options.remembered() | ({} if pattern == "**" else {PATTERN_KEY: pattern}),
         file_count=file_count,
         source_bytes=source_bytes,
         outline=planned.outline,
-        comparisons=({} if planned.is_all_new else stored.comparisons) | comparer.answers,
+        comparisons=({} if planned.is_all_new else stored.comparisons) | planning.comparer.answers,
         notes=tuple(planned.plan.notes),
         grib_namings=planned.plan.grib_namings,
     )
@@ -171,5 +187,6 @@ def commit_plan(
     state.repo = repo = repository.split_manifests(repo, manifest_rules(planned.plan))
     base = state.snapshot_id or repository.resolve(repo, repository.MAIN)
     draft = Draft(repo, base, "build")
-    state.catalog = Writer(draft, root, workers, state.edited).write(planned, pages, catalog)
+    writer = Writer(draft, state.store, root, workers, state.edited)
+    state.catalog = writer.write(planned, pages, catalog)
     state.snapshot_id = draft.publish(message)

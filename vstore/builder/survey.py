@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
+from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
 from vstore.builder import discover, unpacking, zarr_stores
@@ -16,7 +16,9 @@ from vstore.builder.options import Options
 from vstore.builder.record_pages import RecordPages
 from vstore.builder.released import inherit_namings, released_records
 from vstore.builder.scan import kerchunk
-from vstore.builder.scan.job import ScanJob, Tar, Unchanged, needs_digest, scan, with_record_as_json
+from vstore.builder.scan.depot import Depot
+from vstore.builder.scan.entries import Entry, entry_of, with_record_as_entry
+from vstore.builder.scan.job import ScanJob, Tar, Unchanged, needs_digest, scan
 from vstore.builder.scan.journal import Journal
 from vstore.builder.scan.sharing import RecordPool
 from vstore.builder.scan.versions import SCAN_VERSION, has_same_bytes, succeeding
@@ -58,7 +60,7 @@ def survey_source(
     if is_references(source):
         return _survey_references(source, state, options, spool)
     selection = _within_source(discover.select(source), state)
-    survey = Survey(selection, RecordPages(state.catalog.record_pages, state.read_slots, spool))
+    survey = Survey(selection, state.pages(spool))
     scanner = _Scanner(survey, state, options, workers, journal, spool)
     listing = scanner.scan_source()
     survey.problems, survey.passed_over = listing.problems, listing.passed_over
@@ -91,7 +93,7 @@ def rescan_outdated(
     spool: Spool,
 ) -> Survey:
     """`records`, whose fingerprints are current, with those of an older scanner made anew."""
-    survey = Survey(Selection(root, state.pattern), RecordPages((), state.read_slots, spool))
+    survey = Survey(Selection(root, state.pattern), state.pages(spool, empty=True))
     scanner, jobs = _Scanner(survey, state, options, workers, None, spool), []
     for record in records:
         # The next build renews the records of Zarr stores.
@@ -130,7 +132,7 @@ def _survey_references(
             "replace its content with --prune."
         )
     record = replace(record, scan_version=SCAN_VERSION)
-    survey = Survey(Selection(root), RecordPages((), state.read_slots, spool))
+    survey = Survey(Selection(root), state.pages(spool, empty=True))
     survey.notes.append(kerchunk.UNCHECKED)
     if before := state.records.get(record.path):
         record = succeeding(before, record)
@@ -166,7 +168,7 @@ class _Scanner:
         )
         self._before: Shelf[FileRecord] = spool.shelf()
         """The store's records of the files that have changed or gone."""
-        self._left: Shelf[FileRecord] = spool.shelf()
+        self._left: Shelf[FileRecord | Entry] = spool.shelf()
         """Those that a build has left which did not finish."""
         self._fingerprints: Shelf[Fingerprint] = spool.shelf()
         self._of_zarr: list[FileRecord] = []
@@ -211,9 +213,9 @@ class _Scanner:
             self.recall(record)
         place = self._root.endpoint, self._root.url_prefix
         scan = signature(SCAN_VERSION, place, self._options.for_scanning())
-        for record in self._journal.resume(scan) if self._journal else ():
-            self._left.put(record.path, record)
-            self._fingerprints.put(record.fingerprint.path, record.fingerprint)
+        for left in self._journal.resume(scan) if self._journal else ():
+            self._left.put(left.path, left)
+            self._fingerprints.put(left.fingerprint.path, left.fingerprint)
         return self._unknown
 
     def recall(self, record: FileRecord) -> None:
@@ -222,7 +224,7 @@ class _Scanner:
         if record.zarr:
             self._of_zarr.append(record)
 
-    def _known(self, path: str) -> FileRecord | None:
+    def _known(self, path: str) -> FileRecord | Entry | None:
         """The latest record of a file that this scanner made, with these options."""
         if record := self._left.get(path):
             return record
@@ -231,7 +233,10 @@ class _Scanner:
 
     def _scan_zarr_stores(self, listing: Listing[Fingerprint]) -> None:
         records = chain(self._of_zarr, self._left) if listing.zarr_stores else ()
-        reusable = {r.path: known for r in records if r.zarr and (known := self._known(r.path))}
+        paths = (
+            record.path for record in records if isinstance(record, FileRecord) and record.zarr
+        )
+        reusable = {path: own for path in paths if isinstance(own := self._known(path), FileRecord)}
         for result in zarr_stores.scan_stores(
             self._root, listing.zarr_stores, self._options, self._workers, self._of_zarr, reusable
         ):
@@ -270,10 +275,13 @@ class _Scanner:
 
     def run(self, jobs: Iterable[ScanJob], most: int) -> list[Problem]:
         """Keeps the records and the tars that the jobs give, of which there are up to `most`."""
-        problems = []
-        sized = ((job.path, job, job.size) for job in jobs)
-        results = self._workers.map(partial(with_record_as_json, scan), sized)
-        for path, result in tracked(results, most, "Scanning"):
+        problems, then = [], None
+        if most and self._journal and self._workers.cluster:
+            self._journal.depot.prepare()
+            then = partial(_deposit_new, self._journal.depot)
+        sized = (((job.path, job.path not in self._before), job, job.size) for job in jobs)
+        results = self._workers.map(partial(with_record_as_entry, scan), sized, then)
+        for (path, _), result in tracked(results, most, "Scanning"):
             if isinstance(result, HelperDiedError):
                 problems.append(unreadable(f"damaged: while reading it, {result}").problem(path))
             elif isinstance(result, Problem):
@@ -283,24 +291,33 @@ class _Scanner:
             elif isinstance(result, Unchanged):
                 known = self._known(path)
                 assert known is not None
-                self._keep(msgspec.json.encode(replace(known, fingerprint=result.fingerprint)))
+                self._keep(entry_of(replace(self._record(known), fingerprint=result.fingerprint)))
             else:
                 self._survey.scanned += 1
                 self._keep(result)
         return problems
 
-    def _keep(self, record_as_json: bytes) -> None:
-        self._take(self._pool.from_json(record_as_json), record_as_json)
+    def _keep(self, entry: Entry) -> None:
+        self._take(entry)
         if self._journal:
-            self._journal.add(record_as_json)
+            self._journal.add(entry)
 
-    def _take(self, record: FileRecord, record_as_json: bytes | None = None) -> None:
+    def _record(self, own: FileRecord | Entry) -> FileRecord:
+        if isinstance(own, FileRecord):
+            return own
+        (text,) = Depot(self._state.store).texts([(own.content, own.text)])
+        return self._pool.from_json(text)
+
+    def _take(self, own: FileRecord | Entry) -> None:
         """Give the survey a record, and count how it differs from the store's."""
-        survey, before = self._survey, self._before.get(record.path)
+        survey, before = self._survey, self._before.get(own.path)
         if before is None:
             survey.changes["added"] += 1
-        elif before != record:
-            record, record_as_json = succeeding(before, record), None
+            survey.pages.add(own)
+            return
+        record = self._record(own)
+        if before != record:
+            record = succeeding(before, record)
             inherit_namings(survey.grib_namings, before, record)
             if not has_same_bytes(before, record):
                 survey.changes["replaced"] += 1
@@ -308,7 +325,7 @@ class _Scanner:
                 survey.changes["rescanned"] += 1
             elif _place(before) != _place(record):
                 survey.changes["restamped"] += 1
-        survey.pages.add(record, record_as_json)
+        survey.pages.add(record)
 
     def note_rescans(self) -> None:
         if "rescanned" in self._survey.changes:
@@ -332,6 +349,14 @@ class _Scanner:
         survey.problems += map(_vanished, vanished)
         # The order in which helpers answer must not show in the report.
         survey.changes = Counter(dict(sorted(survey.changes.items())))
+
+
+def _deposit_new(depot: Depot, keys: Sequence[tuple[str, bool]], results: list[Any]) -> list[Any]:
+    """The record of a file that the store has already is sent, to be compared with the old one."""
+    new = [at for at, result in enumerate(results) if keys[at][1] and isinstance(result, Entry)]
+    left = depot.deposit([results[at] for at in new]) if new else []
+    by_place = dict(zip(new, left, strict=True))
+    return [by_place.get(at, result) for at, result in enumerate(results)]
 
 
 def _place(record: FileRecord) -> object:

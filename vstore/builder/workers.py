@@ -28,13 +28,16 @@ _HEAVY_MODULES = (
 )
 _MOST_JOBS_BY_DEFAULT = 8
 _SLOWEST_BYTES_PER_SECOND = 1 << 20
-_BATCH_JOBS = 32
-_BATCH_BYTES = 1 << 24
+_BATCH = 32, 1 << 24
+"""The most jobs and bytes."""
+_LARGE_BATCH = 256, 1 << 32
+"""For batches that each leave a file behind, as millions of those would burden any storage."""
 
 _cluster_thread = threading.local()
 
 type _Outcome = tuple[list[Any], VstoreError | None]
 """The results of a batch's first jobs, and the error that kept the others from running."""
+type _Then = Callable[[list[Any], list[Any]], list[Any]]
 
 
 @cache
@@ -73,25 +76,31 @@ def _attempt(helper: Helper, function: Callable[[Any], Any], calls: Sequence[Cal
     return results, None
 
 
-def _on_cluster(function: Callable[[Any], Any], calls: Sequence[Call]) -> _Outcome:
+def _on_cluster(
+    function: Callable[[Any], Any], then: _Then | None, keys: list[Any], calls: Sequence[Call]
+) -> _Outcome:
     """HDF5 is not thread-safe, and a crash must not take the Dask worker along."""
     if not hasattr(_cluster_thread, "helper"):
         _cluster_thread.helper = _new_helper()
-    return _attempt(_cluster_thread.helper, function, calls)
+    results, error = _attempt(_cluster_thread.helper, function, calls)
+    try:
+        return then(keys, results) if then else results, error
+    except VstoreError as failure:
+        return [], failure
 
 
 def _batches[K](
-    jobs: Iterable[tuple[K, Any, int]], helpers: int
+    jobs: Iterable[tuple[K, Any, int]], helpers: Callable[[], int], limit: tuple[int, int]
 ) -> Iterator[tuple[list[K], list[Call]]]:
     """Small jobs share a round trip. Batches grow slowly, so that few jobs still spread evenly."""
     keys: list[K] = []
     calls: list[Call] = []
-    batch_bytes = 0
+    batch_bytes, (most_jobs, most_bytes) = 0, limit
     for number, (key, job, size) in enumerate(jobs):
         keys.append(key)
         calls.append(((job,), BASE_SECONDS + max(size, 0) // _SLOWEST_BYTES_PER_SECOND))
         batch_bytes += size
-        if batch_bytes >= _BATCH_BYTES or len(keys) >= min(_BATCH_JOBS, number // (8 * helpers)):
+        if batch_bytes >= most_bytes or len(keys) >= min(most_jobs, number // (8 * helpers())):
             yield keys, calls
             keys, calls, batch_bytes = [], [], 0
     if keys:
@@ -102,7 +111,7 @@ class Workers:
     """Helpers start when a job first needs them."""
 
     def __init__(self, count: int, cluster: parallel.Cluster | None = None) -> None:
-        self._cluster = cluster
+        self.cluster = cluster
         self._helpers = [_new_helper() for _ in range(count)]
         self._idle: LifoQueue[Helper] = LifoQueue()
         for helper in reversed(self._helpers):
@@ -110,12 +119,16 @@ class Workers:
         self._threads = ThreadPoolExecutor(count)
 
     def map[K, J, R](
-        self, function: Callable[[J], R], jobs: Iterable[tuple[K, J, int]]
+        self,
+        function: Callable[[J], R],
+        jobs: Iterable[tuple[K, J, int]],
+        then: _Then | None = None,
     ) -> Iterator[tuple[K, R | HelperDiedError]]:
         """Results by key, as they come. Each job states the bytes that it may have to read.
 
         The error of a job is raised once the jobs that were running beside it have ended too,
-        so that no result is lost.
+        so that no result is lost. A cluster's worker passes the keys and results of each batch
+        through `then` before it sends them.
         """
         errors: list[VstoreError] = []
 
@@ -132,12 +145,16 @@ class Workers:
             finally:
                 self._idle.put(helper)
 
-        run = partial(_on_cluster, function) if self._cluster else here
-        batches = takewhile(lambda _: not errors, _batches(jobs, len(self._helpers)))
-        calls = ((keys, partial(run, batch)) for keys, batch in batches)
-        if self._cluster:
-            outcomes = self._cluster.results(calls)
+        def helpers() -> int:
+            return max(len(self._helpers), self.cluster.threads if self.cluster else 0)
+
+        sized = _batches(jobs, helpers, _LARGE_BATCH if self.cluster and then else _BATCH)
+        batches = takewhile(lambda _: not errors, sized)
+        if self.cluster:
+            run = partial(_on_cluster, function, then)
+            outcomes = self.cluster.results((k, partial(run, k, batch)) for k, batch in batches)
         else:
+            calls = ((keys, partial(here, batch)) for keys, batch in batches)
             outcomes = parallel.results(self._threads, calls, 2 * len(self._helpers))
         for keys, (results, error) in outcomes:
             if error is not None:

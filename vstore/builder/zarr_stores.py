@@ -6,7 +6,8 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from vstore.builder.options import Options
-from vstore.builder.scan.job import needs_digest, with_record_as_json
+from vstore.builder.scan.entries import Entry, with_record_as_entry
+from vstore.builder.scan.job import needs_digest
 from vstore.builder.workers import Workers
 from vstore.errors import Problem, counted
 from vstore.processes.helper import HelperDiedError
@@ -49,8 +50,8 @@ def scan_stores(
     workers: Workers,
     earlier: Sequence[FileRecord],
     reusable: Mapping[str, FileRecord],
-) -> Iterator[FileRecord | bytes | Problem]:
-    """A record for each stretch: one that is `reusable` and still right, or a new one as JSON.
+) -> Iterator[FileRecord | Entry | Problem]:
+    """A record for each stretch: one that is `reusable` and still right, or the entry of a new one.
 
     `earlier` are the records of Zarr stores that the last build has left.
     """
@@ -76,9 +77,9 @@ def scan_stores(
                 else:
                     size = sum(file.size + _COST_OF_A_FILE for file in job.targets)
                     jobs.append((path, _with_digests(job, hashed), size))
-    results, problems = workers.map(partial(with_record_as_json, scan_part), jobs), {}
+    results, problems = workers.map(partial(with_record_as_entry, scan_part), jobs), {}
     for path, result in tracked(results, len(jobs), "Scanning"):
-        if isinstance(result, bytes):
+        if isinstance(result, Entry):
             yield result
         else:
             # The stretches of a store mostly share their fault.

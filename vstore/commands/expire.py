@@ -4,10 +4,8 @@ History is cut in one step, and only then are unused objects deleted. So a kill 
 a sound store, and the next run deletes the rest.
 """
 
-import os
 from contextlib import nullcontext, suppress
 from datetime import UTC, datetime, timedelta
-from typing import NamedTuple
 
 import icechunk
 from msgspec import Struct
@@ -16,9 +14,9 @@ from vstore.builder.report import format_bytes
 from vstore.errors import StoreError, UsageError, counted
 from vstore.schema.dates import parse_duration
 from vstore.storage import edits, repository, sessions
+from vstore.storage.listing import StoredFile, delete_files, files_in
 from vstore.storage.location import Location
 from vstore.storage.lock import exclusive
-from vstore.storage.remote import objects
 from vstore.storage.repository import MAIN, UNFINISHED, ask
 
 _BACKUPS = "overwritten"
@@ -47,12 +45,6 @@ class Expiry(Struct, frozen=True):
         if self.tags:
             lines.append(f"Tags stay: {', '.join(self.tags)}.")
         return [*lines, "Dry run: nothing was changed."] if self.dry_run else lines
-
-
-class _Object(NamedTuple):
-    name: str
-    size: int
-    modified: datetime
 
 
 def _age(text: str) -> timedelta:
@@ -90,8 +82,10 @@ def expire(store: Location, older_than: str, *, dry_run: bool) -> Expiry:
                 # only succeed if it began after the head, so all that it has written is younger.
                 before = cutoff if store.is_local else min(cutoff, head.written_at)
                 freed = _collect(repo, before)
-                freed += _delete(store, _LOGS, _unused_logs(repo, store, kept, before))
-                freed += _delete(store, _BACKUPS, _old_backups(store, datetime.now(UTC) - age))
+                freed += delete_files(store.below(_LOGS), _unused_logs(repo, store, kept, before))
+                freed += delete_files(
+                    store.below(_BACKUPS), _old_backups(store, datetime.now(UTC) - age)
+                )
     return Expiry(dry_run, older_than, expired, len(kept), tags, freed)
 
 
@@ -166,51 +160,28 @@ def _least_freed(
 
     needed = manifests(kept) if expired else {}
     sizes = [size for manifest, size in manifests(expired).items() if manifest not in needed]
-    snapshots = {snapshot.name: snapshot.size for snapshot in _objects(store, "snapshots")}
+    snapshots = {snapshot.name: snapshot.size for snapshot in files_in(store.below("snapshots"))}
     sizes += [snapshots.get(snapshot, 0) for snapshot in expired]
     return sum(sizes) + sum(backup.size for backup in _old_backups(store, cutoff))
 
 
-def _objects(store: Location, folder: str) -> list[_Object]:
-    place = store.below(folder)
-    if not store.is_local:
-        return [
-            _Object(meta["path"].removeprefix(place.child("")), meta["size"], meta["last_modified"])
-            for meta in objects.list_metadata(place)
-        ]
-    if not os.path.isdir(place.path):
-        return []
-    return [
-        _Object(file.name, file.stat().st_size, datetime.fromtimestamp(file.stat().st_mtime, UTC))
-        for file in os.scandir(place.path)
-    ]
-
-
-def _old_backups(store: Location, cutoff: datetime) -> list[_Object]:
-    backups = _objects(store, _BACKUPS)
+def _old_backups(store: Location, cutoff: datetime) -> list[StoredFile]:
+    backups = files_in(store.below(_BACKUPS))
     return [old for old in backups if old.name.startswith("repo.") and old.modified <= cutoff]
 
 
 def _unused_logs(
     repo: icechunk.Repository, store: Location, kept: list[str], before: datetime
-) -> list[_Object]:
+) -> list[StoredFile]:
     """Icechunk keeps the logs of expired commits, which would soon outweigh all else.
 
     It needs them only to rebase or to take a diff across the expired part of the history.
     """
-    needed = {snapshot.name for snapshot in _objects(store, "snapshots")}
+    needed = {snapshot.name for snapshot in files_in(store.below("snapshots"))}
     for snapshot in kept:
         needed.update(edits.logs_in_use(repo, store, snapshot))
     return [
-        log for log in _objects(store, _LOGS) if log.name not in needed and log.modified < before
+        log
+        for log in files_in(store.below(_LOGS))
+        if log.name not in needed and log.modified < before
     ]
-
-
-def _delete(store: Location, folder: str, unused: list[_Object]) -> int:
-    place = store.below(folder)
-    if store.is_local:
-        for one in unused:
-            os.unlink(place.child(one.name))
-    elif unused:
-        objects.delete(place, [one.name for one in unused])
-    return sum(one.size for one in unused)

@@ -151,7 +151,7 @@ def coverages(group: Archive) -> dict[TimeAxis, list[str]]:
     """The fields, by the stamps that they have."""
     found: dict[bytes, tuple[TimeAxis, list[str]]] = {}
     for name, variable in group.variables.items():
-        if variable.origins is not None:
+        if variable.held is not None:
             axis = stamps_of_any(group, [name]).axis
             found.setdefault(axis.ticks.tobytes(), (axis, []))[1].append(name)
     return dict(found.values()) or {group.axis: []}

@@ -179,8 +179,7 @@ def _plan(
                 variable,
                 shape=arrays[key].entry.shape,
                 segments=(Segment(key, 0),),
-                origins=_origins(key, variable, steps, presence),
-                former_origins=None,
+                held=_origins(key, variable, steps, presence),
                 misfit="",
                 presence=presence,
                 periods=variable.periods and variable.periods.part(kept_steps, kept_leads),
@@ -200,10 +199,10 @@ def _presence(variable: Variable, steps: range, spans: dict[str, Span]) -> Prese
 
 def _origins(path: str, variable: Variable, steps: range, presence: Presence | None) -> Ints | None:
     """They also tell samples which steps exist, so a gap in the store stays one in the copy."""
-    if variable.origins is None:
+    if variable.held is None:
         return None
     held = np.zeros(len(steps), bool)
-    for start, count, _ in variable.origins.unpack().tolist():
+    for start, count, *_ in variable.held.unpack().tolist():
         held[max(start - steps.start, 0) : max(start + count - steps.start, 0)] = True
     if presence:
         held &= presence.unpack().reshape(len(steps), -1).any(axis=1)

@@ -116,8 +116,10 @@ def results[K, R](
     executor: Executor,
     calls: Calls[K, R],
     in_flight: int | Callable[[], int],
+    *,
+    in_order: bool = False,
 ) -> Iterator[tuple[K, R]]:
-    """Results by key, as they come. A callable `in_flight` is asked again every second or so."""
+    """Results by key, by default as they come. A callable `in_flight` is asked every second."""
     remaining = iter(calls)
     running: dict[Future[R], K] = {}
     try:
@@ -127,7 +129,8 @@ def results[K, R](
                 running[executor.submit(call)] = key
             if not running:
                 return
-            for future in wait(running, timeout=1, return_when=FIRST_COMPLETED).done:
+            awaited = list(islice(running, 1 if in_order else None))
+            for future in wait(awaited, timeout=1, return_when=FIRST_COMPLETED).done:
                 yield running.pop(future), future.result()
     finally:
         for future in running:
@@ -137,26 +140,38 @@ def results[K, R](
 class Cluster:
     def __init__(self, client: Any, address: str) -> None:
         self._client, self._address = client, address
-        self._threads, self._asked, self._last_worker = 0, 0.0, time.monotonic()
+        self.threads, self._asked, self._last_worker = 0, 0.0, time.monotonic()
 
     def _capacity(self) -> int:
         """Enough calls to keep the workers busy; an error once there have long been none."""
         if time.monotonic() - self._asked > 1:
-            self._threads = sum(self._client.nthreads().values())
+            self.threads = sum(self._client.nthreads().values())
             self._asked = time.monotonic()
-            self._last_worker = self._asked if self._threads else self._last_worker
+            self._last_worker = self._asked if self.threads else self._last_worker
             if self._asked - self._last_worker > WORKER_WAIT_SECONDS:
                 raise VstoreError(
                     f"The Dask scheduler at {self._address} has had no workers for "
                     f"{WORKER_WAIT_SECONDS:.0f} s. Start some and run this again."
                 )
-        return 2 * max(self._threads, 1)
+        return 2 * max(self.threads, 1)
 
-    def results[K, R](self, calls: Calls[K, R]) -> Iterator[tuple[K, R]]:
+    def in_order[R](self, calls: Iterable[Callable[[], R]], most: int | None = None) -> Iterator[R]:
+        """At most `most` results are made before their turn."""
+        for _, result in self.results(enumerate(calls), most, in_order=True):
+            yield result
+
+    def results[K, R](
+        self, calls: Calls[K, R], most: int | None = None, *, in_order: bool = False
+    ) -> Iterator[tuple[K, R]]:
         from distributed import KilledWorker
 
+        def in_flight() -> int:
+            capacity = self._capacity()
+            return min(capacity, most or capacity)
+
         try:
-            yield from results(self._client.get_executor(pure=False), calls, self._capacity)
+            executor = self._client.get_executor(pure=False)
+            yield from results(executor, calls, in_flight, in_order=in_order)
         except (KilledWorker, CancelledError, OSError, ImportError) as error:
             raise VstoreError(
                 f"The Dask cluster at {self._address} failed: {error!r}. Its workers need this "

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Self
 import msgspec
 import numpy as np
 from imagecodecs import zstd_decode, zstd_encode
-from msgspec import Struct
+from msgspec import Struct, field
 
 from vstore.errors import StoreError, UsageError, unknown_name
 from vstore.schema.codecs import array_document, decode_chunk, encode_chunk
@@ -29,6 +29,7 @@ LEAD_DIM, MEMBER_DIM, VALID_TIME = "step", "number", "valid_time"
 
 CHUNKS_PER_PAGE = 8192
 STEPS_PER_ORIGIN = 512
+STEPS_PER_ORIGIN_PAGE = 4096
 MISSING, NATIVE = -1, -2
 """Stand in a page's file column for a chunk that does not exist, or that the store holds."""
 
@@ -51,6 +52,17 @@ class PageEntry(Struct, frozen=True, array_like=True):
     slot: int
     virtual_bytes: int
     native_bytes: int
+    grid: tuple[int, ...] = ()
+    """That of its table, if the array has gained leads, members or levels since."""
+
+    def widened(self, table: Array, grid: tuple[int, ...]) -> Array:
+        """Its table with a line for every chunk of the array's grid."""
+        if not self.grid:
+            return table
+        own = table.reshape(-1, *self.grid, 3)
+        lines = np.full((len(own), *grid, 3), (MISSING, 0, 0), np.int64)
+        lines[tuple(slice(0, count) for count in own.shape)] = own
+        return lines.reshape(-1, 3)
 
 
 class ArrayEntry(Struct, frozen=True):
@@ -63,6 +75,8 @@ class ArrayEntry(Struct, frozen=True):
     pages: tuple[PageEntry, ...] = ()
     document: int = 0
     """The signature of its `zarr.json`."""
+    page_rows: int = 0
+    """The rows of a page, if its pages were cut when it had fewer leads, members or levels."""
 
     @property
     def grid(self) -> tuple[int, ...]:
@@ -74,7 +88,7 @@ class ArrayEntry(Struct, frozen=True):
 
     @property
     def rows_per_page(self) -> int:
-        return max(1, CHUNKS_PER_PAGE // max(1, math.prod(self.grid)))
+        return self.page_rows or max(1, CHUNKS_PER_PAGE // max(1, math.prod(self.grid)))
 
     def position(self, row: int, column: int) -> tuple[int, ...]:
         """The place in Zarr's chunk grid of the `column`-th chunk of a row."""
@@ -149,8 +163,11 @@ class Variable(Struct, frozen=True, omit_defaults=True):
     time_axis: int | None
     attrs: Attrs
     segments: tuple[Segment, ...]
-    origins: Ints | None = None
-    """Lines of start, count and a signature of the source data; statistics are filed under it."""
+    held: Ints | None = field(default=None, name="origins")
+    """Lines of start and count of the steps that files hold; None for a side variable.
+
+    Where `Catalog.origins` has no pages for the variable, these lines are its origins.
+    """
     is_side: bool = False
     """Static, or a small coordinate: its bytes count as neither referenced nor copied data."""
     misfit: str = ""
@@ -159,8 +176,6 @@ class Variable(Struct, frozen=True, omit_defaults=True):
     """For a variable along time whose files were joined along other dimensions too."""
     periods: Periods | None = None
     """For a sum, mean or extreme over time whose periods are known."""
-    former_origins: Ints | None = None
-    """For a variable with `presence`: its origins as formats 1 and 2 signed them."""
 
     def with_time[T](self, time: T, others: Sequence[T]) -> tuple[T, ...]:
         return insert_at(self.time_axis, time, others)
@@ -210,6 +225,26 @@ class Tally(Struct, frozen=True, array_like=True):
     when: str
 
 
+class Share(Struct, frozen=True, array_like=True):
+    """How much of a variable its files store in one way. Sizes are bytes in those files."""
+
+    kind: int
+    """A signature of that way."""
+    fields: int
+    size: int
+    copied: int
+    """What must be copied even into an array of this kind."""
+
+
+class Weight(Struct, frozen=True, array_like=True):
+    """What the choice of array rests on, for a variable that cannot be referenced as one."""
+
+    variable: str
+    shares: tuple[Share, ...]
+    """In the order in which the kinds first occur."""
+    copied_in_segments: int
+
+
 class RecordPage(Struct, frozen=True, omit_defaults=True):
     """The scan records of one period. No file reaches into the periods of two pages."""
 
@@ -228,6 +263,7 @@ class RecordPage(Struct, frozen=True, omit_defaults=True):
     is_basis: bool = False
     """The decisions that hold for the whole store follow from such pages alone."""
     tallies: tuple[Tally, ...] = ()
+    weights: tuple[Weight, ...] = ()
 
 
 class Catalog(Struct, frozen=True):
@@ -235,6 +271,11 @@ class Catalog(Struct, frozen=True):
 
     groups: dict[str, Group] = {}
     arrays: dict[str, ArrayEntry] = {}
+    origins: dict[str, tuple[int, ...]] = {}
+    """By variable, a slot for every `STEPS_PER_ORIGIN_PAGE` steps; 0 if no line starts there.
+
+    A line has start, count and a signature of the source data, under which statistics are filed.
+    """
     group_documents: dict[str, int] = {}
     options: Attrs = {}
     file_count: int = 0
@@ -296,10 +337,13 @@ class Catalog(Struct, frozen=True):
 _RECORD_LAYOUT = Layout(STRING, (), (), 0, 1, ("zstd",))
 
 
+def slot_dim(array: str) -> str:
+    return f"{array.rpartition('/')[2]}_slot"
+
+
 def records_document(array: str, slots: int) -> bytes:
     """The `zarr.json` of a record array: one JSON text a slot."""
-    dim = f"{array.rpartition('/')[2]}_slot"
-    return array_document(_RECORD_LAYOUT, Coding(), [slots], [dim], {})
+    return array_document(_RECORD_LAYOUT, Coding(), [slots], [slot_dim(array)], {})
 
 
 def slot_key(array: str, slot: int) -> str:

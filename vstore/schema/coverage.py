@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from vstore.schema.catalog import Presence, Variable
-from vstore.schema.values import Array
+from vstore.schema.values import Array, Ints
 
 
 def held_steps(variable: Variable, steps: int) -> Array:
@@ -13,15 +13,22 @@ def held_steps(variable: Variable, steps: int) -> Array:
 
     Small coordinates and texts keep no record of that, and count as held throughout.
     """
-    if variable.origins is None:
+    if variable.held is None:
         return np.ones(steps, bool)
-    starts, counts, _ = variable.origins.unpack().T
+    starts, counts = variable.held.unpack().T[:2]
     if counts.sum() == steps:
         return np.ones(steps, bool)
     changes = np.zeros(steps + 1, np.int8)
     changes[starts] += 1
     changes[starts + counts] -= 1
     return np.cumsum(changes[:-1], dtype=np.int8) > 0
+
+
+def packed_steps(is_held: Array) -> Ints:
+    """The `held` of a variable; the inverse of `held_steps`."""
+    lines = np.flatnonzero(np.diff(is_held, prepend=False, append=False)).reshape(-1, 2)
+    lines[:, 1] -= lines[:, 0]
+    return Ints.pack(lines)
 
 
 def unpacked_presence(presence: Presence) -> tuple[Array, Array]:

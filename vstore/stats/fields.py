@@ -51,12 +51,11 @@ class Fields:
 
     def keys(self) -> tuple[Array, Array]:
         """The steps that hold anything, and for each a key that changes when its values may."""
-        variable = self.variable
-        assert variable.origins is not None
+        archive, presence = self.archive, self.variable.presence
         # Along a grid, the place of a file's cells matters, and only those origins tell it.
-        is_grid_joint = variable.presence and len(self._joint) < len(variable.presence.dims)
-        origins = variable.former_origins if is_grid_joint else None
-        starts, counts, signatures = (origins or variable.origins).unpack().T
+        is_grid_joint = presence is not None and len(self._joint) < len(presence.dims)
+        lines = archive.snapshot.origins(archive.group, self.name, former=is_grid_joint)
+        starts, counts, signatures = lines.T
         offsets = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
         meaning = signature(self.grid, self.shape_of(self.grid), self._inner, self._inner_layers)
         seeds = np.repeat(signatures ^ meaning, counts).view("u8")

@@ -48,15 +48,15 @@ def _first_levels(catalog: Catalog, group: str, variable: Variable) -> tuple[str
     return tuple(dim for dim in variable.dims if dim not in plane)
 
 
-def filed_lines(catalog: Catalog, group: str, variable: Variable) -> Array:
+def _filed_lines(fields: Fields) -> Array:
     """Lines of start, count and the key of those steps in `StatsIndex.released`.
 
     The key is the signature of their source data. Where the first summaries took other dimensions
     for the levels, it has the levels mixed in, so that those summaries are not found.
     """
-    origins = variable.former_origins or variable.origins
-    assert origins is not None
-    lines, levels = origins.unpack(), dimensions_of(catalog, group, variable).levels
+    snapshot, group, variable = fields.archive.snapshot, fields.archive.group, fields.variable
+    catalog, lines = snapshot.catalog, snapshot.origins(group, fields.name, former=True)
+    levels = dimensions_of(catalog, group, variable).levels
     if levels != _first_levels(catalog, group, variable):
         lines[:, 2] ^= signature(levels)
     return lines
@@ -66,10 +66,10 @@ class ReleasedSummaries:
     """Those of one variable that still describe its data."""
 
     def __init__(self, fields: Fields, entries: Mapping[int, tuple[int, Floats]]) -> None:
-        archive, self._fields, self._entries = fields.archive, fields, entries
+        self._fields, self._entries = fields, entries
         lines = np.zeros((0, 3), np.int64)
         if entries:
-            lines = filed_lines(archive.snapshot.catalog, archive.group, fields.variable)
+            lines = _filed_lines(fields)
             lines = lines[[key in entries for key in lines[:, 2].tolist()]]
         self._starts, self._counts, self.keys = lines.T
         shape = fields.shape_of(fields.grid)

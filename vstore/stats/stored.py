@@ -196,7 +196,7 @@ class StoredSummaries:
 def is_summarised(archive: Archive, name: str) -> bool:
     """Whether `vstore stats` summarises a variable: it must be a numeric field along time."""
     variable = archive.variables[name]
-    return variable.origins is not None and archive.snapshot.catalog.is_field(variable)
+    return variable.held is not None and archive.snapshot.catalog.is_field(variable)
 
 
 def read_index(snapshot: Snapshot) -> StatsIndex:

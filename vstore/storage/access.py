@@ -38,11 +38,12 @@ def _keys_for_one_request() -> icechunk.S3StaticCredentials:
     return icechunk.S3StaticCredentials(**asdict(current_keys()), expires_after=datetime.now(UTC))
 
 
-def _s3_keywords(store: Location) -> dict[str, Any]:
+def _s3_keywords(store: Location, for_pickle: bool) -> dict[str, Any]:
     keywords: dict[str, Any] = {"network_stream_timeout_seconds": math.ceil(timeout_seconds())}
     if not store.signs:
         return keywords | {"anonymous": True}
-    keys = keys_in_environment()
+    # A session that is pickled takes static keys along.
+    keys = None if for_pickle else keys_in_environment()
     return keywords | (asdict(keys) if keys else {"get_credentials": _keys_for_one_request})
 
 
@@ -94,10 +95,12 @@ def _credentials_function(source: Location) -> str:
     return {"s3": "s3", "gs": "gcs", "az": "azure"}[source.scheme] + "_credentials"
 
 
-def storage_of(store: Location) -> icechunk.Storage:
+def storage_of(store: Location, for_pickle: bool = False) -> icechunk.Storage:
     _quiet_logs()
     function, keywords = storage_call(store)
-    keywords |= _s3_keywords(store) if store.scheme == "s3" else credential_keywords(store)
+    keywords |= (
+        _s3_keywords(store, for_pickle) if store.scheme == "s3" else credential_keywords(store)
+    )
     storage: icechunk.Storage = getattr(icechunk, function)(**keywords)
     return storage
 

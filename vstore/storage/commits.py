@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from urllib.parse import quote
 from uuid import uuid4
@@ -24,6 +25,7 @@ from vstore.schema.values import Array, Fingerprint
 from vstore.storage import repository
 from vstore.storage.access import CONTAINER
 from vstore.storage.folder import Folder
+from vstore.storage.location import Location
 from vstore.storage.repository import COMMIT_MARK, MAIN, UNFINISHED, ask
 
 CHECKPOINT_CHUNKS = 25_000
@@ -31,6 +33,27 @@ CHECKPOINT_SECONDS = 30.0
 AMENDED_CHUNKS = 25_000
 _NONCE = "vstore_nonce"
 """By this a writer recognises its commit, if an outage has swallowed the answer."""
+_MOVED = "Another writer has changed the store meanwhile. Run this again."
+
+
+@dataclass(frozen=True)
+class Forker:
+    """Lets another process write chunks for a draft, which then takes only their addresses."""
+
+    store: Location
+    branch: str
+    snapshot_id: str
+
+    def written(self, values: Iterable[tuple[str, bytes]]) -> icechunk.session.ForkSession:
+        with repository.translate_errors(self.store):
+            repo = repository.open_repository(self.store, for_pickle=True)
+            session = ask(repo.writable_session_async, self.branch)
+            if session.snapshot_id != self.snapshot_id:
+                raise StoreError(_MOVED)
+            fork = session.fork()
+            for key, value in values:
+                repository.set_many(fork, {key: value})
+            return fork
 
 
 class Draft:
@@ -60,7 +83,7 @@ class Draft:
         branch = self._branch if self._checkpoint else MAIN
         self._session = ask(self._repo.writable_session_async, branch)
         if self._session.snapshot_id != (self._checkpoint or self._base):
-            raise StoreError("Another writer has changed the store meanwhile. Run this again.")
+            raise StoreError(_MOVED)
         self._chunks, self._since = 0, time.monotonic()
 
     def get(self, key: str) -> bytes | None:
@@ -69,6 +92,14 @@ class Draft:
     def set(self, values: dict[str, bytes | None]) -> None:
         repository.set_many(self._session, values)
         self._chunks += len(values)
+
+    def forker(self, store: Location) -> "Forker":
+        """For the state of the last checkpoint."""
+        assert self._checkpoint is not None
+        return Forker(store, self._branch, self._checkpoint)
+
+    def merge(self, fork: icechunk.session.ForkSession) -> None:
+        ask(self._session.merge_async, fork)
 
     def remove(self, path: str) -> None:
         """Delete an array, or a group with all that it holds."""
@@ -162,13 +193,30 @@ class RecordArray:
 
     def put(self, record: object) -> int:
         content = xxhash.xxh3_64_intdigest(msgspec.msgpack.encode(record)) >> 1
-        if content not in self._slot_of:
-            slot = self._free.pop() if self._free else self._length
-            self._length = max(self._length, slot + 1)
-            self._slot_of[content] = slot
-            self._unwritten[slot_key(self._array, slot)] = encode_record(record)
-            if len(self._unwritten) >= 256:
-                self._flush()
+        if slot := self.reserve(content):
+            self.fill(slot, record)
+        return self.slot_of(content)
+
+    def fill(self, slot: int, record: object) -> None:
+        self._unwritten[slot_key(self._array, slot)] = encode_record(record)
+        if len(self._unwritten) >= 256:
+            self._flush()
+
+    def reserve(self, content: int) -> int | None:
+        """A slot for the record with this signature to be written to; None if it has one."""
+        if content in self._slot_of:
+            return None
+        self.make_room(1)
+        slot = self._slot_of[content] = self._free.pop()
+        return slot
+
+    def make_room(self, records: int) -> None:
+        """Lengthen the array, unless it has that many free slots."""
+        lacking = max(records - len(self._free), 0)
+        self._free[:0] = reversed(range(self._length, self._length + lacking))
+        self._length += lacking
+
+    def slot_of(self, content: int) -> int:
         return self._slot_of[content]
 
     def keep_only(self, slots: Iterable[int]) -> dict[int, int]:

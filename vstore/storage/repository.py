@@ -123,10 +123,10 @@ def require_existing(store: Location) -> None:
         raise StoreError(f"There is no store at {store}. Make one: {command}")
 
 
-def open_repository(store: Location) -> icechunk.Repository:
+def open_repository(store: Location, *, for_pickle: bool = False) -> icechunk.Repository:
     """No container is authorised: vstore reads source files itself, with closer checks."""
     require_existing(store)
-    return ask(icechunk.Repository.open_async, storage_of(store), base_config())
+    return ask(icechunk.Repository.open_async, storage_of(store, for_pickle), base_config())
 
 
 def session_through_manifests(

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, Self
 from weakref import WeakValueDictionary
 
+import numpy as np
 from msgspec.structs import replace
 
 from vstore.errors import StoreError
@@ -18,14 +19,16 @@ from vstore.schema.catalog import (
     INDEX,
     NATIVE,
     ROOT_SLOT,
+    ArrayEntry,
     Catalog,
     Page,
+    PageEntry,
     Variable,
     decode_record,
     slot_key,
 )
 from vstore.schema.timeaxis import TimeAxis
-from vstore.schema.values import Array, Fingerprint
+from vstore.schema.values import Array, Fingerprint, Ints, join_path, lineage, signature
 from vstore.storage import sessions
 from vstore.storage.files import ByteSource, Range, byte_source
 from vstore.storage.location import Location, PathLike
@@ -58,7 +61,7 @@ class Snapshot:
 
     address: Address
     _axes: dict[str, TimeAxis] = field(default_factory=dict, compare=False, repr=False)
-    _pages: OrderedDict[int, _LoadedPage] = field(
+    _pages: OrderedDict[object, _LoadedPage] = field(
         default_factory=OrderedDict, compare=False, repr=False
     )
 
@@ -122,17 +125,36 @@ class Snapshot:
     def record[T](self, array: str, slot: int, kind: type[T]) -> T:
         return decode_record(self.get([slot_key(array, slot)])[0], kind)
 
-    def _page(self, slot: int) -> _LoadedPage:
+    def origins(self, group: str, name: str, *, former: bool = False) -> Array:
+        """Lines of start, count and a signature of the source data of a variable's steps.
+
+        With `former` they are signed as in formats 1 and 2, which is by their place in the array.
+        """
+        groups = self.catalog.groups
+        group = next(path for path in lineage(group) if name in groups[path].variables)
+        variable = groups[group].variables[name]
+        slots = self.catalog.origins.get(join_path(group, name))
+        if slots is None:
+            assert variable.held is not None
+            return variable.held.unpack()
+        pages = self.get([slot_key(INDEX, slot) for slot in slots if slot])
+        lines = np.concatenate([decode_record(page, Ints).unpack() for page in pages])
+        if former and variable.presence:
+            lines[:, 2] = lines[:, 3] ^ signature(variable.shape)
+        return lines[:, :3]
+
+    def _page(self, array: ArrayEntry, entry: PageEntry) -> _LoadedPage:
         """The dictionary is changed by single operations only, so that it needs no lock."""
+        key = (entry.slot, entry.grid, array.grid) if entry.grid else entry.slot
         with suppress(KeyError):
-            self._pages.move_to_end(slot)
-            return self._pages[slot]
-        record = self.record(INDEX, slot, Page)
+            self._pages.move_to_end(key)
+            return self._pages[key]
+        record = self.record(INDEX, entry.slot, Page)
         for file in record.files:
             require_inside_source(file.path)
-        table = record.table.unpack()
+        table = entry.widened(record.table.unpack(), array.grid)
         nbytes = max(table.nbytes + _FINGERPRINT_BYTES * len(record.files), _LEAST_PAGE_BYTES)
-        page = self._pages[slot] = _LoadedPage(record.files, table, nbytes)
+        page = self._pages[key] = _LoadedPage(record.files, table, nbytes)
         # One item may need two pages of every variable, and those must not push each other out.
         least = 2 * sum(len(group.variables) for group in self.catalog.groups.values())
         if len(self._pages) > least:
@@ -157,7 +179,7 @@ class Snapshot:
         found: list[Chunk] = []
         while len(found) < len(numbers):
             page = numbers[len(found)] // length
-            files, table, _ = self._page(entry.pages[page].slot)
+            files, table, _ = self._page(entry, entry.pages[page])
             own = numbers[len(found) : bisect_left(numbers, (page + 1) * length)]
             lines = table.take([number % length for number in own], axis=0).tolist()
             found += [
@@ -204,10 +226,10 @@ class Snapshot:
     def warm(self, variables: Iterable[Variable]) -> None:
         """Load a small index now: forked workers inherit it, and then need no helper."""
         entries = (entry for variable in variables for entry in self.catalog.entries(variable))
-        slots = [page.slot for entry in entries for page in entry.pages]
-        if self.address.source and len(slots) <= _WARMED_PAGES:
-            for slot in slots:
-                self._page(slot)
+        pages = [(entry, page) for entry in entries for page in entry.pages]
+        if self.address.source and len(pages) <= _WARMED_PAGES:
+            for entry, page in pages:
+                self._page(entry, page)
 
     def describe(self, chunk: Chunk) -> str:
         if isinstance(chunk, Reference) and self.address.source:

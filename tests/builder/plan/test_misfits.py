@@ -10,7 +10,7 @@ from support.files import cube, deflated
 from support.oracle import assert_exact, open_plain, plain_session, same, truth
 
 import vstore
-from vstore.builder.plan import planner as plan
+from vstore.builder.plan import misfits
 
 
 def packed_files(source, numbers):
@@ -59,8 +59,8 @@ def test_a_time_chunk_that_does_not_divide_needs_no_copy(source, store):
 def test_auto_segments_past_its_limit_and_says_why(source, store, monkeypatch):
     packed_files(source, range(3))
     assert "copied: the packing differs" in str(vstore.build(source, store))
-    monkeypatch.setattr(plan, "AUTO_COPY_BYTES", 10)
-    monkeypatch.setattr(plan, "AUTO_COPY_SHARE", 0)
+    monkeypatch.setattr(misfits, "AUTO_COPY_BYTES", 10)
+    monkeypatch.setattr(misfits, "AUTO_COPY_SHARE", 0)
     packed_files(source, [3])
     assert "would pass the limit" in str(vstore.build(source, store))
     assert_exact(store, source)

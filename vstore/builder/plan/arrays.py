@@ -1,7 +1,8 @@
 """The plan: the Zarr arrays and groups of the store, and laying merged variables out in them."""
 
 import re
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -9,8 +10,7 @@ from vstore.builder.plan.agreement import merged_attributes
 from vstore.builder.plan.axes import Axes
 from vstore.builder.plan.fit import Fit
 from vstore.builder.plan.merge import Merged
-from vstore.builder.plan.origins import origins_of
-from vstore.builder.plan.pieces import Form
+from vstore.builder.plan.pieces import Form, Piece
 from vstore.builder.plan.timeline import Timeline
 from vstore.errors import Problem
 from vstore.schema.catalog import (
@@ -24,6 +24,7 @@ from vstore.schema.catalog import (
     Tally,
     Variable,
 )
+from vstore.schema.coverage import packed_steps
 from vstore.schema.layout import Coding, native_layout
 from vstore.schema.records import DISPLACED
 from vstore.schema.timeaxis import TimeAxis
@@ -42,6 +43,11 @@ class ArrayPlan:
     attrs: Attrs
     values: Array | None = None
 
+    @property
+    def is_in_stretches(self) -> bool:
+        """Static and computed arrays are not: they are written whole."""
+        return self.values is None and self.fit.entry.layout.time_axis is not None
+
 
 @dataclass
 class Plan:
@@ -49,6 +55,8 @@ class Plan:
     group_attrs: dict[str, Attrs] = field(default_factory=dict)
     """Of every Zarr group, those of segments included."""
     arrays: dict[str, ArrayPlan] = field(default_factory=dict)
+    pieces: dict[str, Sequence[Piece]] = field(default_factory=dict)
+    """Of each variable but the side ones, along its group's time axis."""
     problems: dict[Problem, None] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     grib_namings: dict[int, GribNaming] = field(default_factory=dict)
@@ -58,6 +66,12 @@ class Plan:
     """What the plan rests on, where its arrays and groups do not show it."""
     stepwise: set[str] = field(default_factory=set)
     """The variables whose periods follow from their own stamps."""
+    weighed: list[str] = field(default_factory=list)
+    """The variables whose arrays depend on how much is stored in each way."""
+    time_chunks: dict[str, int] = field(default_factory=dict)
+    """By group, the steps that hold whole time chunks of all its files."""
+    is_provisional: bool = False
+    """For want of totals, a question about values was not asked. Such a plan is never written."""
     needs_all: bool = False
     """A rule has counted files or steps, so it holds only if these were all the store's."""
 
@@ -123,6 +137,13 @@ def without_names(attrs: Attrs, absent: frozenset[str]) -> Attrs:
     return kept
 
 
+def _held(pieces: Sequence[Piece], steps: int) -> Ints:
+    is_held = np.zeros(steps, bool)
+    for start, count in {(piece.start, piece.count) for piece in pieces}:
+        is_held[start : start + count] = True
+    return packed_steps(is_held)
+
+
 def lay_out(path: str, group: MergedGroup, fits: Fits, plan: Plan) -> None:
     axis, dim = group.timeline.axis, group.timeline.dim
     time_attrs = without_names(merged_attributes(group.timeline.attrs), group.left_out)
@@ -154,9 +175,10 @@ def lay_out(path: str, group: MergedGroup, fits: Fits, plan: Plan) -> None:
             segments.append(Segment(join_path(home, name), fit.origin))
         if is_whole:
             form = Form(entry.layout.dims, entry.shape, entry.layout.time_axis)
-        origins = former_origins = None
+        held = None
         if not is_side(variable):
-            origins, former_origins = origins_of(replace(variable, form=form))
+            plan.pieces[join_path(path, name)] = variable.pieces
+            held = _held(variable.pieces, len(axis))
         variables[name] = Variable(
             role=variable.role,
             dims=form.dims,
@@ -164,9 +186,8 @@ def lay_out(path: str, group: MergedGroup, fits: Fits, plan: Plan) -> None:
             time_axis=form.time_axis,
             attrs=variable.attrs,
             segments=tuple(segments),
-            origins=origins,
-            former_origins=former_origins,
-            is_side=origins is None,
+            held=held,
+            is_side=held is None,
             misfit=misfit,
             presence=variable.presence,
             periods=variable.periods,

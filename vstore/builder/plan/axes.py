@@ -26,6 +26,8 @@ class StoreAxis:
     labels: tuple[Label, ...]
     dtype: str
     attrs: Attrs
+    is_falling: bool = False
+    """Whether every file's labels fall. A label that no file lists with all others goes by that."""
 
     @cached_property
     def index(self) -> dict[Label | None, int]:
@@ -100,6 +102,11 @@ def _held_labels(variable: VariableRecord, axis: AxisRecord) -> tuple[Label | No
     return tuple(label for label, has in zip(axis.labels, held.any(axis=0), strict=True) if has)
 
 
+def _all_fall(lists: Sequence[Sequence[Any]]) -> bool:
+    pairs = [pair for own in lists for pair in pairwise(own) if None not in pair]
+    return bool(pairs) and all(a > b for a, b in pairs)
+
+
 def _in_order(lists: Sequence[Sequence[Any]], record: AxisRecord) -> tuple[Label, ...]:
     """Leads and members rise. Other labels keep the order of the files, as far as they have one."""
     labels: set[Any] = {label for own in lists for label in own} - {None}
@@ -107,10 +114,8 @@ def _in_order(lists: Sequence[Sequence[Any]], record: AxisRecord) -> tuple[Label
         return tuple(sorted(labels))
     if whole := next((own for own in lists if len(own) > 1 and labels <= set(own)), None):
         return tuple(label for label in dict.fromkeys(whole) if label is not None)
-    pairs = [pair for own in lists for pair in pairwise(own) if None not in pair]
-    falls = bool(pairs) and all(a > b for a, b in pairs)
     direction = json.loads(record.attrs).get("stored_direction")
-    return tuple(sorted(labels, reverse=falls or direction == "decreasing"))
+    return tuple(sorted(labels, reverse=_all_fall(lists) or direction == "decreasing"))
 
 
 def _meaning(record: AxisRecord) -> tuple[str, str]:
@@ -145,7 +150,7 @@ def _agree(users: Mapping[AxisRecord, FileRecord], report: Callable[[Problem], N
 def _store_axis(records: Sequence[AxisRecord], lists: Sequence[Sequence[Any]]) -> StoreAxis:
     dtype = np.result_type(*{record.dtype for record in records}).str
     attrs = merged_attributes(record.attrs for record in records)
-    return StoreAxis(records[0].name, _in_order(lists, records[0]), dtype, attrs)
+    return StoreAxis(records[0].name, _in_order(lists, records[0]), dtype, attrs, _all_fall(lists))
 
 
 def _uses(

@@ -1,9 +1,8 @@
-"""Fitting a variable's files into Zarr arrays, each of one dtype, grid, codec chain and packing."""
+"""How files fit into a Zarr array, which has one dtype, grid, codec chain and packing."""
 
 import math
 from bisect import bisect_left, bisect_right
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -12,14 +11,13 @@ import numpy as np
 from msgspec.structs import replace
 
 from vstore.builder.plan.pieces import Piece
-from vstore.schema.catalog import ArrayEntry
-from vstore.schema.layout import Coding, native_layout, nullable
-from vstore.schema.records import SMALL_STATIC_BYTES, VariableRecord
+from vstore.schema.catalog import ArrayEntry, Share
+from vstore.schema.layout import Coding, native_layout
+from vstore.schema.records import VariableRecord
+from vstore.schema.values import signature
 
 NO_TIME = -(2**63)
 """The fill value of times that were converted to common units."""
-
-_CANDIDATES = 6
 
 
 @dataclass(frozen=True)
@@ -71,16 +69,8 @@ class Fit:
     @cached_property
     def copied_bytes(self) -> int:
         """An estimate: copies are taken to compress as their sources do."""
-        by_dtype: dict[str, float] = defaultdict(float)
-        for piece in self.misfits:
-            share = self.copied_share(piece) * (piece.share_of_file if piece.spans else 1)
-            by_dtype[piece.variable.dtype] += (
-                share * piece.count * max(piece.variable.step_bytes, 1)
-            )
-        itemsize = np.dtype(self.entry.layout.dtype).itemsize
-        return math.ceil(
-            sum(size * itemsize / np.dtype(d).itemsize for d, size in by_dtype.items())
-        )
+        misfits = self.misfits
+        return bytes_to_copy(self.entry, kinds_of(misfits), shares_of(misfits, self.entry.steps))
 
     @cached_property
     def _reach(self) -> list[int]:
@@ -129,7 +119,7 @@ def _difference(piece: Piece, other: Piece) -> str:
     a, b = piece.variable, other.variable
     aspects = {
         "the time units differ": a.coding.time_units != b.coding.time_units,
-        "the packing differs": _packing(a.coding) != _packing(b.coding),
+        "the packing differs": packing_of(a.coding) != packing_of(b.coding),
         "the type or byte order differs": a.dtype != b.dtype,
         "the fill value differs": not _same_fills(a, b.coding) and not _same_fills(b, a.coding),
         "the dimension order differs": piece.form != other.form,
@@ -138,7 +128,7 @@ def _difference(piece: Piece, other: Piece) -> str:
     return next((aspect for aspect, differs in aspects.items() if differs), "")
 
 
-def _packing(coding: Coding) -> Coding:
+def packing_of(coding: Coding) -> Coding:
     return replace(coding, fills=())
 
 
@@ -154,7 +144,7 @@ def marks_missing(entry: ArrayEntry) -> bool:
 
 def codes_alike(variable: VariableRecord, coding: Coding) -> bool:
     return variable.coding == coding or (
-        _packing(variable.coding) == _packing(coding) and _same_fills(variable, coding)
+        packing_of(variable.coding) == packing_of(coding) and _same_fills(variable, coding)
     )
 
 
@@ -162,7 +152,7 @@ def _matches(piece: Piece, entry: ArrayEntry) -> bool:
     return piece.layout == entry.layout and codes_alike(piece.variable, entry.coding)
 
 
-def _holds(wide: np.dtype[np.generic], narrow: np.dtype[np.generic]) -> bool:
+def holds_exactly(wide: np.dtype[np.generic], narrow: np.dtype[np.generic]) -> bool:
     """NumPy calls int64 to float64 safe, which it is not."""
     lossy = narrow.kind in "iu" and narrow.itemsize == 8 and wide.kind == "f"
     return bool(np.can_cast(narrow, wide)) and not lossy
@@ -170,22 +160,8 @@ def _holds(wide: np.dtype[np.generic], narrow: np.dtype[np.generic]) -> bool:
 
 def keeps_stored_values(variable: VariableRecord, entry: ArrayEntry) -> bool:
     """Whether a copy takes the stored numbers over, as opposed to the decoded ones."""
-    same_packing = _packing(variable.coding) == _packing(entry.coding)
-    return same_packing and _holds(np.dtype(entry.layout.dtype), np.dtype(variable.dtype))
-
-
-def _can_copy(variable: VariableRecord, entry: ArrayEntry) -> bool:
-    if keeps_stored_values(variable, entry):
-        return marks_missing(entry) or not variable.coding.fills
-    dtype = np.dtype(entry.layout.dtype)
-    plain = dtype.kind == "f" and _packing(entry.coding) == Coding()
-    return plain and _holds(dtype, variable.coding.decoded_dtype(variable.dtype))
-
-
-def _may_collide(variable: VariableRecord, entry: ArrayEntry) -> bool:
-    """Whether a real value of the file might equal the array's fill value."""
-    safe = {*variable.coding.fills, variable.spare} if keeps_stored_values(variable, entry) else {}
-    return any(fill not in safe for fill in entry.coding.fills)
+    same_packing = packing_of(variable.coding) == packing_of(entry.coding)
+    return same_packing and holds_exactly(np.dtype(entry.layout.dtype), np.dtype(variable.dtype))
 
 
 def own_entry(piece: Piece, steps: int) -> ArrayEntry:
@@ -196,108 +172,34 @@ def own_entry(piece: Piece, steps: int) -> ArrayEntry:
     return ArrayEntry(layout, variable.coding, steps, form.shape)
 
 
-def _kinds(pieces: Sequence[Piece]) -> list[Piece]:
-    """One piece for each way in which files store the variable, by the steps that they hold."""
-    weights: Counter[object] = Counter()
-    examples = {}
+def _kind(piece: Piece) -> tuple[object, ...]:
+    variable = piece.variable
+    return piece.layout, variable.dtype, piece.form, variable.coding, variable.spare
+
+
+def kinds_of(pieces: Iterable[Piece]) -> dict[int, Piece]:
+    """A piece for each way in which files store a variable, by a signature of that way."""
+    return {signature(kind): piece for kind, piece in {_kind(p): p for p in pieces}.items()}
+
+
+def shares_of(pieces: Iterable[Piece], steps: int) -> tuple[Share, ...]:
+    """They are whole numbers, so that those of pages add up to just those of the store."""
+    sums: dict[tuple[object, ...], tuple[Fit, list[int]]] = {}
     for piece in pieces:
-        v = piece.variable
-        kind = piece.layout, v.dtype, piece.form, v.coding, v.spare
-        weights[kind] += piece.count * (piece.share_of_array if piece.spans else 1)  # type: ignore[assignment]
-        examples[kind] = piece
-    return [examples[kind] for kind, _ in weights.most_common()]  # type: ignore[index]
+        if (kind := _kind(piece)) not in sums:
+            sums[kind] = Fit(own_entry(piece, steps), ()), [0, 0, 0]
+        suited, own = sums[kind]
+        size = piece.count * max(piece.variable.step_bytes, 1) * piece.share_of_file
+        own[0] += piece.count * math.prod(s.count for s in piece.spans if s.dim in piece.form.dims)
+        own[1] += math.ceil(size)
+        own[2] += math.ceil(size * suited.copied_share(piece))
+    return tuple(Share(signature(kind), *own) for kind, (_, own) in sums.items())
 
 
-def _candidates(kinds: Sequence[Piece], steps: int) -> Iterator[ArrayEntry]:
-    """The layouts of the files that hold most steps, with and without a spare fill value."""
-    for piece in kinds[:_CANDIDATES]:
-        entry = own_entry(piece, steps)
-        yield entry
-        if piece.variable.spare is not None:
-            fills = (*entry.coding.fills, piece.variable.spare)
-            yield replace(entry, coding=replace(entry.coding, fills=fills))
-
-
-def _widest(kinds: Sequence[Piece], steps: int, has_holes: bool) -> ArrayEntry:
-    """An array that holds the decoded values of every piece."""
-    variables, form = [piece.variable for piece in kinds], kinds[0].form
-    coding = Coding()
-    if calendar := variables[0].coding.calendar:
-        lacking = has_holes or any(v.coding.fills or v.dtype[1] == "f" for v in variables)
-        units = "microseconds since 1970-01-01 00:00:00"
-        coding = Coding((NO_TIME,) if lacking else (), time_units=units, calendar=calendar)
-        dtype = np.dtype("i8")
-    else:
-        dtype = np.result_type(*{v.coding.decoded_dtype(v.dtype) for v in variables})
-        dtype = nullable(dtype) if has_holes else dtype
-    layout = native_layout(dtype, form.dims, form.shape, form.time_axis)
-    return ArrayEntry(layout, coding, steps, form.shape)
-
-
-def _has_holes(pieces: Sequence[Piece], steps: int) -> bool:
-    form = pieces[0].form
-    sizes = dict(zip(form.dims, form.shape, strict=True))
-    joined = [span.dim for span in pieces[0].spans if span.dim in sizes]
-    if not joined:
-        return sum(piece.count for piece in pieces) < steps
-    held = sum(p.count * math.prod(s.count for s in p.spans[: len(joined)]) for p in pieces)
-    return held < steps * math.prod(sizes[dim] for dim in joined)
-
-
-type Collides = Callable[[Sequence[Piece], ArrayEntry], bool]
-
-
-def as_one_array(pieces: Sequence[Piece], steps: int, collides: Collides | None) -> Fit:
-    """The array that needs the fewest copies and changes no value.
-
-    Without `collides`, fill values are assumed to be no real value of another file.
-    """
-    has_holes, kinds = _has_holes(pieces, steps), _kinds(pieces)
-    fits = []
-    for entry in () if kinds[0].variable.is_text else _candidates(kinds, steps):
-        if has_holes and not marks_missing(entry):
-            continue
-        if all(_can_copy(piece.variable, entry) for piece in kinds):
-            fits.append(Fit(entry, pieces))
-            if not fits[-1].misfits:
-                return fits[-1]
-    for fit in sorted(fits, key=lambda fit: fit.copied_bytes):
-        # Chunks in a format of its own can be read, but not written.
-        if fit.entry.layout.field_codec:
-            continue
-        risky = []
-        if collides and any(_may_collide(piece.variable, fit.entry) for piece in kinds):
-            risky = [piece for piece in fit.misfits if _may_collide(piece.variable, fit.entry)]
-        if not (risky and collides and collides(risky, fit.entry)):
-            return fit
-    return Fit(_widest(kinds, steps, has_holes), pieces)
-
-
-def is_unweighed(fit: Fit) -> bool:
-    """Whether its array does not depend on how many steps are stored in each way."""
-    kinds = _kinds(fit.pieces)
-    if any(piece.layout for piece in kinds):
-        return len(kinds) == 1 and not fit.misfits
-    if len(kinds) == 1:
-        return (
-            kinds[0].variable.is_small
-            or np.dtype(kinds[0].variable.dtype).itemsize
-            == np.dtype(fit.entry.layout.dtype).itemsize
-        )
-    # Small variables that no file's own coding can hold are decoded, whichever is the commonest.
-    return all(p.variable.is_small and p.form == kinds[0].form for p in kinds) and (
-        kinds[0].variable.is_text
-        or not any(
-            all(_can_copy(other.variable, entry) for other in kinds)
-            for piece in kinds
-            for entry in _candidates([piece], fit.entry.steps)
-        )
-    )
-
-
-def without_time(pieces: Sequence[Piece], collides: Collides) -> Fit:
-    """Small arrays are copied, because referencing them would only slow readers down."""
-    piece = pieces[0]
-    if math.prod(piece.form.shape) * np.dtype(piece.variable.dtype).itemsize <= SMALL_STATIC_BYTES:
-        pieces = [replace(piece, layout=None) for piece in pieces]
-    return as_one_array(pieces, 1, collides)
+def bytes_to_copy(entry: ArrayEntry, kinds: Mapping[int, Piece], shares: Iterable[Share]) -> int:
+    total, itemsize = 0.0, np.dtype(entry.layout.dtype).itemsize
+    for share in shares:
+        if piece := kinds.get(share.kind):
+            size = share.copied if _matches(piece, entry) else share.size
+            total += size * itemsize / np.dtype(piece.variable.dtype).itemsize
+    return math.ceil(total)

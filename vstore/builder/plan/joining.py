@@ -9,11 +9,11 @@ import numpy as np
 from msgspec.structs import replace
 
 from vstore.builder.plan.arrays import ArrayPlan, Plan, dates_array
-from vstore.builder.plan.fit import Fit
+from vstore.builder.plan.fit import Fit, marks_missing
 from vstore.builder.plan.periods import stepwise_periods
-from vstore.schema.catalog import Group, Presence, Variable
-from vstore.schema.coverage import held_steps
-from vstore.schema.periods import Periods
+from vstore.schema.catalog import Group, Presence, Segment, Variable
+from vstore.schema.coverage import held_steps, packed_steps
+from vstore.schema.periods import UNKNOWN, Periods
 from vstore.schema.values import Array, Ints, join_path
 
 type Period = tuple[int, int] | None
@@ -45,7 +45,7 @@ def only(groups: Mapping[str, Group], period: Period) -> Described:
     whole = Described(groups)
     return Described(
         {
-            path: _joined_group([(group, _as_slice(whole.steps(path, period)))])
+            path: _joined_group(group, [(group, _as_slice(whole.steps(path, period)))])
             for path, group in groups.items()
             if group.axis
         }
@@ -72,79 +72,105 @@ def _runs(path: str, parts: Sequence[tuple[Described, Period]]) -> Iterator[_Run
         yield source.groups[path], run
 
 
-def _joined_group(runs: Sequence[_Run]) -> Group:
-    model = runs[0][0]
+def _joined_group(model: Group, runs: Sequence[_Run]) -> Group:
     assert model.axis is not None
     ticks = np.concatenate([g.axis.ticks.unpack()[steps] for g, steps in runs if g.axis])
-    variables = {
-        name: _joined_variable([(group.variables[name], steps) for group, steps in runs])
-        for name in model.variables
-    }
+    variables = {name: _joined_variable(model, name, runs) for name in model.variables}
     return replace(model, axis=replace(model.axis, ticks=Ints.pack(ticks)), variables=variables)
 
 
-def _joined_variable(runs: Sequence[tuple[Variable, slice]]) -> Variable:
-    joined = runs[0][0]
+def _joined_variable(model: Group, name: str, runs: Sequence[_Run]) -> Variable:
+    joined, parts = model.variables[name], [(g.variables[name], g.steps, s) for g, s in runs]
     if joined.time_axis is None:
         return joined
-    if joined.origins:
-        joined = replace(joined, origins=_joined_lines([(v.origins, s) for v, s in runs]))
-    if joined.former_origins:
-        former = _joined_lines([(v.former_origins, s) for v, s in runs])
-        joined = replace(joined, former_origins=former)
+    if joined.held:
+        is_held = np.concatenate([held_steps(v, count)[s] for v, count, s in parts])
+        joined = replace(joined, held=packed_steps(is_held))
     if joined.presence:
-        held = np.concatenate([v.presence.unpack()[s] for v, s in runs if v.presence])
+        fields = [v.presence.unpack()[s] for v, _, s in parts if v.presence]
+        held = _stacked(fields, joined.presence.shape[1:], False)
         joined = replace(joined, presence=Presence.pack(joined.presence.dims, held))
     if joined.periods:
-        offsets = np.concatenate([v.periods.offsets()[s] for v, s in runs if v.periods])
+        periods = [v.periods.offsets()[s] for v, _, s in parts if v.periods]
+        offsets = _stacked(periods, joined.periods.rows.shape[1:], UNKNOWN)
         # A page in which the group has no step still needs the shape of a row.
         if len(offsets):
             joined = replace(joined, periods=Periods.pack(joined.periods.statistic, offsets))
     return joined
 
 
-def _joined_lines(runs: Sequence[tuple[Ints | None, slice]]) -> Ints:
-    """Of lines that begin with a step. None reaches from one page into the next."""
-    parts, start = [], 0
-    for packed, steps in runs:
-        assert packed is not None
-        lines = packed.unpack()
-        lines = lines[slice(*lines[:, 0].searchsorted([steps.start, steps.stop]))]
-        lines[:, 0] += start - steps.start
-        parts.append(lines)
-        start += steps.stop - steps.start
-    return Ints.pack(np.concatenate(parts))
+def _stacked(parts: Sequence[Array], shape: Sequence[int], lacking: int) -> Array:
+    """The catalog's steps lack the leads, members and levels that the store is gaining."""
+    whole, start = np.full((sum(map(len, parts)), *shape), lacking), 0
+    for part in parts:
+        whole[start : start + len(part), *map(slice, part.shape[1:])] = part
+        start += len(part)
+    return whole
 
 
 def timed_arrays(plan: Plan) -> Iterator[tuple[str, str, ArrayPlan]]:
-    """Group, path and plan of each array along time, in a plan without segments."""
+    """Each array along time, with its path and the group whose time it follows."""
     for path, array in plan.arrays.items():
         if array.fit.entry.layout.time_axis is not None:
-            yield path.rpartition("/")[0], path, array
+            home = path.rpartition("/")[0]
+            yield home if home in plan.groups else "/".join(home.split("/")[:-2]), path, array
 
 
-def joined_plan(basis: Plan, parts: Sequence[tuple[Described, Period]]) -> Plan:
+def _place_segments(path: str, group: Group, basis: Plan) -> dict[str, range] | None:
+    """Move the segments to their steps in the joined `group`, and give those of their groups.
+
+    The basis has the start of every segment, but not its end. None if the ends call for more
+    segments than it has, or for other groups of them.
+    """
+    model, homes = basis.groups[path], dict[str, range]()
+    assert model.axis is not None
+    assert group.axis is not None
+    for name, variable in group.variables.items():
+        segments = variable.segments
+        if segments[0].path == join_path(path, name):
+            continue
+        stamps = model.axis.ticks.unpack()[[segment.start for segment in segments]]
+        starts = group.axis.ticks.unpack().searchsorted(stamps).tolist()
+        held = np.flatnonzero(held_steps(variable, group.steps))
+        for segment, own in zip(
+            segments, np.split(held, held.searchsorted(starts[1:])), strict=True
+        ):
+            steps = range(int(own[0]), int(own[-1]) + 1)
+            is_cut = len(own) < len(steps) and not marks_missing(
+                basis.arrays[segment.path].fit.entry
+            )
+            if is_cut or homes.setdefault(segment.path.rpartition("/")[0], steps) != steps:
+                return None
+        moved = (Segment(own.path, start) for own, start in zip(segments, starts, strict=True))
+        group.variables[name] = replace(variable, segments=tuple(moved))
+    return homes if len(set(homes.values())) == len(homes) else None
+
+
+def joined_plan(basis: Plan, parts: Sequence[tuple[Described, Period]]) -> Plan | None:
     """The plan of the whole store. Its arrays along time have no pieces: the pages have those."""
-    groups, arrays = dict(basis.groups), dict(basis.arrays)
+    groups, arrays, homes = dict(basis.groups), dict(basis.arrays), dict[str, range]()
     for path, model in basis.groups.items():
         if model.axis is None:
             continue
-        group = groups[path] = _joined_group(list(_runs(path, parts)))
+        group = groups[path] = _joined_group(model, list(_runs(path, parts)))
         assert group.axis is not None
         for name, variable in group.variables.items():
             if join_path(path, name) in basis.stepwise:
                 periods = stepwise_periods(group.axis.unpack(), held_steps(variable, group.steps))
                 group.variables[name] = replace(variable, periods=periods)
-    for home, path, array in timed_arrays(basis):
-        group, entry = groups[home], array.fit.entry
+        if (of_segments := _place_segments(path, group, basis)) is None:
+            return None
+        homes |= {path: range(group.steps)} | of_segments
+    for owner, path, array in timed_arrays(basis):
+        group, entry, steps = groups[owner], array.fit.entry, homes[path.rpartition("/")[0]]
         assert group.axis is not None
-        if array.values is None:
-            fit = Fit(replace(entry, steps=group.steps), ())
-            arrays[path] = dataclasses.replace(array, fit=fit)
-            continue
-        axis = group.axis.unpack()
-        ticks = axis.ticks
-        if entry.shape:
-            ticks = ticks[:, None] + np.array(group.leads) // axis.tick_ns
-        arrays[path] = dates_array(axis, ticks, (array.time_dim, *entry.layout.dims), array.attrs)
-    return dataclasses.replace(basis, groups=groups, arrays=arrays)
+        entry = replace(entry, steps=len(steps))
+        if array.values is not None:
+            axis = group.axis.unpack()
+            ticks = axis.ticks[steps.start : steps.stop]
+            if entry.shape:
+                ticks = ticks[:, None] + np.array(group.leads) // axis.tick_ns
+            array = dates_array(axis, ticks, (array.time_dim, *entry.layout.dims), array.attrs)
+            entry = array.fit.entry
+        arrays[path] = dataclasses.replace(array, fit=Fit(entry, (), steps.start))
+    return dataclasses.replace(basis, groups=groups, arrays=arrays, pieces={})

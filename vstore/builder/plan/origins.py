@@ -7,27 +7,26 @@ from itertools import pairwise
 
 import numpy as np
 
-from vstore.builder.plan.merge import Merged
 from vstore.builder.plan.pieces import Piece, Span
-from vstore.schema.catalog import STEPS_PER_ORIGIN
-from vstore.schema.values import Ints, signature
+from vstore.schema.catalog import STEPS_PER_ORIGIN, Variable
+from vstore.schema.values import Array, signature
 
 
-def origins_of(variable: Merged) -> tuple[Ints, Ints | None]:
-    """The `origins` and the `former_origins` of a variable of the catalog."""
-    dims, shape = variable.form.dims, variable.form.shape
+def origins_of(variable: Variable, pieces: Sequence[Piece]) -> Array:
+    """Lines of start, count and signature. With `presence`, those of formats 1 and 2 follow."""
+    dims, shape = variable.dims, variable.shape
     if variable.presence is None:
-        return _packed([line for piece in variable.pieces for line in _lines(piece, dims)]), None
-    lines, former = [], []
-    for (start, count), pieces in sorted(_by_steps(variable.pieces).items()):
-        lines.append((start, count, _joint(pieces, start, count, dims, variable.presence.dims)))
-        own = [((*_source(piece), piece.spans), _first(piece, start)) for piece in pieces]
-        former.append((start, count, signature(dims, shape, count, own)))
-    return _packed(lines), _packed(former)
-
-
-def _packed(lines: list[tuple[int, int, int]]) -> Ints:
-    return Ints.pack(np.array(lines, np.int64))
+        plain = [line for piece in pieces for line in _lines(piece, dims)]
+        return np.array(plain, np.int64).reshape(-1, 3)
+    lines = []
+    for (start, count), own in sorted(_by_steps(pieces).items()):
+        sources = [((*_source(piece), piece.spans), _first(piece, start)) for piece in own]
+        # The reader takes the shape out again, so the line is void once the array has grown.
+        former = signature(dims, shape, count, sources) ^ signature(shape)
+        lines.append(
+            (start, count, _joint(own, start, count, dims, variable.presence.dims), former)
+        )
+    return np.array(lines, np.int64).reshape(-1, 4)
 
 
 def _source(piece: Piece) -> tuple[object, ...]:

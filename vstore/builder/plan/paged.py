@@ -6,32 +6,37 @@ So a few pages, the *basis*, give the outline of the whole store, if adding any 
 leaves the outline as it is. A page that changes it joins the basis.
 
 The catalog remembers the basis and the outline. While an update finds the same outline, the pages
-that it did not touch need no second look. The few rules that count files or steps, such as which
-of two compressions is copied, say so with `needs_all`; such a store is planned in one piece.
+that it did not touch need no second look. The rules that weigh files against each other get the
+totals of all pages. The few others that count say so with `needs_all`, and such a store is planned
+in one piece.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
-from itertools import chain, pairwise
-from operator import attrgetter
+from functools import partial
+from itertools import pairwise
 
-import msgspec
 import numpy as np
 from msgspec.structs import replace
 
 from vstore.builder.options import Options
-from vstore.builder.plan.arrays import ArrayPlan, Plan
-from vstore.builder.plan.fit import Fit
+from vstore.builder.plan.arrays import Plan
 from vstore.builder.plan.joining import Described, joined_plan, only, timed_arrays
-from vstore.builder.plan.merge import Comparer
-from vstore.builder.plan.planner import make_plan
+from vstore.builder.plan.misfits import Totals, summed, weigh
+from vstore.builder.plan.outline import lengths_in, outline_of
+from vstore.builder.plan.stretches import (
+    Place,
+    Planned,
+    Planning,
+    StorePlan,
+    Stretch,
+    Task,
+    pieces_within,
+)
 from vstore.builder.plan.tallies import added_up, as_notes
-from vstore.errors import StoreError
 from vstore.processes.progress import tracked
-from vstore.schema.catalog import Catalog, GribNaming, RecordPage, Tally
-from vstore.schema.records import FileRecord
+from vstore.schema.catalog import Catalog, RecordPage, Tally
 from vstore.schema.values import signature
 
 LARGEST_BASIS = 24
@@ -41,68 +46,28 @@ MOST_RECORDS_IN_A_REFUSAL = 100_000
 type Pages = frozenset[int]
 
 
-class StaleOutlineError(StoreError):
-    """A page that suited the former basis changes the outline of the present one."""
-
-
 @dataclass(frozen=True)
-class Stretch:
-    """The steps of one record page in the arrays along time."""
+class _Finding:
+    """What the plan of a page beside the basis says."""
 
-    signature: int
-    """Equal where the same chunks belong at the same place; 0 where that is not known."""
-    arrays: Callable[[], Iterator[tuple[str, ArrayPlan, range]]]
-    """Each array with the pieces for these steps, and the steps."""
-
-
-@dataclass(frozen=True)
-class StorePlan:
-    """`plan` has the values of the computed arrays and the pieces of the static ones."""
-
-    plan: Plan
-    stretches: list[Stretch]
-    pages: list[RecordPage]
     outline: int
-    is_all_new: bool
-    """Whether every page was planned, and none was taken over from the catalog."""
+    needs_all: bool
+    steps: Described
+    page: RecordPage
+    """With its tallies and weights."""
 
 
-def _outline(plan: Plan, options: Options) -> int:
-    arrays: list[object] = []
-    for path, array in plan.arrays.items():
-        entry, content = array.fit.entry, None
-        if entry.layout.time_axis is None:
-            values = None if array.values is None else array.values.tolist()
-            pieces = [
-                (p.variable.digest or p.file.content, p.layout and p.file.files, p.first, p.spans)
-                for p in array.fit.pieces
-            ]
-            content = values, pieces
-        # The units of computed times follow from all stamps.
-        coding = entry.coding if array.values is None else None
-        arrays.append((path, entry.layout, coding, entry.shape, array.attrs, content))
-    groups = [
-        (
-            (path, group.leads, group.axis and group.axis.tick_ns),
-            [
-                (name, v.role, v.is_side, v.misfit, v.dims, v.shape, v.time_axis)
-                for name, v in group.variables.items()
-            ],
-            [
-                (v.presence and v.presence.dims, v.periods and v.periods.statistic)
-                for v in group.variables.values()
-            ],
-        )
-        for path, group in plan.groups.items()
-    ]
-    rest = plan.group_attrs, plan.notes, list(plan.problems), plan.grib_namings, plan.premises
-    return signature(msgspec.json.encode([arrays, groups, rest, options.remembered()]))
-
-
-def _with_pieces(plan: Plan) -> Iterator[tuple[str, ArrayPlan, range]]:
-    for _, path, array in timed_arrays(plan):
-        if array.values is None:
-            yield path, array, range(array.fit.entry.steps)
+def _examine(page: RecordPage, planned: Planned) -> _Finding:
+    plan, paths = planned.plan, planned.paths[page.content]
+    groups, weights = {} if plan.problems else plan.groups, []
+    described = Described(groups)
+    for key in plan.weighed if groups else ():
+        group = key.rpartition("/")[0]
+        if pieces := pieces_within(plan.pieces[key], described.steps(group, page.period)):
+            weights.append(weigh(key, pieces, groups[group].steps))
+    tallies = added_up(tally for tally in plan.tallies if tally.path in paths)
+    page = replace(page, tallies=tallies, weights=tuple(weights))
+    return _Finding(planned.outline, plan.needs_all, only(groups, page.period), page)
 
 
 class PagedPlanner:
@@ -111,136 +76,193 @@ class PagedPlanner:
     def __init__(
         self,
         pages: Sequence[RecordPage],
-        load: Callable[[RecordPage], Sequence[FileRecord]],
+        source_bytes: int,
+        planning: Planning,
         catalog: Catalog,
         options: Options,
-        comparer: Comparer,
-        namings: Mapping[int, GribNaming],
     ) -> None:
-        self._pages, self._load, self._catalog, self._options = pages, load, catalog, options
-        self._make = partial(make_plan, options=options, comparer=comparer, namings=namings)
-        self._loaded: dict[int, Sequence[FileRecord]] = {}
+        self._pages, self._planning, self._catalog = pages, planning, catalog
+        self._options, self._source_bytes = options, source_bytes
         self._first = next((at for at, page in enumerate(pages) if page.period), 0)
         self._basis = frozenset(
             at for at, page in enumerate(pages) if page.is_basis or at == self._first
         )
-        # An update usually needs two plans: of the basis, and of the basis with the last page.
-        self._planned = lru_cache(maxsize=2)(self._plan_of)
+        self._totals = self._totals_of(catalog.record_pages)
         self._stored = Described(catalog.groups)
-        self._parts: dict[int, tuple[int, Described, tuple[Tally, ...]]] = {}
-        """For each page that was planned: with which outline, its steps, and its tallies."""
+        self._findings: dict[int, _Finding] = {}
 
     def plan(self) -> StorePlan:
-        if len(self._pages) > len(self._basis) and self._settle():
-            basis, outline = self._planned(self._basis)
-            if not basis.problems and (paged := self._paged(basis, outline)):
+        # The first round finds the totals. If they change the outline, a second one follows.
+        for _ in range(2 if len(self._pages) > len(self._basis) else 0):
+            if not self._settle():
+                break
+            before = self._planned(self._basis)
+            pages = [page for page, _ in self._known(before)]
+            self._totals = self._totals_of(pages)
+            basis = self._planned(self._basis)
+            if basis.outline != before.outline:
+                continue
+            is_sound = not (
+                basis.plan.problems or basis.plan.is_provisional or basis.plan.needs_all
+            )
+            if is_sound and (paged := self._paged(basis)):
                 return paged
+            break
         records = sum(page.records for page in self._pages)
-        if records > MOST_RECORDS_IN_A_REFUSAL and self._planned(self._basis)[0].problems:
+        if records > MOST_RECORDS_IN_A_REFUSAL and self._planned(self._basis).plan.problems:
             return self._in_one_piece(self._basis)
         return self._in_one_piece(frozenset(range(len(self._pages))))
 
-    def _plan_of(self, pages: Pages) -> tuple[Plan, int]:
-        self._loaded = {at: own for at, own in self._loaded.items() if at in pages | self._basis}
-        for at in sorted(pages - self._loaded.keys()):
-            self._loaded[at] = self._load(self._pages[at])
-        records = chain.from_iterable(self._loaded[at] for at in pages)
-        plan = self._make(sorted(records, key=attrgetter("path")))
-        return plan, _outline(plan, self._options)
+    def _totals_of(self, pages: Iterable[RecordPage]) -> Totals:
+        return Totals(self._source_bytes, summed(w for page in pages for w in page.weights))
 
-    def _is_stored(self, at: int, outline: int) -> bool:
-        return bool(self._pages[at].slot) and outline == self._catalog.outline
+    def _chosen(self, which: Pages) -> tuple[RecordPage, ...]:
+        return tuple(self._pages[at] for at in sorted(which))
+
+    def _planned(self, which: Pages) -> Planned:
+        return self._planning.plan(self._chosen(which), self._totals)
+
+    def _has_only_grown(self, basis: Planned) -> bool:
+        """Whether its outline is the stored one, but for leads, members or levels at the end."""
+        return (
+            outline_of(basis.plan, self._options, lengths_in(self._catalog))
+            == self._catalog.outline
+        )
+
+    def _still_valid(self, basis: Planned) -> set[int]:
+        """The pages that the catalog describes rightly."""
+        stored = {at: page.period for at, page in enumerate(self._pages) if page.slot}
+        if basis.outline == self._catalog.outline:
+            return set(stored)
+        if not self._has_only_grown(basis):
+            return set()
+        # They all lack what is new. One page of each group shows whether its arrays can say so.
+        return stored.keys() - {
+            next((at for at, period in stored.items() if self._stored.steps(path, period)), -1)
+            for path, group in self._catalog.groups.items()
+            if group.axis
+        }
 
     def _settle(self) -> bool:
         """Find a basis whose outline no page changes. False if all pages are needed."""
         # New pages come first: they may hold what a changed page of the basis has lost.
         order = sorted(range(len(self._pages)), key=lambda at: bool(self._pages[at].slot))
-        plan, outline = self._planned(self._basis)
-        is_first_round, is_settled = True, False
-        while not is_settled:
-            is_settled = True
-            for at in tracked(order, len(order), "Planning"):
-                if (plan.needs_all and not plan.problems) or len(self._basis) > LARGEST_BASIS:
-                    return False
-                if self._is_stored(at, outline) or self._parts.get(at, [0])[0] == outline:
-                    continue
-                own, own_outline = self._planned(self._basis | {at})
-                self._parts[at] = own_outline, *self._part_of(own, at)
-                if own_outline != outline or own.needs_all > plan.needs_all:
-                    self._basis, outline, is_settled = self._basis | {at}, own_outline, False
-                    plan = own
-                    # Later rounds only add pages, so that they end.
-                    if is_first_round and not plan.needs_all:
-                        self._prune(outline, at)
-            is_first_round = False
-        return not plan.needs_all
+        examined = set[int]()
+        while True:
+            basis = self._planned(self._basis)
+            if (basis.plan.needs_all and not basis.plan.problems) or len(
+                self._basis
+            ) > LARGEST_BASIS:
+                return False
+            done = self._still_valid(basis)
+            done.update(at for at, own in self._findings.items() if own.outline == basis.outline)
+            due = [at for at in order if at not in done]
+            at = self._first_to_change(basis, due)
+            if at is None:
+                return not basis.plan.needs_all
+            self._basis |= {at}
+            # Later rounds only add pages, so that they end.
+            if at not in examined and not self._findings[at].needs_all:
+                self._prune(at)
+            examined.update(due[: due.index(at) + 1])
+            after = order.index(at) + 1
+            order = order[after:] + order[:after]
 
-    def _prune(self, outline: int, newest: int) -> None:
+    def _first_to_change(self, basis: Planned, due: Sequence[int]) -> int | None:
+        tasks = (
+            Task(self._chosen(self._basis | {at}), self._totals, partial(_examine, self._pages[at]))
+            for at in due
+        )
+        findings = tracked(self._planning.run(tasks), len(due), "Planning")
+        for at, own in zip(due, findings, strict=True):
+            self._findings[at] = own
+            if own.outline != basis.outline or own.needs_all > basis.plan.needs_all:
+                return at
+        return None
+
+    def _prune(self, newest: int) -> None:
         for at in sorted(self._basis - {self._first, newest}):
-            if self._planned(self._basis - {at})[1] == outline:
+            if self._planned(self._basis - {at}).outline == self._findings[newest].outline:
                 self._basis -= {at}
 
-    def _part_of(self, plan: Plan, at: int) -> tuple[Described, tuple[Tally, ...]]:
-        if at not in self._loaded:
-            self._loaded[at] = self._load(self._pages[at])
-        paths = {record.path for record in self._loaded[at]}
-        tallies = added_up(tally for tally in plan.tallies if tally.path in paths)
-        return only({} if plan.problems else plan.groups, self._pages[at].period), tallies
+    def _known(self, basis: Planned) -> list[tuple[RecordPage, Described | None]]:
+        """Each page of a settled basis, with its steps unless the catalog has those."""
+        valid = self._still_valid(basis)
+        return [
+            (page, None) if at in valid else (self._findings[at].page, self._findings[at].steps)
+            for at, page in enumerate(self._pages)
+        ]
 
-    def _paged(self, basis: Plan, outline: int) -> StorePlan | None:
-        """None if a page would begin within a chunk of its files."""
-        sources, pages = [], []
-        for at, page in enumerate(self._pages):
-            is_stored = self._is_stored(at, outline)
-            source, tallies = (self._stored, page.tallies) if is_stored else self._parts[at][1:]
-            sources.append((source, page.period))
-            pages.append(replace(page, is_basis=at in self._basis, tallies=tallies))
+    def _paged(self, basis: Planned) -> StorePlan | None:
+        """None if a page would begin within a chunk of its files, or segments do not join."""
+        known = self._known(basis)
+        pages = [replace(page, is_basis=at in self._basis) for at, (page, _) in enumerate(known)]
+        sources = [(steps or self._stored, page.period) for page, steps in known]
         edges = {
             path: np.cumsum([0, *(len(own.steps(path, period)) for own, period in sources)])
-            for path, group in basis.groups.items()
+            for path, group in basis.plan.groups.items()
             if group.axis
         }
-        for home, _, array in timed_arrays(basis):
-            starts = edges[home][edges[home] < edges[home][-1]]
-            is_referenced = array.fit.pieces and array.fit.pieces[0].layout
-            if is_referenced and (starts % array.fit.entry.layout.time_chunk).any():
+        for path, chunk in basis.plan.time_chunks.items():
+            if (edges[path][edges[path] < edges[path][-1]] % chunk).any():
                 return None
-        plan = self._with_tallies(
-            joined_plan(basis, sources), [t for p in pages for t in p.tallies]
+        if not (joined := joined_plan(basis.plan, sources)):
+            return None
+        plan = self._finished(joined, [tally for page in pages for tally in page.tallies])
+        stretches = self._stretches(plan, basis, {p: own.tolist() for p, own in edges.items()})
+        is_all_new = all(steps for _, steps in known)
+        return StorePlan(
+            plan, stretches, pages, basis.outline, is_all_new, self._planning, self._totals
         )
-        stretches = []
-        by_page = zip(*(pairwise(own.tolist()) for own in edges.values()), strict=True)
-        for at, (page, own) in enumerate(zip(pages, by_page, strict=True)):
-            steps = {path: range(*ends) for path, ends in zip(edges, own, strict=True)}
-            if any(steps.values()):
-                arrays = partial(self._arrays_of, at, plan, outline, steps)
-                stretches.append(Stretch(signature(page.content, own, outline), arrays))
-        is_all_new = all(source is not self._stored for source, _ in sources)
-        return StorePlan(plan, stretches, pages, outline, is_all_new)
 
-    def _arrays_of(
-        self, at: int, whole: Plan, outline: int, steps: Mapping[str, range]
-    ) -> Iterator[tuple[str, ArrayPlan, range]]:
-        plan, own_outline = self._planned(self._basis | {at})
-        if own_outline != outline:
-            # Its chunks might not suit the arrays, and a wrong store is worse than none.
-            raise StaleOutlineError("The plan does not hold for all files. Build a new store.")
-        described = Described(plan.groups)
-        for home, path, array in timed_arrays(plan):
-            if array.values is None and (own := described.steps(home, self._pages[at].period)):
-                shift = steps[home].start - own.start
-                pieces = array.fit.within(slice(own.start, own.stop))
-                moved = [replace(piece, start=piece.start + shift) for piece in pieces]
-                fit = Fit(whole.arrays[path].fit.entry, moved)
-                yield path, dataclasses.replace(array, fit=fit), steps[home]
+    def _stretches(
+        self, plan: Plan, basis: Planned, edges: Mapping[str, Sequence[int]]
+    ) -> list[Stretch]:
+        homes = {p.rpartition("/")[0]: (group, array.fit) for group, p, array in timed_arrays(plan)}
+        starts = {home: fit.origin for home, (_, fit) in homes.items()}
+        entries = {path: array.fit.entry for _, path, array in timed_arrays(plan)}
+        by_home = [
+            pairwise(min(max(edge - fit.origin, 0), fit.entry.steps) for edge in edges[group])
+            for group, fit in homes.values()
+        ]
+        has_only_grown, stretches = self._has_only_grown(basis), []
+        for at, (page, *own) in enumerate(zip(self._pages, *by_home, strict=True)):
+            ends = {home: (a, b) for home, (a, b) in zip(homes, own, strict=True) if a < b}
+            if ends:
+                steps = {home: range(*pair) for home, pair in ends.items()}
+                former = self._catalog.outline if has_only_grown else basis.outline
+                stretches.append(
+                    Stretch(
+                        signature(page.content, ends, basis.outline),
+                        signature(page.content, ends, former),
+                        self._chosen(self._basis | {at}),
+                        Place(page.period, basis.outline, steps, starts, entries),
+                    )
+                )
+        return stretches
 
     def _in_one_piece(self, which: Pages) -> StorePlan:
-        plan = self._planned(which)[0]
-        plan = self._with_tallies(plan, plan.tallies)
+        totals = Totals(self._source_bytes)
+        plan = self._planning.plan(self._chosen(which), totals).plan
+        plan = self._finished(plan, plan.tallies)
         # The basis lets the next update see at once whether that is still needed.
         pages = [replace(p, is_basis=at in self._basis) for at, p in enumerate(self._pages)]
-        return StorePlan(plan, [Stretch(0, partial(_with_pieces, plan))], pages, 0, True)
+        return StorePlan(plan, [Stretch()], pages, 0, True, self._planning, totals)
 
-    def _with_tallies(self, plan: Plan, tallies: Sequence[Tally]) -> Plan:
+    def _finished(self, plan: Plan, tallies: Sequence[Tally]) -> Plan:
+        """With the notes that count files, and with the pages that grown arrays have so far."""
+        arrays = dict(plan.arrays)
+        for _, path, array in timed_arrays(plan):
+            entry, held = array.fit.entry, self._catalog.arrays.get(path)
+            # Pages that have come to hold twice their chunks are cut anew.
+            if (
+                held
+                and held.layout == entry.layout
+                and 1 < held.rows_per_page / entry.rows_per_page <= 2
+            ):
+                fit = dataclasses.replace(
+                    array.fit, entry=replace(entry, page_rows=held.rows_per_page)
+                )
+                arrays[path] = dataclasses.replace(array, fit=fit)
         notes = [*as_notes(tallies, self._options.on_overlap), *plan.notes]
-        return dataclasses.replace(plan, notes=notes)
+        return dataclasses.replace(plan, arrays=arrays, notes=notes)

@@ -53,15 +53,9 @@ class Piece(Struct, frozen=True, gc=False):
         return self.start + self.count
 
     @property
-    def share_of_array(self) -> float:
-        """How much of each of its steps it fills."""
-        return self._share(self.form.dims, self.form.shape)
-
-    @property
     def share_of_file(self) -> float:
-        return self._share(self.variable.dims, self.variable.shape)
-
-    def _share(self, dims: tuple[str, ...], shape: tuple[int, ...]) -> float:
+        """How much of each of its steps in the file it takes."""
+        dims, shape = self.variable.dims, self.variable.shape
         return math.prod(s.count / shape[dims.index(s.dim)] for s in self.spans if s.dim in dims)
 
     def part(self, start: int, stop: int) -> "Piece":

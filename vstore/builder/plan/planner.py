@@ -4,7 +4,6 @@ The records are taken as a whole archive. `paged` applies this to a few pages at
 """
 
 import json
-import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -15,25 +14,21 @@ from msgspec.structs import replace
 from vstore.builder.options import Options
 from vstore.builder.plan.advice import notes_on_leads, with_forecast_advice
 from vstore.builder.plan.agreement import merged_attributes
-from vstore.builder.plan.arrays import Fits, MergedGroup, is_side, lay_out, without_names
+from vstore.builder.plan.arrays import MergedGroup, is_side, lay_out, without_names
 from vstore.builder.plan.arrays import Plan as Plan
 from vstore.builder.plan.axes import gather_axes
-from vstore.builder.plan.fit import Fit, as_one_array, is_unweighed, without_time
 from vstore.builder.plan.grib.records import identify_fields
 from vstore.builder.plan.merge import Comparer, Merged, Merger
+from vstore.builder.plan.misfits import Totals, fit_variables
 from vstore.builder.plan.overlaps import Overlaps
 from vstore.builder.plan.periods import declared_periods, stated_periods
 from vstore.builder.plan.pieces import Holder
-from vstore.builder.plan.segments import as_segments
 from vstore.builder.plan.timeline import Timeline, commonest
 from vstore.errors import Problem, counted, unknown_name
 from vstore.schema.catalog import SEGMENTS_GROUP, GribNaming, Tally
 from vstore.schema.periods import Periods
 from vstore.schema.records import DISPLACED, EXCLUDE, FileRecord
 from vstore.schema.values import join_path
-
-AUTO_COPY_BYTES = 256 << 20
-AUTO_COPY_SHARE = 0.05
 
 _LISTED_NAMES = 5
 
@@ -43,6 +38,7 @@ def make_plan(
     options: Options,
     comparer: Comparer,
     namings: Mapping[int, GribNaming],
+    totals: Totals,
 ) -> Plan:
     """`records` are in path order, and `namings` are those that the store remembers."""
     plan = Plan()
@@ -56,15 +52,9 @@ def make_plan(
         cause = "Nothing varies in time"
         plan.report(Problem(cause=cause, file=files[0].path, found=found, way_out=way_out))
     _add_periods(groups, options.accumulated, plan)
-    sizes = {file.path: file.size for record in records for file in record.files}
-    fits = _fit_variables(groups, options.misfits, sum(sizes.values()), comparer, plan)
+    fits = fit_variables(groups, options.misfits, totals, comparer.collides, plan)
     for path, group in groups.items():
         lay_out(path, group, fits, plan)
-    plan.needs_all |= not all(
-        fit.entry.layout.time_axis is None or is_unweighed(fit)
-        for own, _ in fits.values()
-        for fit in own
-    )
     _note_segments(plan)
     plan.notes += sorted({file.assumption for file in files} - {""})
     if files and not options.forecasts:
@@ -167,6 +157,7 @@ def _merge_groups(
         axes = gather_axes(holders, plan.report)
         if axes is None:
             continue
+        plan.premises.append([axis.is_falling for axis in axes.dims.values()])
         for name in {timeline.dim, *axes.dims, *axes.scalars} & holders.keys():
             holders[name + DISPLACED] += holders.pop(name)
         overlaps = Overlaps(path, timeline, axes)
@@ -309,45 +300,3 @@ def _check_dimensions(path: str, variables: dict[str, Merged], merger: Merger, p
                     way_out="Choose variables that agree with --variables, or use --exclude.",
                 )
             )
-
-
-def _fit_variables(
-    groups: dict[str, MergedGroup], mode: str, source_bytes: int, comparer: Comparer, plan: Plan
-) -> Fits:
-    fits: Fits = {}
-    hopeful: dict[str, tuple[Fit, Merged]] = {}
-    for path, group in groups.items():
-        steps = len(group.timeline.axis)
-        for name, variable in group.variables.items():
-            key = join_path(path, name)
-            if variable.form.time_axis is None:
-                fits[key] = [without_time(variable.pieces, comparer.collides)], ""
-            elif is_side(variable):
-                fits[key] = [as_one_array(variable.pieces, steps, comparer.collides)], ""
-            else:
-                hopeful[key] = as_one_array(variable.pieces, steps, None), variable
-    limit = max(AUTO_COPY_BYTES, int(AUTO_COPY_SHARE * source_bytes))
-    budget = {"copy": math.inf, "segment": 0, "auto": limit}[mode]
-    for key, (fit, variable) in sorted(hopeful.items(), key=lambda item: item[1][0].copied_bytes):
-        # Segments of dates would each count from their own epoch.
-        must_join = bool(fit.entry.coding.time_units)
-        if fit.misfits and (must_join or fit.copied_bytes <= budget):
-            fit = as_one_array(variable.pieces, fit.entry.steps, comparer.collides)
-        if not fit.misfits:
-            fits[key] = [fit], ""
-            continue
-        if fit.copied_bytes > budget and not must_join:
-            segments = as_segments(variable.pieces, comparer.collides)
-            if sum(segment.copied_bytes for segment in segments) < fit.copied_bytes:
-                why = (
-                    f"; copies would pass the limit of {limit >> 20:,} MiB"
-                    if mode == "auto"
-                    else ""
-                )
-                fits[key] = segments, f"{counted(len(segments), 'segment')}: {fit.reason()}{why}"
-                plan.needs_all = True
-                continue
-            fit = as_one_array(variable.pieces, fit.entry.steps, comparer.collides)
-        budget -= fit.copied_bytes
-        fits[key] = [fit], f"copied: {fit.reason()}"
-    return fits

@@ -4,14 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from vstore.builder.plan.fit import (
-    Collides,
-    Fit,
-    as_one_array,
-    codes_alike,
-    marks_missing,
-    own_entry,
-)
+from vstore.builder.plan.fit import Fit, codes_alike, marks_missing, own_entry
+from vstore.builder.plan.one_array import Collides, as_one_array
 from vstore.builder.plan.pieces import Piece
 from vstore.schema.catalog import ArrayEntry
 
@@ -36,7 +30,7 @@ def _alone(pieces: Sequence[Piece]) -> Iterator[_Part]:
             yield own_entry(part, part.count), [part]
 
 
-def _by_steps(pieces: Sequence[Piece], collides: Collides) -> Iterator[_Part]:
+def _by_steps(pieces: Sequence[Piece], collides: Collides | None) -> Iterator[_Part]:
     """The leads, members and levels of the same steps share an array, at the cost of copies."""
     groups: list[list[Piece]] = []
     stops: list[int] = []
@@ -64,7 +58,7 @@ def _continues(segment: _Part, part: _Part) -> bool:
     return on_grid and (offset == entry.steps or marks_missing(entry))
 
 
-def as_segments(pieces: Sequence[Piece], collides: Collides) -> list[Fit]:
+def as_segments(pieces: Sequence[Piece], collides: Collides | None) -> list[Fit]:
     """One array for each series of like files."""
     is_joined = any(span.dim in pieces[0].form.dims for span in pieces[0].spans)
     segments: list[_Part] = []

@@ -1,11 +1,14 @@
 """Writing the references and the copies in which some rows of an array differ from their plan."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import chain
+from typing import Self
 
 import numpy as np
 
+from vstore.builder.plan.fit import Fit
 from vstore.builder.plan.pieces import Piece
 from vstore.builder.sources.source import SLAB_BYTES
 from vstore.builder.workers import Workers
@@ -58,6 +61,60 @@ def _is_shared(plan: PagePlan, steps: range) -> Array:
     return np.asarray((starts < steps.start) | (stops > steps.stop))
 
 
+def _copy_jobs(root: Location, plan: PagePlan, wanted: Array) -> Iterator[CopyJob]:
+    fit = plan.array.fit
+    entry = fit.entry
+    chunk = entry.layout.time_chunk
+    limit = min(_CHUNKS_PER_JOB, max(1, SLAB_BYTES // entry.layout.chunk_bytes))
+    edges = np.flatnonzero(np.diff(wanted.any(axis=1), prepend=False, append=False)).tolist()
+    for first, stop in zip(edges[::2], edges[1::2], strict=True):
+        run = wanted[first:stop].reshape(-1, *entry.grid)
+        for box in boxes(run.shape, limit):
+            if not run[box].any():
+                continue
+            rows = slice(plan.rows[first] + box[0].start, plan.rows[first] + box[0].stop)
+            steps = slice(rows.start * chunk, rows.stop * chunk)
+            pieces = [
+                p.part(steps.start, steps.stop).light()
+                for p in fit.within(steps)
+                if _meets(p, entry, box[1:])
+            ]
+            yield CopyJob(root, entry, (rows, *box[1:]), run[box], pieces)
+
+
+@dataclass(frozen=True)
+class ReadyPage(PagePlan):
+    """A page as a cluster's worker sends it, with pieces only for what must be read from files."""
+
+    own_signature: int
+    own_table: tuple[list[Fingerprint], Array]
+    chunks: Sequence[tuple[int, int, bytes]]
+    """Row, column and bytes of the copies whose values the records have kept."""
+
+    @classmethod
+    def of(cls, plan: PagePlan, root: Location) -> Self:
+        fit, (files, lines) = plan.array.fit, plan.table()
+        jobs = list(_copy_jobs(root, plan, lines[..., 0] == NATIVE))
+        chunks, pieces = [], []
+        if all(piece.variable.values for job in jobs for piece in job.pieces):
+            chunks = [chunk for job in jobs for chunk in values.copy_chunks(job)]
+        else:
+            size = fit.entry.layout.time_chunk
+            is_copied = (lines[..., 0] == NATIVE).any(axis=1).repeat(size)
+            parts = (p.part(plan.steps.start, plan.steps.stop) for p in plan.pieces)
+            first = plan.steps.start
+            pieces = [p.light() for p in parts if is_copied[p.start - first : p.stop - first].any()]
+        array = replace(plan.array, fit=Fit(fit.entry, pieces))
+        return cls(array, plan.rows, pieces, plan.signature, (files, lines), chunks)
+
+    @cached_property
+    def signature(self) -> int:
+        return self.own_signature
+
+    def table(self) -> tuple[list[Fingerprint], Array]:
+        return self.own_table
+
+
 class ChunkWriter:
     def __init__(self, draft: Draft, root: Location, workers: Workers) -> None:
         self._draft, self._root, self._workers = draft, root, workers
@@ -88,12 +145,16 @@ class ChunkWriter:
         if plan.array.values is not None:
             self._write_values(rows, plan.array.values, native & ~kept)
             return
+        if isinstance(plan, ReadyPage) and plan.chunks:
+            is_due = native & ~kept
+            self._store(rows, [own for own in plan.chunks if is_due[own[0] - plan.rows[0], own[1]]])
+            return
         if entry.layout.time_axis is None and (before[..., 0] == MISSING).all():
             first = self._statics.setdefault((id(plan.array.fit), plan.rows.start), rows)
             if first is not rows:
                 first.twins.append(rows)
                 return
-        self._jobs += [(rows, job) for job in self._copy_jobs(plan, native & ~kept)]
+        self._jobs += [(rows, job) for job in _copy_jobs(self._root, plan, native & ~kept)]
 
     def _refer(
         self,
@@ -133,26 +194,6 @@ class ChunkWriter:
         block[tuple(slice(0, size) for size in values.shape)] = values
         box = [slice(rows.plan.rows.start, rows.plan.rows.stop), *(slice(0, n) for n in entry.grid)]
         self._store(rows, list(entry.encode_box(box, block, wanted)))
-
-    def _copy_jobs(self, plan: PagePlan, wanted: Array) -> Iterator[CopyJob]:
-        fit = plan.array.fit
-        entry = fit.entry
-        chunk = entry.layout.time_chunk
-        limit = min(_CHUNKS_PER_JOB, max(1, SLAB_BYTES // entry.layout.chunk_bytes))
-        edges = np.flatnonzero(np.diff(wanted.any(axis=1), prepend=False, append=False)).tolist()
-        for first, stop in zip(edges[::2], edges[1::2], strict=True):
-            run = wanted[first:stop].reshape(-1, *entry.grid)
-            for box in boxes(run.shape, limit):
-                if not run[box].any():
-                    continue
-                rows = slice(plan.rows[first] + box[0].start, plan.rows[first] + box[0].stop)
-                steps = slice(rows.start * chunk, rows.stop * chunk)
-                pieces = [
-                    p.part(steps.start, steps.stop).light()
-                    for p in fit.within(steps)
-                    if _meets(p, entry, box[1:])
-                ]
-                yield CopyJob(self._root, entry, (rows, *box[1:]), run[box], pieces)
 
     def _store(self, rows: _Rows, chunks: Sequence[tuple[int, int, bytes]]) -> None:
         entry, changed = rows.plan.array.fit.entry, dict[str, bytes | None]()

@@ -1,7 +1,7 @@
 """The planner's questions about values: asked of the files once, then remembered by the store."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from vstore.builder.plan.pieces import Piece
@@ -33,25 +33,28 @@ class FileComparer:
     """Values that records have kept are compared on the spot, and the rest by the workers."""
 
     def __init__(self, root: Location, workers: Workers, known: dict[int, bool]) -> None:
-        self._root, self._workers, self._known = root, workers, known
+        self._root, self._workers, self.known = root, workers, known
         self.answers: dict[int, bool] = {}
+
+    def learn(self, answers: Mapping[int, bool]) -> None:
+        """Take over the answers that another process has found."""
+        self.known.update(answers)
+        self.answers.update(answers)
 
     def _findings(
         self, function: Callable[[Any], Any], questions: Sequence[_Question]
     ) -> dict[int, Any]:
         """What the jobs find. A finding that is remembered is asked again, for its words."""
-        tasks = {
-            key: (key, job, file) for key, job, file in questions if self._known.get(key, True)
-        }
+        tasks = {key: (key, job, file) for key, job, file in questions if self.known.get(key, True)}
         findings = dict(self._workers.map_files(function, tasks.values())) if tasks else {}
         for key, _, _ in questions:
-            self.answers[key] = self._known[key] = bool(findings.get(key))
+            self.answers[key] = self.known[key] = bool(findings.get(key))
         return findings
 
     def _any(self, function: Callable[[Any], Any], questions: Sequence[_Question]) -> bool:
         """Whether a job finds something. The first often does, and spares the others."""
         for key, _, _ in questions:
-            if self._known.get(key):
+            if self.known.get(key):
                 self.answers[key] = True
                 return True
         return any(

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from msgspec.structs import replace
 
 from vstore.builder.write.pages import referenced_bytes, rows_of_page
 from vstore.schema.catalog import MISSING, NATIVE, ArrayEntry, Page, PageEntry
@@ -36,12 +37,13 @@ class Table:
         return cls(rows, {}, lines)
 
     @classmethod
-    def load(cls, index: RecordArray, entry: ArrayEntry, number: int, slot: int) -> "Table":
-        """The rows that the array has gained since are empty."""
+    def load(cls, index: RecordArray, entry: ArrayEntry, number: int, held: PageEntry) -> "Table":
+        """The rows and columns that the array has gained since are empty."""
         table = cls.empty(entry, number)
-        if slot:
-            page = index.get(slot, Page)
-            table.lines.reshape(-1, 3)[: page.table.shape[0]] = page.table.unpack()
+        if held.slot:
+            page = index.get(held.slot, Page)
+            lines = held.widened(page.table.unpack(), entry.grid)
+            table.lines.reshape(-1, 3)[: len(lines)] = lines
             table.files = {file: at for at, file in enumerate(page.files)}
         return table
 
@@ -77,7 +79,7 @@ def chunks_from(
 ) -> Iterator[tuple[int, int]]:
     """Row and column of the chunks that exist from a row on."""
     for number in range(first_row // entry.rows_per_page, len(pages)):
-        table = Table.load(index, entry, number, pages[number].slot)
+        table = Table.load(index, entry, number, pages[number])
         for row, column in np.argwhere(table.lines[..., 0] != MISSING).tolist():
             if table.rows[row] >= first_row:
                 yield table.rows[row], column
@@ -90,13 +92,18 @@ def repaged(
 
     Each chunk keeps its place in Zarr's grid, and so need not be written again.
     """
-    kept = min(held.rows, wanted.rows) // held.rows_per_page if held.shape == wanted.shape else 0
-    found, corner = list(pages[:kept]), tuple(slice(0, count) for count in held.grid)
-    for number in range(kept, page_count(wanted)):
+    found, corner = list(pages), tuple(slice(0, count) for count in held.grid)
+    if held.rows_per_page != wanted.rows_per_page:
+        found = []
+    elif wanted.rows < held.rows:
+        del found[wanted.rows // held.rows_per_page :]
+    if held.shape != wanted.shape:
+        found = [replace(page, signature=0, grid=page.grid or held.grid) for page in found]
+    for number in range(len(found), page_count(wanted)):
         table = Table.empty(wanted, number)
         stop = min(-(-table.rows.stop // held.rows_per_page), len(pages))
         for at in range(table.rows.start // held.rows_per_page, stop):
-            old = Table.load(index, held, at, pages[at].slot)
+            old = Table.load(index, held, at, pages[at])
             rows = range(max(old.rows.start, table.rows.start), min(old.rows.stop, table.rows.stop))
             if rows:
                 lines = table.adopted(list(old.files), old.part(rows))

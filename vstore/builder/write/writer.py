@@ -1,17 +1,19 @@
 """Carrying a plan out: only the chunks that differ from what the store holds are written."""
 
-from collections import Counter
-from collections.abc import Collection, Iterator
-from itertools import batched
+from collections.abc import Collection, Iterable, Sequence
+from functools import partial
+from itertools import batched, chain
 
 from msgspec.structs import replace
 
-from vstore.builder.plan.arrays import ArrayPlan, Plan
-from vstore.builder.plan.paged import StorePlan
+from vstore.builder.plan.arrays import Plan
+from vstore.builder.plan.stretches import Contents, Part, StorePlan, fixed_parts
 from vstore.builder.record_pages import RecordPages
 from vstore.builder.workers import Workers
-from vstore.builder.write.chunks import ChunkWriter
-from vstore.builder.write.pages import PagePlan, pages_of, referenced_bytes, rows_of_page
+from vstore.builder.write.chunks import ChunkWriter, ReadyPage
+from vstore.builder.write.origins import OriginPages
+from vstore.builder.write.pages import PagePlan, pages_of, rows_of_page
+from vstore.builder.write.records import with_slots, write_on_cluster
 from vstore.builder.write.tables import UNWRITTEN, Table, chunks_from, page_count, repaged
 from vstore.processes.progress import tracked
 from vstore.schema.catalog import (
@@ -19,30 +21,21 @@ from vstore.schema.catalog import (
     INDEX,
     ArrayEntry,
     Catalog,
-    PageEntry,
     decode_record,
+    slot_dim,
 )
 from vstore.schema.codecs import group_document
-from vstore.schema.values import join_path, signature
+from vstore.schema.values import Array, join_path, signature
 from vstore.storage.commits import Draft, RecordArray
 from vstore.storage.location import Location
 from vstore.storage.sessions import CATALOG_KEY, VERSION_KEY
 
 _DELETED_AT_ONCE = 8192
+_SLOTS_PER_MANIFEST = 1024
 
-type _Part = tuple[str, ArrayPlan, range]
-"""An array's path and plan, and the steps for which that plan has the pieces."""
-
-
-def _is_from_files(array: ArrayPlan) -> bool:
-    return array.values is None and array.fit.entry.layout.time_axis is not None
-
-
-def _fixed_parts(plan: Plan) -> Iterator[_Part]:
-    """The static and the computed arrays, which belong to no stretch."""
-    for path, array in plan.arrays.items():
-        if not _is_from_files(array):
-            yield path, array, range(array.fit.entry.steps)
+type _Page = tuple[str, int, PagePlan, range]
+"""A `Part`, cut down to the page with this number."""
+type _Origins = list[tuple[str, Array, range]]
 
 
 def _keeps_chunks(held: ArrayEntry, wanted: ArrayEntry) -> bool:
@@ -52,11 +45,37 @@ def _keeps_chunks(held: ArrayEntry, wanted: ArrayEntry) -> bool:
     )
 
 
+def _paging(entry: ArrayEntry) -> object:
+    return entry.shape, entry.rows_per_page
+
+
+def _pages_of(parts: Iterable[Part]) -> list[_Page]:
+    return [
+        (path, number, page, steps)
+        for path, array, steps in parts
+        for number, page in pages_of(array, steps)
+    ]
+
+
+def _prepared(root: Location | None, contents: Contents) -> tuple[list[_Page], _Origins]:
+    """With `root`, the pages are made ready here, so that they can be sent without the records."""
+    pages = _pages_of(contents.arrays)
+    if root:
+        pages = [(path, at, ReadyPage.of(page, root), steps) for path, at, page, steps in pages]
+    return pages, contents.origins
+
+
 class Writer:
     def __init__(
-        self, draft: Draft, root: Location, workers: Workers, edited: Collection[str]
+        self,
+        draft: Draft,
+        store: Location,
+        root: Location,
+        workers: Workers,
+        edited: Collection[str],
     ) -> None:
-        self._draft, self._edited = draft, edited
+        self._draft, self._store, self._root = draft, store, root
+        self._cluster, self._edited = workers.cluster, edited
         stored = draft.get(CATALOG_KEY)
         held = decode_record(stored, Catalog) if stored else Catalog()
         self._arrays = dict(held.arrays)
@@ -66,6 +85,7 @@ class Writer:
         # A build that is resumed starts from the records of `main`, so checkpoints keep those.
         self._unfinished = Catalog(scan_slots=held.scan_slots, record_pages=held.record_pages)
         self._index = RecordArray(draft, INDEX, held.slots)
+        self._origins = OriginPages(self._index, held.origins)
         self._chunks = ChunkWriter(draft, root, workers)
         self._open: dict[tuple[str, int], Table] = {}
         self._passed: set[tuple[str, int]] = set()
@@ -73,37 +93,50 @@ class Writer:
 
     def write(self, planned: StorePlan, pages: RecordPages, catalog: Catalog) -> Catalog:
         """Make the draft hold the plan, and return `catalog` completed with what was written."""
-        self._written &= {stretch.signature for stretch in planned.stretches}
+        self._written = {
+            own.signature
+            for own in planned.stretches
+            if not self._written.isdisjoint((own.signature, own.former_signature))
+        }
         self._write_nodes(planned.plan)
-        self._write_parts(_fixed_parts(planned.plan), is_tracked=False)
+        self._origins.fit(_steps_with_origins(planned.plan))
+        self._write_pages(_pages_of(fixed_parts(planned.plan)), is_tracked=False)
         stale = [own for own in planned.stretches if own.signature not in self._written]
-        for stretch in tracked(stale, len(stale), "Writing"):
-            self._write_parts(stretch.arrays(), is_tracked=len(stale) == 1)
+        prepare = partial(_prepared, self._root if self._cluster and planned.outline else None)
+        prepared = tracked(planned.map(prepare, stale), len(stale), "Writing")
+        for stretch, (own_pages, origins) in zip(stale, prepared, strict=True):
+            self._write_pages(own_pages, is_tracked=len(stale) == 1)
+            for key, lines, steps in origins:
+                self._origins.write(key, lines, steps)
             self._written |= {stretch.signature} - {0}
         self._close(self._open)
-        stored = tuple(pages.stored(page, self._index.put) for page in planned.pages)
+        new = [page for page in planned.pages if not page.slot]
+        if self._cluster and new:
+            # The workers write into an array that must have its length by then.
+            self._index.make_room(len(new))
+            self._checkpoint()
+            write_on_cluster(new, pages, self._index, self._draft, self._store, self._cluster)
+        stored = tuple(with_slots(page, pages, self._index) for page in planned.pages)
         return self._save(replace(catalog, record_pages=stored))
 
-    def _write_parts(self, parts: Iterator[_Part], *, is_tracked: bool) -> None:
-        stale = [
-            (path, number, page, steps)
-            for path, array, steps in parts
-            for number, page in pages_of(array, steps)
-            if not self._holds(path, number, page, steps)
-        ]
+    def _checkpoint(self) -> None:
+        self._close(self._open)
+        self._save(self._unfinished)
+        self._draft.checkpoint()
+
+    def _write_pages(self, pages: Sequence[_Page], *, is_tracked: bool) -> None:
+        stale = [own for own in pages if not self._holds(*own)]
         for path, number, page, steps in tracked(stale, len(stale) * is_tracked, "Writing"):
             if (path, number) not in self._open:
-                slot, entry = self._pages[path][number].slot, self._arrays[path]
-                self._open[path, number] = Table.load(self._index, entry, number, slot)
+                held, entry = self._pages[path][number], self._arrays[path]
+                self._open[path, number] = Table.load(self._index, entry, number, held)
             table = self._open[path, number]
             table.signature = page.signature if _is_whole(number, page, steps) else 0
             self._chunks.write(path, table, page, steps)
             if page.rows.stop == table.rows.stop and page.steps.stop <= steps.stop:
                 self._passed.add((path, number))
             if self._draft.needs_checkpoint:
-                self._close(self._open)
-                self._save(self._unfinished)
-                self._draft.checkpoint()
+                self._checkpoint()
             elif self._chunks.is_busy:
                 self._close(self._passed)
         self._close(self._passed)
@@ -123,9 +156,12 @@ class Writer:
         arrays = {p: replace(e, pages=tuple(self._pages[p])) for p, e in self._arrays.items()}
         used = [page.slot for pages in self._pages.values() for page in pages]
         used += [slot for page in catalog.record_pages for slot in (page.slot, page.ledger_slot)]
+        origins = self._origins.save()
+        used += chain.from_iterable(origins.values())
         catalog = replace(
             catalog,
             arrays=arrays,
+            origins=origins,
             group_documents=self._groups,
             written=tuple(sorted(self._written)),
             slots=self._index.keep_only([*used, *catalog.scan_slots]),
@@ -139,7 +175,7 @@ class Writer:
             if not (wanted and _keeps_chunks(held, wanted)) or path in self._edited:
                 self._draft.remove(path)
                 del self._arrays[path], self._pages[path]
-            elif wanted.shape != held.shape or wanted.rows < held.rows:
+            elif _paging(wanted) != _paging(held) or wanted.rows < held.rows:
                 self._resize(path, held, wanted)
         for path in sorted(self._groups.keys() - plan.group_attrs.keys(), reverse=True):
             self._draft.remove(path)
@@ -153,7 +189,7 @@ class Writer:
         documents[VERSION_KEY] = group_document({"format_version": FORMAT_VERSION})
         for path, array in plan.arrays.items():
             entry = array.fit.entry
-            if path not in self._arrays and _is_from_files(array):
+            if path not in self._arrays and array.is_in_stretches:
                 self._written.clear()
             document = entry.zarr_document(array.time_dim, array.attrs)
             if path not in self._arrays or self._arrays[path].document != signature(document):
@@ -177,24 +213,18 @@ def _is_whole(number: int, page: PagePlan, steps: range) -> bool:
     return is_covered and page.rows == rows_of_page(page.array.fit.entry, number)
 
 
-def estimate_catalog(planned: StorePlan, catalog: Catalog) -> Catalog:
-    """The catalog of a dry run: references are counted, and copies estimated."""
-    virtual, copied = Counter[str](), Counter[str]()
-    for parts in (_fixed_parts(planned.plan), *(own.arrays() for own in planned.stretches)):
-        for path, array, steps in parts:
-            pages = pages_of(array, steps)
-            virtual[path] += sum(referenced_bytes(page.table()[1]) for _, page in pages)
-            copied[path] += array.fit.copied_bytes
-    arrays = {
-        path: replace(array.fit.entry, pages=(PageEntry(0, 0, virtual[path], copied[path]),))
-        for path, array in planned.plan.arrays.items()
+def _steps_with_origins(plan: Plan) -> dict[str, int]:
+    return {
+        join_path(path, name): group.steps
+        for path, group in plan.groups.items()
+        for name, variable in group.variables.items()
+        if variable.held
     }
-    return replace(catalog, arrays=arrays)
 
 
 def manifest_rules(plan: Plan) -> list[tuple[str, str, int]]:
-    """Array name, time dimension and rows to a manifest, for each variable along time."""
-    rules: dict[tuple[str, str], int] = {}
+    """Array name, dimension and rows to a manifest, for the index and each array along time."""
+    rules = {(INDEX.rpartition("/")[2], slot_dim(INDEX)): _SLOTS_PER_MANIFEST}
     for path, array in plan.arrays.items():
         if array.fit.entry.layout.time_axis is not None:
             key = path.rpartition("/")[2], array.time_dim

@@ -35,7 +35,7 @@ _MOST_LACKS = 4
 def _stamps_of(contents: Contents, gaps: Gaps) -> Stamps:
     """Those of any variable. To skip gaps at several cadences, those that all variables share."""
     archive, count = contents.archive, len(contents.archive.axis)
-    names = [name for name in contents.names if archive.variables[name].origins] or contents.names
+    names = [name for name in contents.names if archive.variables[name].held] or contents.names
     anywhere = stamps_of_any(archive, names)
     if gaps != "skip":
         return anywhere

@@ -150,6 +150,11 @@ def list_metadata(root: Location) -> list[Any]:
     return objects
 
 
+def put(root: Location, path: str, data: bytes) -> None:
+    request = _request(root, path, lambda client: client.put_async(root.child(path), data), "write")
+    wait_for_server(request)
+
+
 def delete(root: Location, paths: Sequence[str]) -> None:
     keys = [root.child(path) for path in paths]
     wait_for_server(_request(root, "", lambda client: client.delete_async(keys), "delete in"))
