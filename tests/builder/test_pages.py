@@ -3,13 +3,14 @@
 import icechunk
 import pytest
 from support.arrivals import write_netcdf
-from support.files import CUBE, Var, axes, deflated, noise, rain_file, write
+from support.files import CUBE, HOURS, Var, axes, deflated, noise, rain_file, write
 from support.oracle import assert_exact
 from support.paging import assert_as_fresh, catalog_of, opened_records, small_pages
-from support.runs import assert_runs, places
+from support.runs import LEAD, START, assert_runs, places
 
 import vstore
 from vstore.builder.plan import paged
+from vstore.builder.write import origins
 from vstore.schema import catalog
 
 
@@ -61,12 +62,49 @@ def test_a_huge_archive_refuses_a_file_without_opening_all_pages(source, paged_s
     assert {problem.file for problem in caught.value.problems} == names(7)
 
 
-def test_files_that_are_stored_in_two_ways_are_planned_together(source, paged_store):
-    assert catalog_of(paged_store).outline
-    rain_file(source, 7, steps=2, compress=False)
-    assert vstore.build(source, paged_store, jobs=1).copied_bytes
-    assert not catalog_of(paged_store).outline
-    assert_as_fresh(paged_store, source)
+@pytest.mark.parametrize("misfits", ["copy", "segment"])
+def test_an_odd_file_does_not_make_later_updates_open_all_pages(source, store, misfits):
+    with small_pages(1):
+        for day in range(6):
+            rain_file(source, day, steps=2, compress=day != 2)
+        vstore.build(source, store, jobs=1, misfits=misfits)
+        rain_file(source, 6, steps=2)
+        with opened_records() as opened:
+            vstore.build(source, store, jobs=1)
+    assert opened <= names(0, 2, 3)
+    assert_exact(store, source)
+    assert_as_fresh(store, source)
+
+
+def test_the_commoner_compression_wins_although_the_basis_has_one_file_of_each(source, store):
+    with small_pages(1):
+        for day in range(3):
+            rain_file(source, day, steps=2, chunks=(1, 12, 10) if day < 2 else (1, 6, 5))
+        vstore.build(source, store, jobs=1)
+        assert catalog_of(store).arrays["RR"].layout.chunks == (12, 10)
+        for day in (3, 4, 5):
+            rain_file(source, day, steps=2, chunks=(1, 6, 5))
+        vstore.build(source, store, jobs=1)
+    assert catalog_of(store).outline
+    assert catalog_of(store).arrays["RR"].layout.chunks == (6, 5)
+    assert_exact(store, source)
+
+
+def test_an_update_leaves_the_origins_of_earlier_periods(source, store, monkeypatch):
+    monkeypatch.setattr(origins, "STEPS_PER_ORIGIN_PAGE", 4)
+    with small_pages(1):
+        for day in range(5):
+            rain_file(source, day, steps=2)
+        vstore.build(source, store, jobs=1)
+        before = catalog_of(store).origins["RR"]
+        rain_file(source, 5, steps=2)
+        vstore.build(source, store, jobs=1)
+    now = catalog_of(store)
+    assert now.groups[""].variables["RR"].held.unpack().tolist() == [[0, 12]]
+    written = {slot for (slot,) in changed_chunks(store, catalog.INDEX)}
+    assert now.origins["RR"][:2] == before[:2]
+    assert written & {*now.origins["RR"]} == {now.origins["RR"][2]}
+    assert_as_fresh(store, source)
 
 
 def titled(source, name, day, **attrs):
@@ -115,6 +153,13 @@ def test_new_leads_and_members_leave_the_references_of_other_runs(source, store,
         for run in (0, 6, 12):
             add(run, [0, 6], [0, 1])
         update()
+        before = [page.slot for page in catalog_of(store).arrays["t"].pages]
+        add(18, [0, 6, 12], [0, 1])
+        with opened_records() as opened:
+            update()
+        assert opened == {"00.nc"}
+        assert {row for row, *_ in changed_chunks(store, "t")} == {3}
+        assert [page.slot for page in catalog_of(store).arrays["t"].pages][:-1] == before
         add(18, [0, 6, 12], [0, 1, 2])
         update()
         assert {row for row, *_ in changed_chunks(store, "t")} == {3}
@@ -123,4 +168,25 @@ def test_new_leads_and_members_leave_the_references_of_other_runs(source, store,
         update()
         assert {lead for row, lead, *_ in changed_chunks(store, "t") if row < 4} == {1, 2, 3}
         assert catalog_of(store).outline
+    assert_as_fresh(store, source)
+
+
+def test_a_longer_first_run_makes_the_others_lack_a_lead_and_not_hold_zeros(source, store):
+    """The first page has every lead, so only another shows that integers now need a fill value."""
+
+    def add(run, leads):
+        counts = Var(
+            ("step", "y", "x"), noise(run, (len(leads), 4, 5), "i2"), {}, deflated(1, 4, 5)
+        )
+        stamps = {"time": Var((), run, {"units": HOURS, **START})}
+        steps = {"step": Var(("step",), leads, {"units": "hours", **LEAD})}
+        write(source / f"{run:02}.nc", stamps | steps | {"n": counts})
+
+    with small_pages():
+        for run in (6, 12, 18):
+            add(run, [0, 6])
+        vstore.build(source, store, forecasts=True, jobs=1)
+        add(6, [0, 6, 12])
+        vstore.build(source, store, jobs=1)
+    assert vstore.open_dataset(store).n[1:, 2].isnull().all()
     assert_as_fresh(store, source)

@@ -10,16 +10,19 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 from support import killable
 from support.arrivals import subsets, write_grib, write_netcdf
 from support.files import CUBE, Var, axes, deflated, noise, write
+from support.oracle import assert_exact
 from support.paging import assert_as_fresh, small_pages
 from support.runs import assert_runs
 
 import vstore
+from vstore.builder.plan import misfits
+from vstore.builder.write import origins
 from vstore.schema import catalog
 from vstore.storage import commits
 
@@ -44,6 +47,7 @@ class Growing(RuleBasedStateMachine):
     def start(self, records, chunks, data):
         self.patches.enter_context(small_pages(records))
         self.patches.enter_context(patch.object(catalog, "CHUNKS_PER_PAGE", chunks))
+        self.patches.enter_context(patch.object(origins, "STEPS_PER_ORIGIN_PAGE", chunks))
         self.populate(data)
         self.build()
 
@@ -126,46 +130,99 @@ class Series(Growing):
         self.files[name], self.is_built = slot, False
 
 
+STYLES = {
+    "usual": ("f4", {}, {}),
+    "shuffled": ("f4", {}, {"shuffle": False}),
+    "raw": ("f4", {}, None),
+    "packed": ("i2", {"scale_factor": 0.5, "_FillValue": 3}, {}),
+    "counts": ("i2", {}, {}),
+    "other fill": ("i2", {"_FillValue": 7}, {}),
+}
+
+
+class Misfits(Growing):
+    """Files that are stored in several ways, so that the majority and the budget decide."""
+
+    def populate(self, data):
+        budget = data.draw(st.sampled_from([0, 400, 10**6]))
+        self.patches.enter_context(patch.object(misfits, "AUTO_COPY_BYTES", budget))
+        self.patches.enter_context(patch.object(misfits, "AUTO_COPY_SHARE", 0))
+        self.versions, self.chunk = itertools.count(), data.draw(st.sampled_from([1, 1, 2]))
+        self.usual = data.draw(st.sampled_from(["usual", "counts"]))
+        for slot in (1, 2, 4, 5, 6, 7):
+            self.add(slot, None, None, "both")
+
+    @rule(
+        slot=st.integers(0, 9),
+        rain=st.none() | st.sampled_from(sorted(STYLES)),
+        snow=st.none() | st.sampled_from(["shuffled", "counts"]),
+        names=st.sampled_from(["both", "both", "rain", "snow"]),
+    )
+    def add(self, slot, rain, snow, names):
+        version, variables = next(self.versions), axes(2.0 * slot + np.arange(2))
+        for name, style in {"rain": rain, "snow": snow}.items():
+            dtype, attrs, create = STYLES[style or self.usual]
+            create = {} if create is None else deflated(self.chunk, 4, 5, **create)
+            if names in (name, "both"):
+                variables[name] = Var(CUBE, noise((name, version), (2, 4, 5), dtype), attrs, create)
+        name = f"{slot * 7 % 10}.nc"
+        write(self.source / name, variables)
+        self.files[name], self.is_built = slot, False
+
+    def check(self):
+        assert_exact(self.store, self.source, plain=False)
+        super().check()
+
+
 class Runs(Growing):
     """Forecasts that gain and lose runs, variables, leads and members."""
 
     def populate(self, data):
-        self.options = {"forecasts": True}
+        self.options = {
+            "forecasts": True,
+            "misfits": data.draw(st.sampled_from(["auto", "segment"])),
+        }
+        self.is_packed = data.draw(st.booleans())
         for run, member in itertools.product((6, 12, 18), (0, 1)):
-            self.add(run, member, ["t"], [0, 3])
+            self.add(run, member, ["t"], [0, 3], False)
 
     @rule(
         run=st.sampled_from([0, 6, 12, 18, 24, 30]),
         member=st.sampled_from([0, 1, 1, 4]),
         names=st.sampled_from([["t"], ["t"], ["t", "u"]]),
-        leads=st.just([0, 3]) | subsets([0, 1, 3, 6]).map(sorted),
+        leads=st.sampled_from([[0, 3], [0, 3, 6], [0, 3, 6, 9]])
+        | subsets([0, 1, 3, 6]).map(sorted),
+        is_odd=st.sampled_from([False] * 5 + [True]),
     )
-    def add(self, run, member, names, leads):
+    def add(self, run, member, names, leads, is_odd):
         name = f"{member}-{run}.data"
         places = list(itertools.product(names, [run], leads, [member]))
-        self.files[name], self.is_built = self.write(self.source / name, places), False
+        self.files[name], self.is_built = self.write(self.source / name, places, is_odd), False
 
-    def write(self, path, places):
-        return write_netcdf(path, places, scalars=False, order=(0, 1, 2), chunk=1, packed=False)
+    def write(self, path, places, is_odd):
+        packed = self.is_packed != is_odd
+        return write_netcdf(path, places, scalars=False, order=(0, 1, 2), chunk=1, packed=packed)
 
     def check(self):
         held = defaultdict(set)
         for name, *place in itertools.chain(*self.files.values()):
             held[name].add(tuple(place))
-        assert_runs(self.store, held)
+        assert_runs(self.store, held, plain=self.options["misfits"] == "auto")
         super().check()
 
 
 class GribRuns(Runs):
-    def write(self, path, places):
+    def write(self, path, places, is_odd):
         pytest.importorskip("eccodes")
         return write_grib(path, places)
 
 
 def _case(machine, examples):
     case = pytest.mark.timeout(900)(machine.TestCase)
-    case.settings = settings(max_examples=examples, stateful_step_count=14)
+    # Shrinking a failure would take many minutes.
+    case.settings = settings(max_examples=examples, stateful_step_count=14, phases=[Phase.generate])
     return case
 
 
 TestSeries, TestRuns, TestGribRuns = _case(Series, 20), _case(Runs, 10), _case(GribRuns, 10)
+TestMisfits = _case(Misfits, 20)

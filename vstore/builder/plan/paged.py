@@ -37,7 +37,7 @@ from vstore.builder.plan.stretches import (
 from vstore.builder.plan.tallies import added_up, as_notes
 from vstore.processes.progress import tracked
 from vstore.schema.catalog import Catalog, RecordPage, Tally
-from vstore.schema.values import signature
+from vstore.schema.values import Array, signature
 
 LARGEST_BASIS = 24
 MOST_RECORDS_IN_A_REFUSAL = 100_000
@@ -209,20 +209,18 @@ class PagedPlanner:
         if not (joined := joined_plan(basis.plan, sources)):
             return None
         plan = self._finished(joined, [tally for page in pages for tally in page.tallies])
-        stretches = self._stretches(plan, basis, {p: own.tolist() for p, own in edges.items()})
+        stretches = self._stretches(plan, basis, edges)
         is_all_new = all(steps for _, steps in known)
         return StorePlan(
             plan, stretches, pages, basis.outline, is_all_new, self._planning, self._totals
         )
 
-    def _stretches(
-        self, plan: Plan, basis: Planned, edges: Mapping[str, Sequence[int]]
-    ) -> list[Stretch]:
+    def _stretches(self, plan: Plan, basis: Planned, edges: Mapping[str, Array]) -> list[Stretch]:
         homes = {p.rpartition("/")[0]: (group, array.fit) for group, p, array in timed_arrays(plan)}
         starts = {home: fit.origin for home, (_, fit) in homes.items()}
         entries = {path: array.fit.entry for _, path, array in timed_arrays(plan)}
         by_home = [
-            pairwise(min(max(edge - fit.origin, 0), fit.entry.steps) for edge in edges[group])
+            pairwise((edges[group] - fit.origin).clip(0, fit.entry.steps).tolist())
             for group, fit in homes.values()
         ]
         has_only_grown, stretches = self._has_only_grown(basis), []
