@@ -77,6 +77,11 @@ class Options(Struct, frozen=True, omit_defaults=True):
             key: value for key, value in settings.items() if key not in _THIS_RUN_ONLY and value
         }
 
+    def for_planning(self) -> Attrs:
+        """With the defaults, so that it makes no difference whether one was given."""
+        names = (name for name in self.__struct_fields__ if name not in _THIS_RUN_ONLY)
+        return {name: getattr(self, name) for name in names}
+
     def for_scanning(self) -> Attrs:
         """The options that shape a file's record: when one changes, every file is scanned anew."""
         return {key: value for key, value in self.remembered().items() if key in _SCANNING}

@@ -206,13 +206,17 @@ class RecordArray:
         """A slot for the record with this signature to be written to; None if it has one."""
         if content in self._slot_of:
             return None
-        self.make_room(1)
+        self._lengthen(1)
         slot = self._slot_of[content] = self._free.pop()
         return slot
 
     def make_room(self, records: int) -> None:
-        """Lengthen the array, unless it has that many free slots."""
-        lacking = max(records - len(self._free), 0)
+        """Give the draft's array that many free slots."""
+        self._lengthen(records)
+        self._flush()
+
+    def _lengthen(self, free_slots: int) -> None:
+        lacking = max(free_slots - len(self._free), 0)
         self._free[:0] = reversed(range(self._length, self._length + lacking))
         self._length += lacking
 

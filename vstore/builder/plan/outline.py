@@ -64,5 +64,5 @@ def outline_of(plan: Plan, options: Options, lengths: Lengths | None = None) -> 
         for path, group in plan.groups.items()
     ]
     rest = plan.group_attrs, plan.notes, list(plan.problems), plan.grib_namings, plan.premises
-    decided = [arrays, groups, rest, plan.is_provisional, options.remembered()]
+    decided = [arrays, groups, rest, plan.is_provisional, options.for_planning()]
     return signature(msgspec.json.encode(decided))

@@ -35,6 +35,7 @@ from vstore.builder.plan.stretches import (
     pieces_within,
 )
 from vstore.builder.plan.tallies import added_up, as_notes
+from vstore.errors import VstoreError
 from vstore.processes.progress import tracked
 from vstore.schema.catalog import Catalog, RecordPage, Tally
 from vstore.schema.values import Array, signature
@@ -160,6 +161,11 @@ class PagedPlanner:
             at = self._first_to_change(basis, due)
             if at is None:
                 return not basis.plan.needs_all
+            if at in self._basis:
+                raise VstoreError(
+                    "The cluster's workers plan the same files in another way than this process. "
+                    "Install the same versions of vstore and its libraries on all of them."
+                )
             self._basis |= {at}
             # Later rounds only add pages, so that they end.
             if at not in examined and not self._findings[at].needs_all:

@@ -113,15 +113,15 @@ class Writer:
         new = [page for page in planned.pages if not page.slot]
         if self._cluster and new:
             # The workers write into an array that must have its length by then.
-            self._index.make_room(len(new))
-            self._checkpoint()
+            self._checkpoint(free_slots=len(new))
             write_on_cluster(new, pages, self._index, self._draft, self._store, self._cluster)
         stored = tuple(with_slots(page, pages, self._index) for page in planned.pages)
         return self._save(replace(catalog, record_pages=stored))
 
-    def _checkpoint(self) -> None:
+    def _checkpoint(self, free_slots: int = 0) -> None:
         self._close(self._open)
         self._save(self._unfinished)
+        self._index.make_room(free_slots)
         self._draft.checkpoint()
 
     def _write_pages(self, pages: Sequence[_Page], *, is_tracked: bool) -> None:
