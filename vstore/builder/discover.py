@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from vstore.builder.globs import PathFilter
 from vstore.builder.options import Options
+from vstore.builder.sidecars import Sidecars
 from vstore.builder.sources import foreign, formats, tiff
 from vstore.builder.sources.containers import members, packed, tar
 from vstore.builder.sources.containers.zip import crc_refusal
@@ -223,6 +224,7 @@ def discover(
     indexed: Container[str],
     sift: Callable[[Iterable[Fingerprint]], Iterable[Fingerprint]],
     take: Callable[[Fingerprint], object],
+    sidecars: Sidecars,
 ) -> Listing[Fingerprint]:
     """Hand the selected files to `take`, and return all else. Those `indexed` need no look.
 
@@ -234,7 +236,8 @@ def discover(
         sift(())
         return Listing(zarr_stores=["."])
     chosen, listing, unfit = _Chosen(selection, options), Listing[Fingerprint](), []
-    for batch in batched(sift(source.list(chosen, without=store)), _JUDGED_AT_ONCE):
+    files = sidecars.list_files(source, chosen, store, options)
+    for batch in batched(sift(files), _JUDGED_AT_ONCE):
         found = [file for file in batch if not chosen.is_in_zarr(file.path)]
         others = _others_among(
             (file for file in found if file.path not in indexed), source, options
@@ -356,7 +359,7 @@ def new_files(
         return sorted((file for file in files if file.path not in indexed), key=attrgetter("path"))
 
     found: list[Fingerprint] = []
-    listing = discover(Selection(root, pattern), options, store, (), sift, found.append)
+    listing = discover(Selection(root, pattern), options, store, (), sift, found.append, Sidecars())
     files = [file.path for file in found if holds_data(file)]
     return files + [path for path in listing.zarr_stores if path not in indexed]
 

@@ -90,14 +90,14 @@ class RecordPages:
         return np.concatenate([none, *(self._ledgers[page.content] for page in pages)])
 
     def unknown_among(
-        self, files: Iterable[Fingerprint], scan_version: int
+        self, files: Iterable[Fingerprint], scan_version: int, sidecars_of: Callable[[str], int]
     ) -> Iterator[Fingerprint]:
         """The listed files that have no record as they are now. The others are ticked off."""
         for batch in batched(files, _AT_ONCE):
             if not len(self._keys):
                 yield from batch
                 continue
-            keys = np.array([ledger_key(file, scan_version) for file in batch])
+            keys = np.array([ledger_key(f, scan_version, sidecars_of(f.path)) for f in batch])
             at = self._keys.searchsorted(keys).clip(max=len(self._keys) - 1)
             is_known = self._keys[at] == keys
             self._is_listed[at[is_known]] = True

@@ -22,6 +22,7 @@ from vstore.builder.scan.job import ScanJob, Tar, Unchanged, needs_digest, scan
 from vstore.builder.scan.journal import Journal
 from vstore.builder.scan.sharing import RecordPool
 from vstore.builder.scan.versions import SCAN_VERSION, has_same_bytes, succeeding
+from vstore.builder.sidecars import Sidecars
 from vstore.builder.sources.kerchunk import is_references
 from vstore.builder.spool import Shelf, Spool
 from vstore.builder.state import StoreState
@@ -175,7 +176,7 @@ class _Scanner:
         self._unknown: Shelf[Fingerprint] = spool.shelf()
         self._files: Shelf[Fingerprint] = spool.shelf()
         self._tars: Shelf[Tar] = spool.shelf()
-        self._pool = RecordPool()
+        self._pool, self._sidecars = RecordPool(), Sidecars()
 
     def scan_source(self) -> Listing[Fingerprint]:
         """Returns what was passed over, and all problems."""
@@ -186,6 +187,7 @@ class _Scanner:
             self._fingerprints,
             self._sift,
             lambda file: self._files.put(file.path, file),
+            self._sidecars,
         )
         problems = self.run(filter(None, map(self._file_job, self._files)), len(self._files))
         members = 0
@@ -205,7 +207,9 @@ class _Scanner:
     def _sift(self, files: Iterable[Fingerprint]) -> Iterable[Fingerprint]:
         """The files that are new or changed. Only the pages of the changed ones are opened."""
         pages, state = self._survey.pages, self._state
-        for file in pages.unknown_among(files, SCAN_VERSION) if self._can_skip else files:
+        if self._can_skip:
+            files = pages.unknown_among(files, SCAN_VERSION, self._sidecars.of)
+        for file in files:
             self._unknown.put(file.path, file)
         for record in chain(
             pages.open_changed(), released_records(state.catalog, state.read_slots)
@@ -250,7 +254,8 @@ class _Scanner:
 
     def _file_job(self, file: Fingerprint) -> ScanJob | None:
         """None if the file's record is known and lacks nothing; it is then taken."""
-        record = self._known(file.path)
+        record, sidecars = self._known(file.path), self._sidecars.of(file.path)
+        record = record if record and record.sidecars == sidecars else None
         if (
             record
             and record.fingerprint.looks_like(file)
@@ -262,7 +267,7 @@ class _Scanner:
         if earlier and earlier.looks_like(file):
             file = earlier  # With its digest, which then costs no second read or download.
         digest = record.fingerprint.digest if record else ""
-        return ScanJob(self._root, file, self._options, known_digest=digest)
+        return ScanJob(self._root, file, self._options, known_digest=digest, sidecars=sidecars)
 
     def _member_job(self, tar: Fingerprint, member: Member) -> ScanJob | None:
         record = self._known(f"{tar.path}/{member.name}")
@@ -360,7 +365,7 @@ def _deposit_new(depot: Depot, keys: Sequence[tuple[str, bool]], results: list[A
 
 
 def _place(record: FileRecord) -> object:
-    return record.fingerprint, record.member, record.targets, record.zarr
+    return record.fingerprint, record.member, record.targets, record.zarr, record.sidecars
 
 
 def _rescan_note(count: int) -> str:

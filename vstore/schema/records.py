@@ -205,6 +205,8 @@ class FileRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     """Its `content` from when the same bytes were identified in another way, as by their ETag."""
     zarr: ZarrPart | None = None
     """With it, `fingerprint` names a folder, and its digest covers the stretch."""
+    sidecars: int = 0
+    """A signature of the files that lay beside a TIFF, and were found not to overrule it."""
 
     @property
     def path(self) -> str:

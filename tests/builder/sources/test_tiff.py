@@ -188,6 +188,23 @@ def test_sidecars_that_repeat_the_image_do_no_harm(source, store):
         vstore.build(source, store, **BY_NAME)
 
 
+@pytest.mark.parametrize("chosen", ["", "*.tif", "20200102.tif"])
+def test_an_update_notices_sidecars_and_opens_only_their_images(source, store, chosen):
+    def update():
+        return vstore.build(source / chosen, store, **BY_NAME)
+
+    for day in (1, 2):
+        geotiff(source / f"2020010{day}.tif", CELLS)
+    update()
+    (sidecar := source / "20200102.tif.aux.xml").write_text(auxiliary())
+    assert [update().scanned, update().scanned] == [1, 0]
+    sidecar.write_text(auxiliary("<Scale>0.1</Scale>"))
+    with pytest.raises(vstore.BuildError, match="xml has the scale"):
+        update()
+    sidecar.unlink()
+    assert [update().scanned, update().scanned] == [1, 0]
+
+
 def test_what_a_producer_notes_is_kept_as_text():
     items = '<Item name="Gain">0.5</Item><Item name="lat#units">degrees</Item>'
     tag = 42112, "s", 0, f"<GDALMetadata>{items}</GDALMetadata>"

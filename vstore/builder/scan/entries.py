@@ -24,6 +24,7 @@ class Entry(Struct, frozen=True, array_like=True, gc=False):
     path: str
     fingerprint: Fingerprint
     member: Member | None
+    sidecars: int
     period: Period
     ledger: list[tuple[int, int, bool]]
     size: int
@@ -33,11 +34,11 @@ class Entry(Struct, frozen=True, array_like=True, gc=False):
     """That JSON, or where a worker has left it."""
 
 
-def ledger_key(file: Fingerprint, scan_version: int) -> int:
+def ledger_key(file: Fingerprint, scan_version: int, sidecars: int) -> int:
     """Equal for a file that looks as it did when this version scanned it."""
     etag = file.etag.strip('"')
     text = f"{file.path}\0{file.size} {file.mtime_ns} {file.ctime_ns} {etag} {scan_version}"
-    return xxhash.xxh3_64_intdigest(text.encode(errors="surrogatepass")) >> 1
+    return xxhash.xxh3_64_intdigest(text.encode(errors="surrogatepass"), seed=sidecars) >> 1
 
 
 def ledger_of(record: FileRecord) -> list[tuple[int, int, bool]]:
@@ -47,7 +48,9 @@ def ledger_of(record: FileRecord) -> list[tuple[int, int, bool]]:
     """
     is_target = bool(record.targets or record.zarr)
     version = -1 if is_target else record.scan_version
-    lines = [(ledger_key(file, version), file.size, is_target) for file in record.files]
+    lines = [
+        (ledger_key(file, version, record.sidecars), file.size, is_target) for file in record.files
+    ]
     return lines or [(0, 0, True)]
 
 
@@ -61,7 +64,8 @@ def _period(record: FileRecord) -> Period:
 
 
 def entry_of(record: FileRecord) -> Entry:
-    text, file = msgspec.json.encode(record), (record.path, record.fingerprint, record.member)
+    text = msgspec.json.encode(record)
+    file = record.path, record.fingerprint, record.member, record.sidecars
     return Entry(*file, _period(record), ledger_of(record), len(text), signature(text), text)
 
 

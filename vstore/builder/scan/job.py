@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-import msgspec
 import xxhash
 from msgspec.structs import replace
 
@@ -37,6 +36,7 @@ class ScanJob:
     member: Member | None = None
     known_digest: str = ""
     """Of content that has a record already."""
+    sidecars: int = 0
 
     @property
     def path(self) -> str:
@@ -98,12 +98,6 @@ def or_problem[R](
         # The libraries answer a damaged header with errors of every kind.
         refusal = unreadable(f"damaged ({type(error).__name__}: {error})")
     return refusal.of_format(kind).problem(path)
-
-
-def with_record_as_json[J, R](function: Callable[[J], FileRecord | R], job: J) -> bytes | R:
-    """The journal takes a record as JSON, which is also quicker to receive than a pickle."""
-    result = function(job)
-    return msgspec.json.encode(result) if isinstance(result, FileRecord) else result
 
 
 def _lacks_digest(job: ScanJob) -> bool:
@@ -170,4 +164,5 @@ def _record(
         member=member,
         scan_version=SCAN_VERSION,
         forecasts=forecasts,
+        sidecars=job.sidecars,
     )

@@ -2,8 +2,16 @@
 
 from vstore.builder.sources.tiff.selection import (
     SIDECAR_SUFFIXES,
+    can_be_sources,
     check_sidecars,
     reason_to_pass_over,
+    sidecars_of,
 )
 
-__all__ = ["SIDECAR_SUFFIXES", "check_sidecars", "reason_to_pass_over"]
+__all__ = [
+    "SIDECAR_SUFFIXES",
+    "can_be_sources",
+    "check_sidecars",
+    "reason_to_pass_over",
+    "sidecars_of",
+]

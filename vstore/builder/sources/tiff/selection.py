@@ -3,6 +3,7 @@
 This works without tifffile, so that pictures do not call for the extra.
 """
 
+import posixpath
 import re
 import struct
 from collections.abc import Callable
@@ -25,9 +26,17 @@ _PLACING_TAGS = {33550, 33922, 34264, 34735}
 _MOST_TAGS = 1 << 10
 
 
+def can_be_sources(options: Options) -> bool:
+    return bool(options.time_from_name) or _are_named(options)
+
+
+def _are_named(options: Options) -> bool:
+    return any(name.startswith("band_") for name in (*options.variables, *options.static))
+
+
 def reason_to_pass_over(view: View, options: Options) -> str:
     """One of `WAYS_OUT`, or '' for a source."""
-    if any(name.startswith("band_") for name in (*options.variables, *options.static)):
+    if _are_named(options):
         return ""
     if not options.time_from_name:
         return UNDATED
@@ -39,12 +48,19 @@ def reason_to_pass_over(view: View, options: Options) -> str:
     return "" if is_grey or not _PLACING_TAGS.isdisjoint(tags) else PICTURE
 
 
+def sidecars_of(path: str) -> list[str]:
+    """Where GDAL looks for an image's mask, its auxiliary metadata, and then its world file."""
+    stem = posixpath.splitext(path)[0]
+    worlds = f"{stem}.tfw", f"{stem}.TFW", f"{path}w", f"{stem}.wld"
+    return [f"{path}.msk", f"{path}.aux.xml", *worlds]
+
+
 def check_sidecars(view: View, path: str, find: Callable[[str], View | None]) -> None:
     """Refuse a TIFF that depends on a file beside it. `find` gives the file at a path, if any."""
     if re.match(SIGNATURE, view.read(0, 4)):
         from vstore.builder.sources.tiff.sidecars import require_independent
 
-        require_independent(view, path, find)
+        require_independent(view, sidecars_of(path), find)
 
 
 def _first_tags(view: View) -> dict[int, int]:

@@ -1,7 +1,7 @@
 """Files beside a TIFF by which GDAL gives it other values or another place.
 
-A store vouches for one file at a time, and would not notice a change in these. So a TIFF that
-depends on one is refused. Most hold only statistics, or repeat what the TIFF says.
+A store vouches for one file at a time, and a read would not notice a change in these. So a TIFF
+that depends on one is refused. Most hold only statistics, or repeat what the TIFF says.
 """
 
 import posixpath
@@ -28,13 +28,16 @@ _WAY_OUT = (
 _SHARE_OF_A_CELL = 0.01
 
 
-def require_independent(view: View, path: str, find: Callable[[str], View | None]) -> None:
+def require_independent(
+    view: View, sidecars: list[str], find: Callable[[str], View | None]
+) -> None:
     def refuse(sidecar: str, what: str) -> UnfitFileError:
         return UnfitFileError(_CAUSE, f"{posixpath.basename(sidecar)} has {what}", _WAY_OUT)
 
-    if find(mask := f"{path}.msk"):
+    mask, auxiliary, *worlds = sidecars
+    if find(mask):
         raise refuse(mask, "the mask")
-    document = find(auxiliary := f"{path}.aux.xml")
+    document = find(auxiliary)
     try:
         with opened(view) as (page, *_):
             grid = grid_of(page)
@@ -44,8 +47,7 @@ def require_independent(view: View, path: str, find: Callable[[str], View | None
     if what:
         raise refuse(auxiliary, what)
     # A world file counts only for an image without a place of its own.
-    stem = posixpath.splitext(path)[0]
-    for world in () if grid else (f"{stem}.tfw", f"{stem}.TFW", f"{path}w", f"{stem}.wld"):
+    for world in () if grid else worlds:
         if find(world):
             raise refuse(world, "the place")
 
