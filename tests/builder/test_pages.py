@@ -54,6 +54,14 @@ def test_an_update_opens_the_first_page_and_those_that_it_touches(source, paged_
     assert_as_fresh(paged_store, source)
 
 
+def test_excluding_files_opens_only_their_pages(source, paged_store):
+    (source / "bad.nc").touch()
+    with opened_records() as opened:
+        vstore.build(source, paged_store, jobs=1, exclude=["bad.nc", "rain_006.nc"])
+    assert opened == names(0, 1, 6)
+    assert_as_fresh(paged_store, source)
+
+
 def test_a_huge_archive_refuses_a_file_without_opening_all_pages(source, paged_store, monkeypatch):
     monkeypatch.setattr(paged, "MOST_RECORDS_IN_A_REFUSAL", 3)
     rain_file(source, 7, steps=2, shape=(5, 5))
@@ -133,6 +141,16 @@ def test_a_page_that_decides_more_once_old_files_are_pruned_is_planned_again(sou
         vstore.build(source, store, jobs=1, prune=True)
     assert vstore.open_dataset(store).rain.attrs["long_name"] == "new"
     assert_exact(store, source)
+
+
+def test_the_long_name_changes_when_the_file_that_gave_it_is_renamed(source, store):
+    with small_pages(2):
+        for day, (name, title) in enumerate(zip("acb", ["old", "old", "new"], strict=True)):
+            titled(source, name, day, long_name=title)
+        vstore.build(source, store, jobs=1)
+        (source / "a.nc").rename(source / "d.nc")
+        vstore.build(source, store, jobs=1, prune=True)
+    assert vstore.open_dataset(store).rain.attrs["long_name"] == "new"
 
 
 def test_new_leads_and_members_leave_the_references_of_other_runs(source, store, monkeypatch):

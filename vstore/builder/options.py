@@ -21,6 +21,7 @@ from vstore.storage.yaml_file import read_yaml
 
 _TIME_SOURCES = ("time", "time_from_name", "time_from_attr")
 _SCANNING = ("variables", "group", "static", "stack", "forecasts", "time_units", *_TIME_SOURCES)
+_PLANNING = (*_SCANNING, "on_overlap", "misfits", "accumulated")
 # Remembered, these would drop steps or contact a cluster without anyone asking.
 _THIS_RUN_ONLY = {"prune", "jobs", "scheduler"}
 _PLACES = ("source", "store")
@@ -78,9 +79,8 @@ class Options(Struct, frozen=True, omit_defaults=True):
         }
 
     def for_planning(self) -> Attrs:
-        """With the defaults, so that it makes no difference whether one was given."""
-        names = (name for name in self.__struct_fields__ if name not in _THIS_RUN_ONLY)
-        return {name: getattr(self, name) for name in names}
+        """The options that shape a plan, whether they were given or are defaults."""
+        return {name: getattr(self, name) for name in _PLANNING}
 
     def for_scanning(self) -> Attrs:
         """The options that shape a file's record: when one changes, every file is scanned anew."""

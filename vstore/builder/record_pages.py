@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from vstore.builder.scan.depot import Depot
 from vstore.builder.scan.entries import Deposit, Entry, Period, entry_of, ledger_key, ledger_of
@@ -187,7 +188,8 @@ class RecordPages:
             for own in self._of_basis
         )
         files = int(np.count_nonzero(lines[:, 2] == 0))
-        return RecordPage(period, content, len(entries), size, files, is_basis=is_basis)
+        page = RecordPage(period, content, len(entries), size, files, is_basis=is_basis)
+        return replace(page, has_members=any(entry.member for entry in entries))
 
     def totals(self, pages: Sequence[RecordPage]) -> tuple[int, int]:
         """The number of files, and their bytes. Those that several records share count once."""

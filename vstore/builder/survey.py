@@ -162,9 +162,10 @@ class _Scanner:
         before = Options.checked(state.options)
         self._can_reuse = before.for_scanning() == options.for_scanning()
         # Other globs may select other members of a tar, and a new checksum needs digests.
+        has_other_globs = (before.include, before.exclude) != (options.include, options.exclude)
         self._can_skip = (
             self._can_reuse
-            and (before.include, before.exclude) == (options.include, options.exclude)
+            and not (has_other_globs and any(p.has_members for p in state.catalog.record_pages))
             and before.checksum >= options.checksum
         )
         self._before: Shelf[FileRecord] = spool.shelf()

@@ -260,6 +260,8 @@ class RecordPage(Struct, frozen=True, omit_defaults=True):
     slot: int = 0
     ledger_slot: int = 0
     """Holds a line for each of its files: a signature of it, its size, and 1 for a target."""
+    has_members: bool = False
+    """Whether any of its records is of a member of a tar or zip."""
     is_basis: bool = False
     """The decisions that hold for the whole store follow from such pages alone."""
     tallies: tuple[Tally, ...] = ()

@@ -13,7 +13,7 @@ from vstore.builder.plan.timeline import commonest
 from vstore.builder.sources import cf
 from vstore.errors import Problem
 from vstore.schema import dates
-from vstore.schema.records import EXCLUDE, VariableRecord
+from vstore.schema.records import EXCLUDE, FileRecord, VariableRecord
 from vstore.schema.values import Attrs
 
 GRIDS_DIFFER = "Grids differ"
@@ -35,6 +35,23 @@ def merged_attributes(texts: Iterable[str]) -> Attrs:
             if merged.setdefault(name, value) != value and name not in _NAMING_ATTRIBUTES:
                 disputed.add(name)
     return {name: value for name, value in merged.items() if name not in disputed}
+
+
+def attribute_premises(texts: Iterable[tuple[FileRecord, str]]) -> object:
+    """What `merged_attributes` rests on and does not show.
+
+    That is whether files dispute an attribute or none has it, and whose word settles a dispute.
+    """
+    first_files: dict[str, str] = {}
+    for file, text in texts:
+        first_files.setdefault(text, file.path)
+    firsts: dict[str, tuple[object, str]] = {}
+    settled = {}
+    for text, path in first_files.items():
+        for name, value in json.loads(text).items():
+            if firsts.setdefault(name, (value, path))[0] != value and name in _NAMING_ATTRIBUTES:
+                settled[name] = firsts[name][1]
+    return sorted(firsts), sorted(settled.items())
 
 
 @lru_cache(maxsize=1024)

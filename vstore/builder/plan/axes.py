@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from vstore.builder.plan.agreement import merged_attributes, same_units
+from vstore.builder.plan.agreement import attribute_premises, merged_attributes, same_units
 from vstore.builder.plan.pieces import Holder
 from vstore.errors import Problem
 from vstore.schema import dates
@@ -26,8 +26,6 @@ class StoreAxis:
     labels: tuple[Label, ...]
     dtype: str
     attrs: Attrs
-    is_falling: bool = False
-    """Whether every file's labels fall. A label that no file lists with all others goes by that."""
 
     @cached_property
     def index(self) -> dict[Label | None, int]:
@@ -62,6 +60,8 @@ class Axes:
 
     leads: str | None = None
     """The dimension of leads, in a store of forecasts."""
+    premises: list[object] = field(default_factory=list)
+    """What the order of the labels and their attributes rest on."""
 
     def kept_by(self, name: str, variable: VariableRecord) -> tuple[str, ...]:
         """The axes of a file's variable that are dimensions of the store's."""
@@ -150,7 +150,7 @@ def _agree(users: Mapping[AxisRecord, FileRecord], report: Callable[[Problem], N
 def _store_axis(records: Sequence[AxisRecord], lists: Sequence[Sequence[Any]]) -> StoreAxis:
     dtype = np.result_type(*{record.dtype for record in records}).str
     attrs = merged_attributes(record.attrs for record in records)
-    return StoreAxis(records[0].name, _in_order(lists, records[0]), dtype, attrs, _all_fall(lists))
+    return StoreAxis(records[0].name, _in_order(lists, records[0]), dtype, attrs)
 
 
 def _uses(
@@ -188,7 +188,10 @@ def gather_axes(
     rank = {LEAD_DIM: 0, MEMBER_DIM: 1}
     for dim in sorted(users, key=lambda dim: (rank.get(dim, math.inf), dim)):
         records, by_field = list(users[dim]), lists[dim]
-        axis = _store_axis(records, [own for field in by_field.values() for own in field])
+        all_lists = [own for field in by_field.values() for own in field]
+        axis = _store_axis(records, all_lists)
+        axes.premises.append(_all_fall(all_lists))
+        axes.premises.append(attribute_premises((f, own.attrs) for own, f in users[dim].items()))
         if records[0].kind in ("member", "level") and len(axis.labels) == 1:
             axes.scalars[dim] = axis
             continue

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from vstore.builder.options import Options
 from vstore.builder.plan.advice import notes_on_leads, with_forecast_advice
-from vstore.builder.plan.agreement import merged_attributes
+from vstore.builder.plan.agreement import attribute_premises, merged_attributes
 from vstore.builder.plan.arrays import MergedGroup, is_side, lay_out, without_names
 from vstore.builder.plan.arrays import Plan as Plan
 from vstore.builder.plan.axes import gather_axes
@@ -153,11 +153,14 @@ def _merge_groups(
             timelines[time_group] = Timeline(timed[time_group], time_group, plan.report)
         timeline = timelines[time_group]
         plan.premises.append((path, time_group, timeline.dim, timeline.axis.calendar))
-        plan.premises.append(_attribute_names(path, dated or having, holders, timeline))
+        plan.premises.append(
+            attribute_premises(zip(timed[time_group], timeline.attrs, strict=True))
+        )
+        plan.premises += _attribute_premises(path, dated or having, holders)
         axes = gather_axes(holders, plan.report)
         if axes is None:
             continue
-        plan.premises.append([axis.is_falling for axis in axes.dims.values()])
+        plan.premises.append(axes.premises)
         for name in {timeline.dim, *axes.dims, *axes.scalars} & holders.keys():
             holders[name + DISPLACED] += holders.pop(name)
         overlaps = Overlaps(path, timeline, axes)
@@ -180,14 +183,12 @@ def _merge_groups(
     return groups
 
 
-def _attribute_names(
-    path: str, files: Sequence[FileRecord], holders: Mapping[str, list[Holder]], timeline: Timeline
-) -> object:
-    """The arrays do not show whether files dispute an attribute or none has it."""
-    texts = {name: {variable.attrs for _, variable in held} for name, held in holders.items()}
-    owners = [{file.groups[path].attrs for file in files}, set(timeline.attrs)]
-    owners += [texts[name] for name in sorted(texts)]
-    return [sorted({name for text in own for name in json.loads(text)}) for own in owners]
+def _attribute_premises(
+    path: str, files: Sequence[FileRecord], holders: Mapping[str, list[Holder]]
+) -> list[object]:
+    owners = [[(file, file.groups[path].attrs) for file in files]]
+    owners += [[(file, v.attrs) for file, v in holders[name]] for name in sorted(holders)]
+    return list(map(attribute_premises, owners))
 
 
 def _holders(
