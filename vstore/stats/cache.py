@@ -12,8 +12,8 @@ class Recent[K: Hashable, V]:
     make the same value.
     """
 
-    def __init__(self, most: int) -> None:
-        self._most, self._values = max(1, most), OrderedDict[K, V]()
+    def __init__(self, most: int, keeps: Callable[[V], bool] = lambda _: True) -> None:
+        self._most, self._keeps, self._values = max(1, most), keeps, OrderedDict[K, V]()
 
     def get(self, keys: Sequence[K], make: Callable[[list[int]], Sequence[V]]) -> list[V]:
         """`make` gets the places in `keys` of the values that are lacking."""
@@ -22,8 +22,9 @@ class Recent[K: Hashable, V]:
             found.update(zip(lacking, make(lacking), strict=True))
         with suppress(KeyError):
             for at, value in found.items():
-                self._values[keys[at]] = value
-                self._values.move_to_end(keys[at])
+                if self._keeps(value):
+                    self._values[keys[at]] = value
+                    self._values.move_to_end(keys[at])
             while len(self._values) > self._most:
                 self._values.popitem(last=False)
         return [found[at] for at in range(len(keys))]

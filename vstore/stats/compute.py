@@ -110,12 +110,14 @@ class _Update:
             count=len(steps),
             signature=fields.block_signature(steps, keys),
             total=Floats.pack(fields.pooled(moments)[fields.held_levels(steps).any(axis=0)]),
-            columns={name: _write_column(values, records) for name, values in arrays.items()},
+            columns={name: _write_column(name, own, records) for name, own in arrays.items()},
         )
 
 
-def _write_column(values: Array, records: RecordArray) -> Column:
-    length = max(1, PAGE_BYTES // max(1, values[:1].nbytes))
+def _write_column(name: str, values: Array, records: RecordArray) -> Column:
+    # A draw wants a few rows. Rounded amounts are read from end to end, so requests cost more.
+    size = 4 * PAGE_BYTES if name == "rounded" else PAGE_BYTES
+    length = max(1, size // max(1, values[:1].nbytes))
     pages = (Floats.pack(values[at : at + length]) for at in range(0, len(values), length))
     return Column(length, tuple(map(records.put, pages)))
 

@@ -19,6 +19,7 @@ type ValidRange = tuple[float, float]
 
 _READ_CELLS = 1 << 24
 _MEASURED_FIELDS = 1 << 14
+_COUNTED_MASKS = 1 << 11
 _UNPACKED_CELLS = 1 << 26
 _TYPES = {"mask_ids": "u8", "amounts": "f4", "wet": "u8", "missing": "i8", "masks": "u1"}
 
@@ -36,6 +37,7 @@ class FieldSummaries:
     def __init__(self, tiling: TileGrid, read: Callable[[Array], Array]) -> None:
         self.tiling, self._read = tiling, read
         self._measured = Recent[int, dict[str, bytes]](_MEASURED_FIELDS)
+        self._missing = Recent[int, Array](_COUNTED_MASKS)
         self._masks = Recent[int, Array](min(_UNPACKED_CELLS // tiling.cells, _MEASURED_FIELDS))
 
     def mask_ids(self, fields: Array) -> Array:
@@ -46,12 +48,18 @@ class FieldSummaries:
         """The number of missing cells in each tile."""
         return self._column("missing", fields)
 
+    def missing_by_mask(self, fields: Array, ids: Array) -> Array:
+        """Like `missing`, for distinct `mask_ids`. Masks recur, so a few are kept."""
+        if not 0 < len(ids) <= _COUNTED_MASKS // 4:
+            return self.missing(fields)
+        return np.stack(self._missing.get(ids.tolist(), lambda own: [*self.missing(fields[own])]))
+
     def amounts(self, fields: Array) -> Array:
         """The sum of the positive values in each tile."""
         return self._column("amounts", fields)
 
-    def rough_sums(self, fields: Array, weights: Array) -> Array:
-        """About the sum of the amounts times a weight for each tile. It is 0 only if that is."""
+    def sums(self, fields: Array, weights: Array, *, is_rough: bool) -> Array:
+        """Of the amounts times a weight for each tile. A rough sum is 0 only if the true one is."""
         return np.asarray(np.vecdot(self.amounts(fields).reshape(len(fields), -1), weights))
 
     def wet(self, fields: Array) -> Array:
@@ -118,14 +126,14 @@ class _StoredFields(FieldSummaries):
             known = known[self._is_usable(stored.column("moments", blocks[known], rows[known]))]
         return blocks, rows, known
 
-    def rough_sums(self, fields: Array, weights: Array) -> Array:
+    def sums(self, fields: Array, weights: Array, *, is_rough: bool) -> Array:
         blocks, rows, known = self._locate(fields)
-        sums, is_left = np.zeros(len(fields), "f4"), np.ones(len(fields), bool)
-        if len(known):
+        sums, is_left = np.zeros(len(fields)), np.ones(len(fields), bool)
+        if is_rough and len(known):
             amounts = self._stored.column("rounded", blocks[known], rows[known])
             sums[known], is_left[known] = weighted_sums(amounts, weights), False
         if is_left.any():
-            sums[is_left] = super().rough_sums(fields[is_left], weights)
+            sums[is_left] = super().sums(fields[is_left], weights, is_rough=False)
         return sums
 
     def _column(self, name: ColumnName, fields: Array) -> Array:

@@ -209,7 +209,7 @@ class StatsStore:
 
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot, self.index = snapshot, read_index(snapshot)
-        self._pages = Recent[int, Array](_CACHED_PAGES)
+        self._pages = Recent[int, Array](_CACHED_PAGES, lambda page: page.nbytes <= PAGE_BYTES)
 
     def load(self, slots: list[int]) -> list[Array]:
         def fetch(places: list[int]) -> list[Array]:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from vstore.sample.samplers.weighted.inputs import FrameFields, SummarisedInput, padded
+from vstore.sample.samplers.weighted.inputs import FrameFields, SummarisedInput, distinct_fields, padded
 from vstore.sample.samplers.weighted.validity import Kinds, Validity, along_each_axis, batches
 from vstore.schema.values import Array
 
@@ -34,19 +34,25 @@ def _tile_factors(frames: FrameFields, validity: Validity, shares: Array) -> Arr
     return factors.reshape(len(shares), -1)
 
 
-def rough_amounts(frames: FrameFields, validity: Validity, shares: Array, kinds: Kinds) -> Array:
+def rough_amounts(
+    weighed: Sequence[FrameFields], validity: Validity, shares: Array, kinds: Kinds
+) -> Array:
     """Like `anchor_amounts`, at a cost by the field: valid crops lie where they do on average."""
     counts, flat = np.bincount(kinds.of_anchor), shares.reshape(len(shares), -1)
-    mean = np.einsum("k,kb->b", counts / counts.sum(), flat)
-    (factors,) = _tile_factors(frames, validity, mean.reshape(1, *shares.shape[1:]))
-    if frames.factors.min() >= 0:
-        sums = padded(frames.summaries.rough_sums(frames.fields, factors))
-    else:
-        # A difference of running totals is lost in their rounding.
-        sums = np.einsum("ft,t->f", frames.amounts, factors)
-    amounts = np.maximum(np.einsum("aft,aft->af", sums[frames.places], frames.factors), 0)
-    scales = np.einsum("kb->k", flat) / (mean.sum() or 1)
-    return np.asarray(np.einsum("af->a", amounts) * scales[kinds.of_anchor])
+    mean, amounts = np.einsum("k,kb->b", counts / counts.sum(), flat), np.zeros(counts.sum())
+    for geometry in dict.fromkeys(frames.source.geometry for frames in weighed):
+        # The streams of the past and the future have nearly the same fields.
+        alike = [frames for frames in weighed if frames.source.geometry == geometry]
+        fields, _ = distinct_fields(np.concatenate([frames.fields for frames in alike]))
+        (factors,) = _tile_factors(alike[0], validity, mean.reshape(1, *shares.shape[1:]))
+        # A difference of running totals would be lost in their rounding.
+        is_rough = all(frames.factors.min() >= 0 for frames in alike)
+        sums = alike[0].summaries.sums(fields, factors, is_rough=is_rough)
+        for frames in alike:
+            terms = padded(sums[fields.searchsorted(frames.fields)])[frames.places]
+            by_frame = np.einsum("aft,aft->af", terms, frames.factors)
+            amounts += np.einsum("af->a", np.maximum(by_frame, 0, out=by_frame))
+    return np.asarray(amounts * (flat.sum(axis=1) / (mean.sum() or 1))[kinds.of_anchor])
 
 
 def anchor_amounts(frames: FrameFields, validity: Validity, shares: Array, kinds: Kinds) -> Array:

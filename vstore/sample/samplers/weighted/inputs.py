@@ -241,7 +241,7 @@ class ComputedInput(SummarisedInput):
             fields, _ = node(times, member)
             marks = fields.astype("u8") + 1
             if self._by_masks:
-                distinct, places = _distinct(fields)
+                distinct, places = distinct_fields(fields)
                 marks = padded(node.summaries.mask_ids(distinct))[places]
             for channel in np.moveaxis(mixed(marks).sum(axis=3), 2, 0):
                 hashes = mixed(hashes + GOLDEN) + channel
@@ -273,7 +273,7 @@ class ComputedInput(SummarisedInput):
         return out
 
 
-def _distinct(numbers: Array) -> tuple[Array, Array]:
+def distinct_fields(numbers: Array) -> tuple[Array, Array]:
     """The distinct numbers from 0 on, and the place of each among them; -1 stays -1."""
     is_padded = numbers.min() < 0
     high = int(numbers.max())
@@ -308,7 +308,7 @@ class FrameFields:
 
     def __init__(self, source: SummarisedInput, fields: Array, factors: Array) -> None:
         self.source, self.summaries, self.factors = source, source.summaries, factors
-        self.fields, self.places = _distinct(fields)
+        self.fields, self.places = distinct_fields(fields)
 
     @cached_property
     def mask_ids(self) -> Array:

@@ -3,9 +3,10 @@
 Counts of missing cells by tile settle most crops at little cost. The exact masks settle the rest.
 """
 
+import itertools
 import math
 from collections.abc import Hashable, Iterator, Sequence
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -123,9 +124,9 @@ class Validity:
 
     def _graded(self, frames: FrameFields, rows: Array) -> Array:
         """Bound what the crops of a block lack in each distinct frame, and add the bounds up."""
-        source, (_, fields, numbers) = frames.source, frames.masks_of(rows)
+        source, (ids, fields, numbers) = frames.source, frames.masks_of(rows)
         tile_cells, count = frames.summaries.tiling.tile_cells(), numbers.shape[1]
-        least = most = missing = padded(frames.summaries.missing(fields)).astype("f8")
+        least = most = missing = padded(frames.summaries.missing_by_mask(fields, ids)).astype("f8")
         if numbers.shape[2] > 1:
             # A frame lacks at least what one of its terms lacks, and at most what all of them do.
             terms = np.sort(numbers).reshape(-1, numbers.shape[2])
@@ -168,31 +169,36 @@ class Validity:
 
     def has_valid(self, kinds: Kinds, number: int, grades: Array) -> bool:
         """Search the blocks of one kind for a valid crop, the likeliest first."""
-        row, tile = kinds.rows[number], self.blocks.tile
+        row = kinds.rows[number]
         repeats = {frames: frames.mask_sets(row) for frames in kinds.frames}
-        for block in [*np.argwhere(grades == LIKELY), *np.argwhere(grades == UNLIKELY)]:
-            box = tuple(slice(at * tile, (at + 1) * tile) for at in block.tolist())
-            valid = self.fitting[box]
+        blocks = np.flatnonzero(grades)
+        for block in blocks[np.argsort(VALID - grades.flat[blocks], kind="stable")].tolist():
+            valid = self.fitting[self._boxes[block]]
             for frames, sets in repeats.items():
-                missing = sum(n * self._missing(frames, row, ids, box) for ids, n in sets.items())
-                valid = valid & (missing <= self._allowed(frames))
-            if valid.any():
+                keys = [(frames.source.geometry, block, ids) for ids in sets]
+                counts = self._counts.get(keys, partial(self._count, frames, row, block, [*sets]))
+                missing = reduce(np.add, map(np.multiply, counts, sets.values()), 0)
+                if not (valid := valid & (missing <= self._allowed(frames))).any():
+                    break
+            else:
                 return True
         return False
 
-    def _missing(
-        self, frames: FrameFields, row: int, ids: frozenset[int], box: tuple[slice, ...]
-    ) -> Array:
-        """For the crops of one block: the cells that are missing in any of an anchor's masks."""
-        source = frames.source
+    @cached_property
+    def _boxes(self) -> list[tuple[slice, ...]]:
+        """The corners of each block."""
+        tile = self.blocks.tile
+        sides = ([slice(at, at + tile) for at in range(0, n, tile)] for n in self.blocks.shape)
+        return list(itertools.product(*sides))
 
-        def count(_: list[int]) -> list[Array]:
-            known, fields, _ = frames.masks_of(np.array([row]))
-            chosen = np.isin(known, np.array([*ids], "u8"))
-            mask = reduce(np.logical_or, _masks(source, fields[chosen], known[chosen]))
-            return [source.crop_sums(mask[None], "i4", source.coarsen, box)[0]]
-
-        return self._counts.get([(source.geometry, ids, box)], count)[0]
+    def _count(
+        self, frames: FrameFields, row: int, block: int, sets: list[frozenset[int]], own: list[int]
+    ) -> list[Array]:
+        """For the `own` sets of an anchor's masks: what any of them lacks in a block's crops."""
+        source, (ids, fields, _) = frames.source, frames.masks_of(np.array([row]))
+        masks = dict(zip(ids.tolist(), _masks(source, fields, ids), strict=True))
+        cells = (reduce(np.logical_or, map(masks.__getitem__, sets[at]))[None] for at in own)
+        return [source.crop_sums(c, "i4", source.coarsen, self._boxes[block])[0] for c in cells]
 
     def first_valid(self, kinds: Kinds, rows: Array, corners: Array, is_open: Array) -> Array:
         """For each of some anchors, the place of its first crop that may be served, or -1.

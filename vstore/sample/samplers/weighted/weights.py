@@ -31,7 +31,7 @@ from vstore.sample.streams.stream import Stream
 from vstore.schema.values import Array
 from vstore.stats.hashing import GOLDEN, distinct_rows, mixed
 
-_MOST_ANCHORS, _MOST_NUMBERS = 1 << 14, 1 << 23
+_MOST_ANCHORS, _MOST_NUMBERS = 1 << 14, 1 << 24
 """Of those that are weighed at once, and in their summaries."""
 _MOST_TILES = 1 << 26
 """Where anchors times tiles are more, anchors are weighed roughly, which is far quicker."""
@@ -99,7 +99,6 @@ class CropWeights:
         """The sum of the weights of each anchor's crops, or without `weight_by` 1 if it has any."""
         weights, shares = np.zeros(len(anchors), "f4"), ValidShares(self._validity)
         is_long = len(anchors) * self._tiles > _MOST_TILES
-        amounts = rough_amounts if is_long else anchor_amounts
         at, length = 0, 16
         for done in tracked(np.linspace(0, len(anchors), 101)[1:], 100, "Weighing"):
             while at < done:
@@ -108,8 +107,11 @@ class CropWeights:
                 valid = shares.of(kinds, refine=not is_long and self.weight_by is not None)
                 if self.weight_by is None:
                     weights[rows] = valid.reshape(len(valid), -1).any(axis=1)[kinds.of_anchor]
-                for frames in weighed:
-                    weights[rows] += amounts(frames, self._validity, valid, kinds)
+                elif is_long:
+                    weights[rows] = rough_amounts(weighed, self._validity, valid, kinds)
+                else:
+                    for frames in weighed:
+                        weights[rows] += anchor_amounts(frames, self._validity, valid, kinds)
                 # How many anchors fit memory shows only by what these took.
                 at, fitting = at + length, _MOST_NUMBERS * length // (size + 1)
                 length = max(1, min(fitting, 4 * length, _MOST_ANCHORS))
