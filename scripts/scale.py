@@ -1,8 +1,9 @@
 """Archives with very many files or chunks, on a small grid: `make scale`.
 
 By default it shows how the cost of a build grows with the archive. `--only` chooses another part:
-as many files and chunks as RADKLIM YW, a segment for each file, or millions of samples. Every
-figure is from a fresh process, imports included. `--only inputs` writes the default part's files.
+as many files and chunks as RADKLIM YW, a segment for each file, millions of samples, or weighted
+ones on RADKLIM's own grid. Every figure is from a fresh process. `--only inputs` writes the default
+part's files.
 """
 
 import argparse
@@ -21,6 +22,7 @@ import numpy as np
 import psutil
 import scale_growth
 import scale_samples
+import scale_weights
 
 from vstore.commands import synthetic
 
@@ -113,9 +115,10 @@ def many_segments(folder: Path, arguments: argparse.Namespace) -> None:
 def main() -> None:
     parts = {"growth": scale_growth.growth, "chunks": many_chunks, "segments": many_segments}
     parts |= {"samples": scale_samples.many_samples, "inputs": scale_growth.inputs}
+    parts |= {"weights": scale_weights.weights}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, default="growth")
-    parser.add_argument("--size", type=float, default=1, help="of the growing archives, as a share")
+    parser.add_argument("--size", type=float, default=1, help="as a share, for growth and weights")
     parser.add_argument("--kept", type=Path, default=KEPT, help="where their files stay")
     parser.add_argument("--files", type=int, default=8400, help="for --only chunks")
     parser.add_argument("--reads", type=int, default=100_000, help="for --only chunks")
