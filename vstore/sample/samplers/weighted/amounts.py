@@ -8,7 +8,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from vstore.sample.samplers.weighted.inputs import FrameFields, SummarisedInput, distinct_fields, padded
+from vstore.sample.samplers.weighted.inputs import (
+    FrameFields,
+    SummarisedInput,
+    distinct_fields,
+    padded,
+)
 from vstore.sample.samplers.weighted.validity import Kinds, Validity, along_each_axis, batches
 from vstore.schema.values import Array
 

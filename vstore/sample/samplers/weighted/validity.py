@@ -18,14 +18,15 @@ from vstore.stats.cache import Recent
 from vstore.stats.hashing import distinct_rows
 from vstore.stats.tiling import TileGrid, group_sums, grouped
 
-INVALID, UNLIKELY, LIKELY, VALID = range(4)
-"""The grades of a block of corners. The first and the last are certain for all of them."""
+INVALID, UNLIKELY, LIKELY, PROBED, VALID = range(5)
+"""The grades of a block of corners. The first and the last are certain for all of them, and
+`PROBED` says that its probe is valid."""
 
 CELLS_AT_ONCE = 1 << 22
 _ROUNDING = 1e-9
 _CACHED_GRADES = 1 << 12
 _CACHED_COUNTS = 1 << 24
-_ESTIMATED_SHARES = np.array([0, 0.1, 1, 1], "f4")
+_ESTIMATED_SHARES = np.array([0, 0.1, 1, 1, 1], "f4")
 """By grade: the share of a block's corners that are taken to be valid, for an anchor's weight."""
 _EXACT_CELLS = 1 << 30
 """So many cells of masks are gone through to replace those estimates, for the commonest kinds."""
@@ -79,7 +80,10 @@ class Validity:
         tiles = [source.summaries.tiling.tile for source in sources]
         self.blocks = TileGrid(shape, max(tiles, default=TileGrid.of(shape).tile))
         self.cells = max([self.blocks.cells, *(s.summaries.tiling.cells for s in sources)])
+        self.probes = _probes(self.blocks, sources)
+        """Along each dimension, one corner of each block."""
         self._covers: dict[SummarisedInput, list[Array]] = {}
+        self._probed = {source: _touched_by(self.probes, source) for source in sources}
         self._grades = Recent[int, Array](_CACHED_GRADES)
         self._counts = Recent[Hashable, Array](_CACHED_COUNTS // self.blocks.tile ** len(shape))
         self.lacking: dict[str, None] = {}
@@ -136,11 +140,13 @@ class Validity:
             most = np.minimum(sum(missing[term] for term in terms), tile_cells)
         covers, cells = self.covers(source), source.crop_cells
         touched, inside = [(c > 0) * 1.0 for c in covers], [(c == 1) * 1.0 for c in covers]
-        bounds = [along_each_axis(most * source.coarsen**tile_cells.ndim, touched)]
-        if self.blocks.tile > 1 or least is not most or source.coarsen > 1:
+        most = most * source.coarsen**tile_cells.ndim
+        bounds = [along_each_axis(most, touched)]
+        if self.blocks.tile > 1 or not np.array_equal(least, most):
             by_values = cells - along_each_axis(tile_cells - least, touched)
             lowest = np.maximum(along_each_axis(least, inside), by_values)
-            bounds += [np.maximum(along_each_axis(least, covers), lowest), lowest]
+            probed = along_each_axis(most, self._probed[source])
+            bounds += [probed, np.clip(along_each_axis(least, covers), lowest, probed), lowest]
         table = np.minimum(np.stack(bounds, 1), cells).astype(np.min_scalar_type(count * cells))
         sums = sum(table[frame] for frame in numbers.reshape(len(rows), count).T)
         # Each bound that is met raises the grade.
@@ -253,6 +259,8 @@ class ValidShares:
     def __init__(self, validity: Validity) -> None:
         self._validity, self._cells_left = validity, _EXACT_CELLS
         self._fitting = validity.block_shares(validity.fitting[None]).astype("f4")
+        self._certain = np.where(validity.fitting[np.ix_(*validity.probes)], PROBED, VALID).ravel()
+        """The grade from which on each block has a valid crop."""
         self._exact: dict[int, Array] = {}
         self._verdicts = Recent[int, bool](_CACHED_VERDICTS)
 
@@ -261,8 +269,7 @@ class ValidShares:
         validity, count = self._validity, len(kinds.rows)
         grades = validity.grades(kinds, np.arange(count)) * (self._fitting > 0)
         shares, flat = _ESTIMATED_SHARES.take(grades) * self._fitting, grades.reshape(count, -1)
-        best = flat.max(axis=1)
-        is_due = (best > INVALID) & (best < VALID)
+        is_due = flat.any(axis=1) & ~(flat >= self._certain).any(axis=1)
         is_open = ((flat > INVALID) & (flat < VALID)).any(axis=1)
         numbers = np.flatnonzero(is_open)
         for number, key in zip(numbers.tolist(), kinds.hashes[numbers].tolist(), strict=True):
@@ -287,6 +294,26 @@ class ValidShares:
             if len(self._exact) < _CACHED_SHARES:
                 self._exact.update(zip(kinds.hashes[some].tolist(), shares[some], strict=True))
         return np.asarray(shares)
+
+
+def _probes(blocks: TileGrid, sources: Sequence[SummarisedInput]) -> list[Array]:
+    """Crops that begin at the edge of a tile touch the fewest, so tiles tell the most of them."""
+    firsts = {sweep.axis: sweep.first for source in sources for sweep in source.sweeps}
+    return [
+        np.minimum(np.arange(0, count, blocks.tile) + -firsts.get(axis, 0) % blocks.tile, count - 1)
+        for axis, count in enumerate(blocks.shape)
+    ]
+
+
+def _touched_by(probes: Sequence[Array], source: SummarisedInput) -> list[Array]:
+    """For each dimension of a source, as (probe, tile): 1 if the crop has cells of the tile."""
+    tile, touched = source.summaries.tiling.tile, []
+    for sweep in source.sweeps:
+        starts = np.arange(0, sweep.length, tile)
+        offsets = (starts - sweep.first - probes[sweep.axis][:, None]) % sweep.length
+        ends = offsets + np.minimum(tile, sweep.length - starts)
+        touched.append(((offsets < sweep.size) | (ends > sweep.length)) * 1.0)
+    return touched
 
 
 def _masks(source: SummarisedInput, fields: Array, ids: Array) -> list[Array]:
