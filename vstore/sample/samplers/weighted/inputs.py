@@ -40,9 +40,12 @@ class Sweep:
         own = range(self.corners)[corners]
         return replace(self, first=self.first + own.start, corners=len(own))
 
-    def cells(self) -> Array:
-        """Those of all crops, in turn."""
-        return np.arange(self.first, self.first + self.corners + self.size - 1) % self.length
+    def cut(self, values: Array, axis: int) -> Array:
+        """The cells of all crops, in turn."""
+        stop = self.first + self.corners + self.size - 1
+        if self.first >= 0 and stop <= self.length:
+            return values[(slice(None),) * axis + (slice(self.first, stop),)]
+        return values.take(np.arange(self.first, stop), axis, mode="wrap")
 
     def covering(self, cells: Array) -> tuple[Array, Array]:
         """The first corner whose crop has each cell, and the number of such corners."""
@@ -160,13 +163,18 @@ class SummarisedInput(ABC):
         """
         sweeps = [sweep.within(box[sweep.axis]) if box else sweep for sweep in self.sweeps]
         for axis, sweep in enumerate(sweeps, 1):
-            cells = cells.take(sweep.cells(), axis)
-        for axis, sweep in reversed(list(enumerate(sweeps, 1))):
-            cells = np.moveaxis(cells, axis, 0)
+            cells = sweep.cut(cells, axis)
+        for axis, sweep in enumerate(sweeps, 1):
+            cells, size = np.moveaxis(cells, axis, 0), sweep.size
+            if step == 1 and size > sweep.corners:
+                # The cells that all crops have count as one.
+                before, shared, after = np.split(cells, [sweep.corners - 1, size])
+                cells = np.concatenate([before, shared.sum(0, dtype)[None], after])
+                size = sweep.corners
             totals = np.empty_like(cells, dtype)
             for first in range(step):
                 np.cumsum(cells[first::step], 0, dtype, totals[first::step])
-            cells = totals[sweep.size - step :][: sweep.corners].copy("K")
+            cells = totals[size - step :][: sweep.corners].copy("K")
             cells[step:] -= totals[: max(sweep.corners - step, 0)]
             cells = np.moveaxis(cells, 0, axis)
         return self.by_corner(cells)

@@ -327,11 +327,9 @@ def _masks(source: SummarisedInput, fields: Array, ids: Array) -> list[Array]:
 
 def _crop_bits(source: SummarisedInput, mask: Array, corners: Array) -> Array:
     """The cells of a mask in some crops, packed as (crop, byte)."""
-    starts = []
+    starts = [corners[:, sweep.axis] for sweep in source.sweeps]
     for axis, sweep in enumerate(source.sweeps):
-        starts.append(corners[:, sweep.axis] + sweep.first)
-        if starts[-1].min() < 0 or starts[-1].max() + sweep.size > sweep.length:
-            mask, starts[-1] = mask.take(sweep.cells(), axis), corners[:, sweep.axis]
+        mask = sweep.cut(mask, axis)
     crops = sliding_window_view(mask, [sweep.size for sweep in source.sweeps])[*starts]
     for axis in range(1, len(starts) + 1) if source.coarsen > 1 else ():
         crops = grouped(crops, axis, 0, source.coarsen).any(axis=axis + 1)
