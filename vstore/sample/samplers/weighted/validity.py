@@ -116,11 +116,12 @@ class Validity:
         grades = np.full((len(numbers), *self.blocks.tiles), VALID, "u1")
         for frames in kinds.frames:
             rows = kinds.rows[numbers]
-            # Kinds that differ only in another stream are graded once.
+            # Kinds that differ only in another stream are graded once, and neighbours together.
             _, firsts, places = np.unique(frames.mask_hashes[rows], True, True)
+            rows, ranks = np.unique(rows[firsts], return_inverse=True)
             tiles = math.prod(frames.summaries.tiling.tiles)
-            parts = [self._graded(frames, some) for some in batches(rows[firsts], 16 * tiles)]
-            np.minimum(grades, (own := np.concatenate(parts))[places], out=grades)
+            parts = [self._graded(frames, some) for some in batches(rows, 16 * tiles)]
+            np.minimum(grades, (own := np.concatenate(parts))[ranks[places]], out=grades)
             if (own < VALID).any():
                 source = frames.source
                 self.lacking[f"{source.name} in the stream {source.stream_name!r}"] = None
@@ -159,8 +160,8 @@ class Validity:
         for frames in kinds.frames:
             ids, fields, places = frames.masks_of(kinds.rows[numbers])
             source, count = frames.source, places.shape[1]
-            masks = _masks(source, fields, ids)
-            masks = np.stack([*masks, np.zeros(frames.summaries.tiling.shape, bool)])
+            complete = np.zeros(frames.summaries.tiling.shape, bool)
+            masks = np.stack([*_masks(source, fields, ids), complete])
             missing = np.zeros((len(numbers), *masks.shape[1:]), np.min_scalar_type(count))
             for terms in places.transpose(1, 2, 0):
                 missing += reduce(np.logical_or, (masks[term] for term in terms))
@@ -183,7 +184,7 @@ class Validity:
             for frames, sets in repeats.items():
                 keys = [(frames.source.geometry, block, ids) for ids in sets]
                 counts = self._counts.get(keys, partial(self._count, frames, row, block, [*sets]))
-                missing = reduce(np.add, map(np.multiply, counts, sets.values()), 0)
+                missing = sum(c * np.int64(n) for c, n in zip(counts, sets.values(), strict=True))
                 if not (valid := valid & (missing <= self._allowed(frames))).any():
                     break
             else:
