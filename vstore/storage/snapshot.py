@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, Self
 from weakref import WeakValueDictionary
 
+import msgspec
 import numpy as np
 from msgspec.structs import replace
 
@@ -21,9 +22,9 @@ from vstore.schema.catalog import (
     ROOT_SLOT,
     ArrayEntry,
     Catalog,
-    Page,
     PageEntry,
     Variable,
+    damaged,
     decode_record,
     slot_key,
 )
@@ -49,8 +50,30 @@ type Chunk = Reference | str | None
 """Bytes in a source file, the key of a chunk in the store, or a chunk that does not exist."""
 
 
+class _PageText(msgspec.Struct):
+    """A `Page` whose files are not decoded yet."""
+
+    files: tuple[msgspec.Raw, ...]
+    table: Ints
+
+
+class _Files(dict[int, Fingerprint]):
+    """Decoded as they are needed: a page may list thousands, of which an item reads a few."""
+
+    def __init__(self, texts: Sequence[msgspec.Raw]) -> None:
+        self._texts = texts
+
+    def __missing__(self, number: int) -> Fingerprint:
+        try:
+            file = msgspec.json.decode(self._texts[number], type=Fingerprint)
+        except msgspec.MsgspecError as error:
+            raise damaged(error) from None
+        require_inside_source(file.path)
+        return self.setdefault(number, file)
+
+
 class _LoadedPage(NamedTuple):
-    files: tuple[Fingerprint, ...]
+    files: _Files
     table: Array
     nbytes: int
 
@@ -149,12 +172,10 @@ class Snapshot:
         with suppress(KeyError):
             self._pages.move_to_end(key)
             return self._pages[key]
-        record = self.record(INDEX, entry.slot, Page)
-        for file in record.files:
-            require_inside_source(file.path)
+        record = self.record(INDEX, entry.slot, _PageText)
         table = entry.widened(record.table.unpack(), array.grid)
         nbytes = max(table.nbytes + _FINGERPRINT_BYTES * len(record.files), _LEAST_PAGE_BYTES)
-        page = self._pages[key] = _LoadedPage(record.files, table, nbytes)
+        page = self._pages[key] = _LoadedPage(_Files(record.files), table, nbytes)
         # One item may need two pages of every variable, and those must not push each other out.
         least = 2 * sum(len(group.variables) for group in self.catalog.groups.values())
         if len(self._pages) > least:
