@@ -1,6 +1,7 @@
 """An update opens and writes only what it touches."""
 
 import icechunk
+import numpy as np
 import pytest
 from support.arrivals import write_netcdf
 from support.files import CUBE, HOURS, Var, axes, deflated, noise, rain_file, write
@@ -9,7 +10,7 @@ from support.paging import assert_as_fresh, catalog_of, opened_records, small_pa
 from support.runs import LEAD, START, assert_runs, places
 
 import vstore
-from vstore.builder.plan import paged
+from vstore.builder.plan import paged, planner
 from vstore.builder.write import origins
 from vstore.schema import catalog
 
@@ -98,6 +99,44 @@ def test_the_commoner_compression_wins_although_the_basis_has_one_file_of_each(s
     assert_exact(store, source)
 
 
+def respelled(source, day, is_odd):
+    """The odd files mean the same, in other words and with a grid of less precision."""
+    time, ends = ("valid_time", "nv") if is_odd else ("time", "ends")
+    calendar = "proleptic_gregorian" if is_odd else "standard"
+    grid = (np.arange(5) * 0.1 + 5).astype("f4" if is_odd else "f8")
+    mapping = {
+        "grid_mapping_name": "latitude_longitude",
+        "towgs84": "0 0" if is_odd else "0.0, 0.0",
+    }
+    variables = {
+        time: Var((time,), [24.0 * day], {"units": HOURS, "calendar": calendar, "bounds": "span"}),
+        "span": Var((time, ends), [[24.0 * day - 1, 24.0 * day]]),
+        "x": Var(("x",), grid),
+        "crs": Var((), 0, mapping),
+        "rain": Var((time, "x"), noise(day, (1, 5)), {"grid_mapping": "crs"}, deflated(1, 5)),
+    }
+    write(source / f"{day}.nc", variables, unlimited=time)
+
+
+def test_the_spelling_of_most_files_wins_without_opening_all_pages(source, store):
+    with small_pages():
+        for day in range(5):
+            respelled(source, day, day > 1)
+        vstore.build(source, store, jobs=1)
+        assert vstore.open_dataset(store).span.dims == ("valid_time", "nv")
+        assert_as_fresh(store, source)
+        respelled(source, 5, False)
+        vstore.build(source, store, jobs=1)
+        respelled(source, 6, False)
+        with opened_records() as opened:
+            vstore.build(source, store, jobs=1)
+    assert opened == {"0.nc", "2.nc"}
+    dataset = vstore.open_dataset(store)
+    assert (dataset.span.dims, dataset.x.dtype) == (("time", "ends"), "f8")
+    assert dataset.crs.attrs["towgs84"] == "0.0, 0.0"
+    assert_as_fresh(store, source)
+
+
 def test_an_update_leaves_the_origins_of_earlier_periods(source, store, monkeypatch):
     monkeypatch.setattr(origins, "STEPS_PER_ORIGIN_PAGE", 4)
     with small_pages(1):
@@ -131,8 +170,11 @@ def test_an_attribute_returns_when_the_files_that_disputed_it_are_replaced(sourc
     assert vstore.open_dataset(store).rain.attrs["note"] == "c"
 
 
-def test_a_page_that_decides_more_once_old_files_are_pruned_is_planned_again(source, store):
-    """The first file by path gives the long name, and that becomes a file of the last page."""
+def test_a_page_that_decides_more_once_old_files_are_pruned_is_planned_again(
+    source, store, monkeypatch
+):
+    """The first file by path gives the long name, and here that rule does not show its premises."""
+    monkeypatch.setattr(planner, "attribute_premises", lambda texts: None)
     with small_pages(2):
         for day, (name, title) in enumerate(zip("acb", ["old", "old", "new"], strict=True)):
             titled(source, name, day, long_name=title)

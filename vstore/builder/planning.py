@@ -6,10 +6,10 @@ from itertools import chain
 from operator import attrgetter
 
 from vstore.builder.options import Options
-from vstore.builder.plan.misfits import Totals
 from vstore.builder.plan.outline import outline_of
 from vstore.builder.plan.planner import make_plan
 from vstore.builder.plan.stretches import Planned, Task
+from vstore.builder.plan.totals import Totals
 from vstore.builder.record_pages import PageSource
 from vstore.builder.scan.sharing import RecordPool
 from vstore.builder.workers import Workers, start_workers

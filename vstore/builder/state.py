@@ -9,10 +9,10 @@ from operator import attrgetter
 import icechunk
 
 from vstore.builder.options import Options
-from vstore.builder.plan.misfits import Totals
 from vstore.builder.plan.paged import PagedPlanner
 from vstore.builder.plan.planner import Plan, make_plan
 from vstore.builder.plan.stretches import StorePlan
+from vstore.builder.plan.totals import Totals
 from vstore.builder.planning import PagePlanning
 from vstore.builder.record_pages import ReadSlots, RecordPages, decoded_page
 from vstore.builder.released import released_records

@@ -266,6 +266,8 @@ class RecordPage(Struct, frozen=True, omit_defaults=True):
     """The decisions that hold for the whole store follow from such pages alone."""
     tallies: tuple[Tally, ...] = ()
     weights: tuple[Weight, ...] = ()
+    votes: tuple[tuple[int, int], ...] = ()
+    """Where most files decide: a signature of a question and an answer, and how many give it."""
 
 
 class Catalog(Struct, frozen=True):

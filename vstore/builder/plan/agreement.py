@@ -9,7 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from vstore.builder.plan.pieces import Holder
-from vstore.builder.plan.timeline import commonest
+from vstore.builder.plan.timeline import Majority, commonest
 from vstore.builder.sources import cf
 from vstore.errors import Problem
 from vstore.schema import dates
@@ -109,7 +109,7 @@ def _in_unit(variable: VariableRecord, units: str) -> VariableRecord:
     return replace(variable, units=units, attrs=json.dumps(attrs), coding=coding, digest=digest)
 
 
-def in_one_spelling(holders: Sequence[Holder]) -> Sequence[Holder]:
+def in_one_spelling(path: str, holders: Sequence[Holder], majority: Majority) -> Sequence[Holder]:
     """The records without the differences that mean nothing."""
     kinds = _kinds(holders)
     if all(v.dtype == "|S1" and v.dims for v in kinds):
@@ -117,7 +117,7 @@ def in_one_spelling(holders: Sequence[Holder]) -> Sequence[Holder]:
         widest = max(kinds, key=lambda v: v.shape[-1])
         return _changed(holders, lambda v: _with_last_dim(v, widest.dims[-1], widest.shape[-1]))
     if all(v.is_bounds and v.dims for v in kinds) and len({v.dims[-1] for v in kinds}) > 1:
-        ends = commonest(v.dims[-1] for _, v in holders)
+        ends = majority(("ends", path), [(file, v.dims[-1]) for file, v in holders])
         holders = _changed(holders, lambda v: _with_last_dim(v, ends, v.shape[-1]))
     sizes = {cf.duration_unit(v.units) for v in kinds if v.units}
     if len(sizes) > 1 and None not in sizes and not any(v.is_text for v in kinds):
@@ -215,9 +215,8 @@ def _same_value(a: object, b: object) -> bool:
     return a == b
 
 
-def mapping_problems(path: str, holders: Sequence[Holder]) -> list[Problem]:
+def mapping_problems(path: str, holders: Sequence[Holder], usual: str) -> list[Problem]:
     """A grid mapping is what its attributes mean; its value is often junk."""
-    usual = commonest(variable.attrs for _, variable in holders)
     model, problems = json.loads(usual), []
     for file, variable in holders:
         attrs = {} if variable.attrs == usual else json.loads(variable.attrs)
@@ -231,8 +230,9 @@ def mapping_problems(path: str, holders: Sequence[Holder]) -> list[Problem]:
     return problems
 
 
-def mapping_attributes(holders: Sequence[Holder]) -> Attrs:
+def mapping_attributes(holders: Sequence[Holder], usual: str) -> Attrs:
     """Spellings differ where meanings do not, so the usual one of each attribute stays."""
-    usual = json.loads(commonest(variable.attrs for _, variable in holders))
-    kept = {name: value for name, value in usual.items() if name not in _PROSE_ATTRIBUTES}
+    kept = {
+        name: value for name, value in json.loads(usual).items() if name not in _PROSE_ATTRIBUTES
+    }
     return merged_attributes(variable.attrs for _, variable in holders) | kept

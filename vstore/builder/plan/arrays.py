@@ -68,6 +68,8 @@ class Plan:
     """The variables whose periods follow from their own stamps."""
     weighed: list[str] = field(default_factory=list)
     """The variables whose arrays depend on how much is stored in each way."""
+    votes: list[tuple[str, int]] = field(default_factory=list)
+    """Path and answer of each file, for the questions on which files differ."""
     time_chunks: dict[str, int] = field(default_factory=dict)
     """By group, the steps that hold whole time chunks of all its files."""
     is_provisional: bool = False

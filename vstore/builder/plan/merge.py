@@ -13,7 +13,7 @@ from vstore.builder.plan.axes import Axes
 from vstore.builder.plan.overlaps import Overlaps
 from vstore.builder.plan.pieces import Form, Holder, Piece, whole_static
 from vstore.builder.plan.placing import Clash, Placed, Placer
-from vstore.builder.plan.timeline import Timeline, commonest
+from vstore.builder.plan.timeline import Majority, Timeline, commonest
 from vstore.builder.scan import rows
 from vstore.builder.sources import cf
 from vstore.errors import Problem
@@ -96,6 +96,7 @@ class Merger:
     axes: Axes
     on_overlap: str
     comparer: Comparer
+    majority: Majority
     report: Callable[[Problem], None]
     overlaps: Overlaps
     left_out: dict[str, str] = field(default_factory=dict)
@@ -103,7 +104,7 @@ class Merger:
     own_values: dict[str, Attrs] = field(default_factory=lambda: defaultdict(dict))
     """By field, the value that its files give a scalar that is left out."""
     has_counted: bool = False
-    """Something was settled by the majority of the files, or by the number of steps."""
+    """Something was settled by counting these files or their steps."""
 
     def merge(self, name: str, holders: Sequence[Holder]) -> Merged | None:
         """None for a variable that is left out, or that has only problems."""
@@ -111,16 +112,15 @@ class Merger:
         holders = self._that_count(_without_repeats(holders))
         are_alike = agreement.are_alike(holders)
         if not are_alike:
-            self.has_counted |= len({v.dims[-1:] for _, v in holders if v.is_bounds}) > 1
-            holders = agreement.in_one_spelling(holders)
+            holders = agreement.in_one_spelling(path, holders, self.majority)
         roles = {variable.role for _, variable in holders}
         role: Role = "mapping" if "mapping" in roles else min(roles)
         if role == "mapping":
-            self._report(agreement.mapping_problems(path, holders))
-            self.has_counted |= len({variable.attrs for _, variable in holders}) > 1
+            usual = self.majority(("mapping", path), [(file, v.attrs) for file, v in holders])
+            self._report(agreement.mapping_problems(path, holders, usual))
             model = next((h for h in holders if h[1].time_axis is None), None)
             placed = _once(model) if model else self._along_time(name, holders, ())
-            return self._merged(role, agreement.mapping_attributes(holders), placed)
+            return self._merged(role, agreement.mapping_attributes(holders, usual), placed)
         is_expendable = _is_expendable(variable for _, variable in holders)
         holders, problems = (holders, []) if are_alike else agreement.of_one_kind(path, holders)
         if problems and is_expendable:
@@ -233,8 +233,12 @@ class Merger:
                 for _, v in distinct[1:]
             )
             if not must_differ and self.comparer.agree(_against_first(distinct), rounding=rounding):
-                self.has_counted |= len(distinct) > 1
-                return _once(distinct[0])
+                # Only now, since values that differ with every file would each be an answer.
+                digests = [(file, variable.digest) for file, variable in holders]
+                usual = self.majority(("values", self.group, name), digests)
+                distinct.sort(key=lambda holder: holder[1].digest != usual)
+                if self.comparer.agree(_against_first(distinct), rounding=rounding):
+                    return _once(distinct[0])
             choices = [dims for dims in choices if dims]
         for dims in choices:
             placed = self._place_static(holders, dims)

@@ -5,9 +5,7 @@ pages that is given the totals decides as the plan of all pages would.
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 
 from vstore.builder.plan.arrays import Fits, MergedGroup, Plan, is_side
 from vstore.builder.plan.fit import Fit, bytes_to_copy, kinds_of, shares_of
@@ -21,8 +19,9 @@ from vstore.builder.plan.one_array import (
 )
 from vstore.builder.plan.pieces import Piece
 from vstore.builder.plan.segments import as_segments
+from vstore.builder.plan.totals import Totals
 from vstore.errors import counted
-from vstore.schema.catalog import ArrayEntry, Share, Weight
+from vstore.schema.catalog import ArrayEntry, Weight
 from vstore.schema.values import Array, join_path
 
 AUTO_COPY_BYTES = 256 << 20
@@ -32,32 +31,9 @@ _MOST_PAGED_SEGMENTS = 12
 """The page in which a segment begins belongs to the basis, and that must stay small."""
 
 
-@dataclass(frozen=True)
-class Totals:
-    """Of a whole store. Without `weights`, the records that are planned are all that it has."""
-
-    source_bytes: int
-    weights: tuple[Weight, ...] | None = None
-
-
 def weigh(variable: str, pieces: Sequence[Piece], steps: int) -> Weight:
     in_segments = sum(segment.copied_bytes for segment in as_segments(pieces, None))
     return Weight(variable, shares_of(pieces, steps), in_segments)
-
-
-def summed(weights: Iterable[Weight]) -> tuple[Weight, ...]:
-    """One for each variable, from those of pages in the order of time."""
-    shares: dict[str, dict[int, Share]] = defaultdict(dict)
-    in_segments: dict[str, int] = defaultdict(int)
-    for weight in weights:
-        in_segments[weight.variable] += weight.copied_in_segments
-        own = shares[weight.variable]
-        for new in weight.shares:
-            old = own.get(new.kind, Share(new.kind, 0, 0, 0))
-            own[new.kind] = Share(
-                new.kind, old.fields + new.fields, old.size + new.size, old.copied + new.copied
-            )
-    return tuple(Weight(key, (*own.values(),), in_segments[key]) for key, own in shares.items())
 
 
 def _is_ragged(piece: Piece, steps: int) -> bool:
@@ -127,7 +103,7 @@ def fit_variables(
 ) -> Fits:
     fits: Fits = {}
     weighed: dict[str, _Weighed] = {}
-    weights = {weight.variable: weight for weight in totals.weights or ()}
+    weights = {weight.variable: weight for weight in totals.weights}
     for path, group in groups.items():
         ticks, steps = group.timeline.axis.ticks, len(group.timeline.axis)
         for name, variable in group.variables.items():
@@ -145,7 +121,7 @@ def fit_variables(
             if len(kinds) == 1 and not (fit := as_one_array(pieces, steps, None)).misfits:
                 fits[key] = [fit], ""
                 continue
-            if totals.weights is None:
+            if not totals.is_paged:
                 weights[key] = weigh(key, pieces, steps)
             weighed[key] = _Weighed(weights.get(key, Weight(key, (), 0)), pieces, ticks, plan)
     limit = max(AUTO_COPY_BYTES, int(AUTO_COPY_SHARE * totals.source_bytes))

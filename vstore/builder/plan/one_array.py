@@ -54,7 +54,8 @@ def _widest(kinds: Sequence[Piece], steps: int, has_holes: bool) -> ArrayEntry:
     """An array that holds the decoded values of every piece."""
     variables, form = [piece.variable for piece in kinds], kinds[0].form
     coding = Coding()
-    if calendar := variables[0].coding.calendar:
+    # Files may differ only in which Gregorian calendar they name, and then it is "standard".
+    if calendar := max(variable.coding.calendar or "" for variable in variables):
         lacking = has_holes or any(v.coding.fills or v.dtype[1] == "f" for v in variables)
         units = "microseconds since 1970-01-01 00:00:00"
         coding = Coding((NO_TIME,) if lacking else (), time_units=units, calendar=calendar)

@@ -6,13 +6,14 @@ So a few pages, the *basis*, give the outline of the whole store, if adding any 
 leaves the outline as it is. A page that changes it joins the basis.
 
 The catalog remembers the basis and the outline. While an update finds the same outline, the pages
-that it did not touch need no second look. The rules that weigh files against each other get the
-totals of all pages. The few others that count say so with `needs_all`, and such a store is planned
-in one piece.
+that it did not touch need no second look. The rules that count or weigh files get the totals of all
+pages. Where those do not suffice, a rule says so with `needs_all`, and the store is planned in one
+piece.
 """
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -23,7 +24,7 @@ from msgspec.structs import replace
 from vstore.builder.options import Options
 from vstore.builder.plan.arrays import Plan
 from vstore.builder.plan.joining import Described, joined_plan, only, timed_arrays
-from vstore.builder.plan.misfits import Totals, summed, weigh
+from vstore.builder.plan.misfits import weigh
 from vstore.builder.plan.outline import lengths_in, outline_of
 from vstore.builder.plan.stretches import (
     Place,
@@ -35,6 +36,7 @@ from vstore.builder.plan.stretches import (
     pieces_within,
 )
 from vstore.builder.plan.tallies import added_up, as_notes
+from vstore.builder.plan.totals import Totals
 from vstore.errors import VstoreError
 from vstore.processes.progress import tracked
 from vstore.schema.catalog import Catalog, RecordPage, Tally
@@ -55,7 +57,7 @@ class _Finding:
     needs_all: bool
     steps: Described
     page: RecordPage
-    """With its tallies and weights."""
+    """With its tallies, weights and votes."""
 
 
 def _examine(page: RecordPage, planned: Planned) -> _Finding:
@@ -67,7 +69,8 @@ def _examine(page: RecordPage, planned: Planned) -> _Finding:
         if pieces := pieces_within(plan.pieces[key], described.steps(group, page.period)):
             weights.append(weigh(key, pieces, groups[group].steps))
     tallies = added_up(tally for tally in plan.tallies if tally.path in paths)
-    page = replace(page, tallies=tallies, weights=tuple(weights))
+    votes = Counter(key for path, key in plan.votes if path in paths)
+    page = replace(page, tallies=tallies, weights=tuple(weights), votes=tuple(votes.items()))
     return _Finding(planned.outline, plan.needs_all, only(groups, page.period), page)
 
 
@@ -88,7 +91,7 @@ class PagedPlanner:
         self._basis = frozenset(
             at for at, page in enumerate(pages) if page.is_basis or at == self._first
         )
-        self._totals = self._totals_of(catalog.record_pages)
+        self._totals = Totals.of_pages(source_bytes, catalog.record_pages)
         self._stored = Described(catalog.groups)
         self._findings: dict[int, _Finding] = {}
 
@@ -99,7 +102,7 @@ class PagedPlanner:
                 break
             before = self._planned(self._basis)
             pages = [page for page, _ in self._known(before)]
-            self._totals = self._totals_of(pages)
+            self._totals = Totals.of_pages(self._source_bytes, pages)
             basis = self._planned(self._basis)
             if basis.outline != before.outline:
                 continue
@@ -113,9 +116,6 @@ class PagedPlanner:
         if records > MOST_RECORDS_IN_A_REFUSAL and self._planned(self._basis).plan.problems:
             return self._in_one_piece(self._basis)
         return self._in_one_piece(frozenset(range(len(self._pages))))
-
-    def _totals_of(self, pages: Iterable[RecordPage]) -> Totals:
-        return Totals(self._source_bytes, summed(w for page in pages for w in page.weights))
 
     def _chosen(self, which: Pages) -> tuple[RecordPage, ...]:
         return tuple(self._pages[at] for at in sorted(which))

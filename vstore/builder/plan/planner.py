@@ -8,6 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace as changed
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -19,11 +20,12 @@ from vstore.builder.plan.arrays import Plan as Plan
 from vstore.builder.plan.axes import gather_axes
 from vstore.builder.plan.grib.records import identify_fields
 from vstore.builder.plan.merge import Comparer, Merged, Merger
-from vstore.builder.plan.misfits import Totals, fit_variables
+from vstore.builder.plan.misfits import fit_variables
 from vstore.builder.plan.overlaps import Overlaps
 from vstore.builder.plan.periods import declared_periods, stated_periods
 from vstore.builder.plan.pieces import Holder
-from vstore.builder.plan.timeline import Timeline, commonest
+from vstore.builder.plan.timeline import Majority, Timeline, commonest
+from vstore.builder.plan.totals import Totals, majority
 from vstore.errors import Problem, counted, unknown_name
 from vstore.schema.catalog import SEGMENTS_GROUP, GribNaming, Tally
 from vstore.schema.periods import Periods
@@ -45,7 +47,7 @@ def make_plan(
     records = identify_fields(records, namings, options.variables, plan)
     _check_names(records, options, plan)
     files = _usable(records, plan)
-    groups = _merge_groups(files, options, comparer, plan)
+    groups = _merge_groups(files, options, comparer, partial(majority, totals, plan), plan)
     if files and not plan.problems and not any(group.has_time for group in groups.values()):
         found = "no variable has the time dimension"
         way_out = "Name the right time with --time, or other variables with --variables."
@@ -132,7 +134,7 @@ def _usable(records: Sequence[FileRecord], plan: Plan) -> list[FileRecord]:
 
 
 def _merge_groups(
-    files: Sequence[FileRecord], options: Options, comparer: Comparer, plan: Plan
+    files: Sequence[FileRecord], options: Options, comparer: Comparer, most: Majority, plan: Plan
 ) -> dict[str, MergedGroup]:
     timed: dict[str, list[FileRecord]] = defaultdict(list)
     for file in files:
@@ -150,7 +152,7 @@ def _merge_groups(
         if time_group not in timed:
             time_group = next(iter(timed))
         if time_group not in timelines:
-            timelines[time_group] = Timeline(timed[time_group], time_group, plan.report)
+            timelines[time_group] = Timeline(timed[time_group], time_group, most, plan.report)
         timeline = timelines[time_group]
         plan.premises.append((path, time_group, timeline.dim, timeline.axis.calendar))
         plan.premises.append(
@@ -164,7 +166,9 @@ def _merge_groups(
         for name in {timeline.dim, *axes.dims, *axes.scalars} & holders.keys():
             holders[name + DISPLACED] += holders.pop(name)
         overlaps = Overlaps(path, timeline, axes)
-        merger = Merger(path, timeline, axes, options.on_overlap, comparer, plan.report, overlaps)
+        merger = Merger(
+            path, timeline, axes, options.on_overlap, comparer, most, plan.report, overlaps
+        )
         merged = {name: merger.merge(name, held) for name, held in holders.items()}
         variables = {name: variable for name, variable in merged.items() if variable}
         _check_dimensions(path, variables, merger, plan)
@@ -179,7 +183,7 @@ def _merge_groups(
         attrs = merged_attributes(file.groups[path].attrs for file in dated or having)
         groups[path] = MergedGroup(attrs, timeline, axes, variables, absent)
         _note_losses(path, merger, plan)
-        plan.needs_all |= timeline.is_mixed or merger.has_counted
+        plan.needs_all |= merger.has_counted
     return groups
 
 

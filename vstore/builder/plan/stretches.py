@@ -13,9 +13,9 @@ from msgspec.structs import replace
 from vstore.builder.plan.arrays import ArrayPlan, Plan
 from vstore.builder.plan.fit import Fit
 from vstore.builder.plan.joining import Described, Period, timed_arrays
-from vstore.builder.plan.misfits import Totals
 from vstore.builder.plan.origins import origins_of
 from vstore.builder.plan.pieces import Piece
+from vstore.builder.plan.totals import Totals
 from vstore.errors import StoreError
 from vstore.schema.catalog import ArrayEntry, RecordPage
 from vstore.schema.values import Array

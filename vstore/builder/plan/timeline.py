@@ -15,6 +15,9 @@ from vstore.schema.values import Array, Ints
 
 _REFORM = dates.from_parts("standard", 1582, 10, 15)
 
+type Majority = Callable[[object, Sequence[tuple[FileRecord, str]]], str]
+"""For a question and the answers of some files, the answer of most files of the whole store."""
+
 
 def commonest[T: Hashable](values: Iterable[T]) -> T:
     """Ties go to the first."""
@@ -28,16 +31,23 @@ class Timeline:
     """
 
     def __init__(
-        self, files: Sequence[FileRecord], group: str, report: Callable[[Problem], None]
+        self,
+        files: Sequence[FileRecord],
+        group: str,
+        majority: Majority,
+        report: Callable[[Problem], None],
     ) -> None:
         records = [file.times[group] for file in files]
-        self.dim = commonest(record.name for record in records)
-        self.is_mixed = len({(record.name, record.calendar) for record in records}) > 1
+        self.dim = majority(("time", group), [(file, file.times[group].name) for file in files])
         self.attrs = [record.attrs for record in records]
         counts = np.array([record.steps for record in records])
         offsets = np.cumsum(counts) - counts
         ticks = _unpack_all([record.ticks for record in records])
-        calendar = _calendar(files, records, np.minimum.reduceat(ticks, offsets), report)
+        meanings = _calendars(records, np.minimum.reduceat(ticks, offsets))
+        calendar = majority(("calendar", group), list(zip(files, meanings, strict=True)))
+        for file, record, meaning in zip(files, records, meanings, strict=True):
+            if calendar not in (meaning, record.calendar):
+                report(_other_calendar(file, record, calendar))
         ticks, tick_ns = _in_one_unit(ticks, np.array([r.tick_ns for r in records]), counts)
         is_used = np.ones(len(ticks), bool)
         for offset, record in zip(offsets.tolist(), records, strict=True):
@@ -90,30 +100,22 @@ def _in_one_unit(ticks: Array, units: Array, counts: Array) -> tuple[Array, int]
     return np.where(is_coarse, ticks, (ticks + ratio // 2) // ratio), coarsest
 
 
-def _calendar(
-    files: Sequence[FileRecord],
-    records: Sequence[TimeRecord],
-    earliest: Array,
-    report: Callable[[Problem], None],
-) -> str:
+def _calendars(records: Sequence[TimeRecord], earliest: Array) -> list[str]:
+    """What each file's calendar amounts to. The two Gregorian ones agree from the reform on."""
     if len({record.calendar for record in records}) == 1:
-        return records[0].calendar
-    # The two Gregorian calendars agree from the day of the reform on.
-    meanings = [
+        return [record.calendar for record in records]
+    return [
         "standard" if r.calendar in dates.GREGORIAN and tick * r.tick_ns >= _REFORM else r.calendar
         for r, tick in zip(records, earliest.tolist(), strict=True)
     ]
-    calendar = commonest(meanings)
-    for file, record, meaning in zip(files, records, meanings, strict=True):
-        if calendar not in (meaning, record.calendar):
-            report(
-                Problem(
-                    cause="Calendars differ",
-                    file=file.path,
-                    variable=record.name,
-                    found=f"calendar {record.calendar}",
-                    expected=calendar,
-                    way_out=EXCLUDE,
-                )
-            )
-    return calendar
+
+
+def _other_calendar(file: FileRecord, record: TimeRecord, expected: str) -> Problem:
+    return Problem(
+        cause="Calendars differ",
+        file=file.path,
+        variable=record.name,
+        found=f"calendar {record.calendar}",
+        expected=expected,
+        way_out=EXCLUDE,
+    )
