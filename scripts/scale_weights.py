@@ -12,7 +12,7 @@ import numpy as np
 
 import vstore
 
-STEPS, CROP, MIN_VALID, DRAWS, ROUNDS = 2_400_000, 256, 0.9, 40, 3
+STEPS, CROP, MIN_VALID, DRAWS, ROUNDS = 2_400_000, 256, 0.9, 30, 3
 PAST, FUTURE = ([f"{5 * step}min" for step in steps] for steps in (range(-3, 1), range(1, 19)))
 REGION = {"y": slice(100, 700), "x": slice(250, 750)}
 CASES = {
