@@ -299,13 +299,13 @@ def test_a_long_archive_weighs_anchors_by_their_crops(radar, name, options, rows
 
 
 def test_a_long_archive_keeps_a_drizzle_beside_a_storm(tmp_path, monkeypatch):
-    rain = np.zeros((3, 8, 40))
-    rain[:, :, :8], rain[1, 3, 30] = 500, 0.01
+    rain = np.zeros((200, 8, 40))
+    rain[:, :, :8], rain[1::7, 3, 30] = 500, 0.01
     monkeypatch.setattr(crop_weights, "_MOST_TILES", 0)
     reader = reader_of(tmp_path, dataset(["y", "x"], rain=rain), stats=True)
     stream = reader.stream(region={"x": slice(20, 40)})
     samples = vstore.samples({"x": stream}, crop={"y": 4, "x": 4}, weight_by="rain")
-    assert_array_equal(in_hours(samples.times), [1])
+    assert_array_equal(in_hours(samples.times), range(1, 200, 7))
 
 
 @pytest.mark.parametrize("options", [{}, {"coarsen": 3}, {"over": "2h", "reduce": "sum"}])

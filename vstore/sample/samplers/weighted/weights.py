@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from vstore.errors import UsageError, unknown_name
+from vstore.processes.parallel import ThreadPool
 from vstore.processes.progress import tracked
 from vstore.sample.samplers.base import Anchors
 from vstore.sample.samplers.draws import Draws
@@ -33,6 +34,8 @@ from vstore.stats.hashing import GOLDEN, distinct_rows, mixed
 
 _MOST_ANCHORS, _MOST_NUMBERS = 1 << 14, 1 << 24
 """Of those that are weighed at once, and in their summaries."""
+_BATCHES_AT_ONCE, _MOST_THREADS = 4, 2
+"""One thread waits for summaries while another weighs."""
 _MOST_TILES = 1 << 26
 """Where anchors times tiles are more, anchors are weighed roughly, which is far quicker."""
 _CANDIDATES = (4, 16, 64, 256, 1024)
@@ -99,22 +102,35 @@ class CropWeights:
         """The sum of the weights of each anchor's crops, or without `weight_by` 1 if it has any."""
         weights, shares = np.zeros(len(anchors), "f4"), ValidShares(self._validity)
         is_long = len(anchors) * self._tiles > _MOST_TILES
-        at, length = 0, 16
-        for done in tracked(np.linspace(0, len(anchors), 101)[1:], 100, "Weighing"):
-            while at < done:
-                rows = slice(at, at + length)
-                kinds, weighed, size = self._look_up(anchors[rows])
-                valid = shares.of(kinds, refine=not is_long and self.weight_by is not None)
-                if self.weight_by is None:
-                    weights[rows] = valid.reshape(len(valid), -1).any(axis=1)[kinds.of_anchor]
-                elif is_long:
-                    weights[rows] = rough_amounts(weighed, self._validity, valid, kinds)
-                else:
-                    for frames in weighed:
-                        weights[rows] += anchor_amounts(frames, self._validity, valid, kinds)
-                # How many anchors fit memory shows only by what these took.
-                at, fitting = at + length, _MOST_NUMBERS * length // (size + 1)
-                length = max(1, min(fitting, 4 * length, _MOST_ANCHORS))
+        sizes: list[int] = []
+
+        def weigh(rows: slice) -> None:
+            kinds, weighed, size = self._look_up(anchors[rows])
+            valid = shares.of(kinds, refine=not is_long and self.weight_by is not None)
+            if self.weight_by is None:
+                weights[rows] = valid.reshape(len(valid), -1).any(axis=1)[kinds.of_anchor]
+            elif is_long:
+                weights[rows] = rough_amounts(weighed, self._validity, valid, kinds)
+            else:
+                for frames in weighed:
+                    weights[rows] += anchor_amounts(frames, self._validity, valid, kinds)
+            sizes.append(size)
+
+        # Only a long archive is weighed in threads: which shares are refined depends on the order.
+        at, length, count = 0, 16, _BATCHES_AT_ONCE if is_long else 1
+        threads = min(stream.archive.executor.threads for stream in self._settings[0].values())
+        pool = ThreadPool(min(threads, _MOST_THREADS))
+        try:
+            for done in tracked(np.linspace(0, len(anchors), 101)[1:], 100, "Weighing"):
+                while at < done:
+                    starts = range(at, len(anchors), length)[:count]
+                    pool.run([partial(weigh, slice(s, s + length)) for s in starts], _MOST_NUMBERS)
+                    # How many anchors fit memory shows only by what these took.
+                    at, fitting = starts[-1] + length, _MOST_NUMBERS * length // (max(sizes) + 1)
+                    length = max(1, min(fitting, 4 * length, _MOST_ANCHORS))
+                    sizes.clear()
+        finally:
+            pool.close(join=True)
         return weights
 
     def nothing_left(self) -> UsageError:
