@@ -22,6 +22,7 @@ import numpy as np
 import psutil
 import scale_growth
 import scale_samples
+import scale_scans
 import scale_weights
 
 from vstore.commands import synthetic
@@ -115,7 +116,8 @@ def many_segments(folder: Path, arguments: argparse.Namespace) -> None:
 def main() -> None:
     parts = {"growth": scale_growth.growth, "chunks": many_chunks, "segments": many_segments}
     parts |= {"samples": scale_samples.many_samples, "inputs": scale_growth.inputs}
-    parts |= {"weights": scale_weights.weights}
+    parts |= {"weights": scale_weights.weights, "cluster": scale_growth.on_cluster}
+    parts |= {"scans": scale_scans.scans}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, default="growth")
     parser.add_argument("--size", type=float, default=1, help="as a share, for growth and weights")

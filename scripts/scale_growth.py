@@ -1,6 +1,7 @@
 """What a first build and an update cost, for an archive and for one ten times as large."""
 
 import argparse
+import itertools
 import shutil
 import struct
 import subprocess
@@ -27,13 +28,14 @@ FRAMES = 17
 UPDATES, COMPARED_FILES = 3, 40
 # A child's `ru_maxrss` starts at its parent's, so the command reports its own peak.
 BUILD = """
-import atexit, runpy
-atexit.register(lambda: print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]))
+import atexit, runpy, time
+peak = lambda: open("/proc/self/status").read().split("VmHWM:")[1].split()[0]
+atexit.register(lambda: print(time.process_time(), peak()))
 runpy.run_module("vstore", run_name="__main__")
 """
 
 
-def _write_frame(path: Path, seed: int) -> None:
+def _write_frame(path: Path, seed: int, shuffle: bool) -> None:
     """With few variables, since scanning them takes most of a run and is no part of the table."""
     with netCDF4.Dataset(path, "w") as file:
         for dim, size in {"time": None, "ends": 2, "y": GRID[0], "x": GRID[1]}.items():
@@ -41,17 +43,18 @@ def _write_frame(path: Path, seed: int) -> None:
         stamps = file.createVariable("time", "f8", ("time",))
         stamps.setncatts({"units": "seconds since 2001-01-01", "bounds": "time_bnds"})
         stamps[0] = file.createVariable("time_bnds", "f8", ("time", "ends"))[0] = 0
-        rain = file.createVariable("RR", "f4", ("time", "y", "x"), "zlib", chunksizes=(1, *GRID))
+        storage = {"compression": "zlib", "shuffle": shuffle, "chunksizes": (1, *GRID)}
+        rain = file.createVariable("RR", "f4", ("time", "y", "x"), **storage)
         rain[0] = np.random.default_rng(seed).random(GRID)
 
 
-def one_step_files(folder: Path, steps: range) -> None:
+def one_step_files(folder: Path, steps: range, shuffle: bool = True) -> None:
     """Five-minute files with time bounds: a few frames in turn, with the times set in place."""
     templates = []
     with tempfile.TemporaryDirectory() as name:
         for frame in range(FRAMES):
             path = Path(name, f"{frame}.nc")
-            _write_frame(path, frame)
+            _write_frame(path, frame, shuffle)
             with h5py.File(path) as file:
                 places = [file[v].id.get_chunk_info(0).byte_offset for v in ("time", "time_bnds")]
             templates.append((bytearray(path.read_bytes()), *places))
@@ -65,9 +68,9 @@ def one_step_files(folder: Path, steps: range) -> None:
         path.write_bytes(content)
 
 
-def ensemble_files(folder: Path, runs: range) -> None:
+def ensemble_files(folder: Path, runs: range, leads: int = LEADS) -> None:
     """A GRIB file for each six-hourly run and member, with the dates and values set in place."""
-    templates = [[_message(6 * lead, member) for lead in range(LEADS)] for member in range(MEMBERS)]
+    templates = [[_message(6 * lead, member) for lead in range(leads)] for member in range(MEMBERS)]
     for run in runs:
         start = datetime(2020, 1, 1) + timedelta(hours=6 * run)
         # The reference time begins at byte 12 of section 1, which follows 16 bytes.
@@ -130,7 +133,10 @@ def _compare(source: Path, store: Path, steps: int) -> None:
 @dataclass(frozen=True, order=True)
 class Cost:
     seconds: float
+    own_seconds: float
+    """The CPU time of the process that builds, without its helpers or a cluster's workers."""
     megabytes: float
+    written_kilobytes: float
 
 
 @dataclass(frozen=True)
@@ -138,17 +144,27 @@ class Costs:
     first: Cost
     update: Cost
     """The median of a few."""
+    unusual: Cost
+    """Of adding a run with one more lead, or a file after one that is compressed in another way."""
 
 
-def _build(source: Path, store: Path, *options: str) -> Cost:
-    started = time.perf_counter()
+def _size(store: Path) -> int:
+    return sum(path.stat().st_size for path in store.rglob("*") if path.is_file())
+
+
+def build(source: Path, store: Path, *options: str) -> Cost:
+    before, started = _size(store), time.perf_counter()
     command = [sys.executable, "-c", BUILD, "build", source, store, *options]
     output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-    return Cost(time.perf_counter() - started, int(output.split()[-1]) * 1024 / 1e6)
+    seconds, (own_seconds, peak) = time.perf_counter() - started, output.split()[-2:]
+    return Cost(seconds, float(own_seconds), int(peak) * 1024 / 1e6, (_size(store) - before) / 1e3)
 
 
 def _archive(write: Callable[[Path, range], None], count: int, kept: Path) -> Path:
-    return archives.kept(kept / f"{write.__name__}-{count}", lambda path: write(path, range(count)))
+    source = archives.kept(kept / f"{write.__name__}-{count}", lambda at: write(at, range(count)))
+    # An interrupted run may have left what it added.
+    shutil.rmtree(source / "new", ignore_errors=True)
+    return source
 
 
 def _counts(size: float) -> list[int]:
@@ -166,26 +182,33 @@ def _costs(
     write: Callable[[Path, range], None], count: int, kept: Path, store: Path, *options: str
 ) -> Costs:
     source = _archive(write, count, kept)
-    shutil.rmtree(source / "new", ignore_errors=True)
     shutil.rmtree(store, ignore_errors=True)
-    first, updates = _build(source, store, *options), []
-    nothing = _build(source, store)
+    first, updates = build(source, store, *options), []
+    nothing = build(source, store)
     for step in range(count, count + UPDATES):
         write(source / "new", range(step, step + 1))
-        updates.append(_build(source, store))
-    _compare(source, store, count + UPDATES)
+        updates.append(build(source, store))
+    steps = (range(step, step + 1) for step in itertools.count(count + UPDATES))
+    if write is one_step_files:
+        one_step_files(source / "new", next(steps), shuffle=False)
+        print(f"  the odd file: {build(source, store).seconds:.2f} s", flush=True)
+        one_step_files(source / "new", next(steps))
+    else:
+        ensemble_files(source / "new", next(steps), LEADS + 1)
+    unusual = build(source, store)
+    _compare(source, store, next(steps).start)
     shutil.rmtree(source / "new")
-    costs = Costs(first, sorted(updates)[UPDATES // 2])
+    costs = Costs(first, sorted(updates)[UPDATES // 2], unusual)
     measured = {"first build": first, "nothing new": nothing, "one more": costs.update}
     words = (f"{what} {c.seconds:.2f} s, {c.megabytes:.0f} MB" for what, c in measured.items())
     print(f"{source.name}: {'; '.join(words)}", flush=True)
     return costs
 
 
-def _line(label: str, small: float, large: float, unit: str, target: float) -> str:
+def _line(label: str, small: float, large: float, unit: str, target: float | None) -> str:
     figures = [f"{value:.{2 if unit == 's' else 0}f} {unit}" for value in (small, large)]
-    verdict = "met" if large <= target * small else "MISSED"
-    return f"| {label} | {' | '.join(figures)} | {large / small:.2f} | {target:g} | {verdict} |"
+    verdict = f"{target:g} | {'met' if large <= target * small else 'MISSED'}" if target else " |"
+    return f"| {label} | {' | '.join(figures)} | {large / small:.2f} | {verdict} |"
 
 
 def growth(folder: Path, arguments: argparse.Namespace) -> None:
@@ -201,6 +224,46 @@ def growth(folder: Path, arguments: argparse.Namespace) -> None:
         (f"Adding a run to {of_runs}: time", young.update.seconds, old.update.seconds, "s", 2),
         ("First build of the files: memory", few.first.megabytes, many.first.megabytes, "MB", 1.5),
         ("First build of the runs: memory", young.first.megabytes, old.first.megabytes, "MB", 1.5),
+        (
+            "Adding a file: bytes written",
+            few.update.written_kilobytes,
+            many.update.written_kilobytes,
+            "kB",
+            None,
+        ),
+        (
+            "Adding a file after an odd one: time",
+            few.unusual.seconds,
+            many.unusual.seconds,
+            "s",
+            None,
+        ),
+        (
+            "Adding a run with a new lead: time",
+            young.unusual.seconds,
+            old.unusual.seconds,
+            "s",
+            None,
+        ),
     ]
     print("\n| | Small | Ten times as large | Ratio | At most | |\n|---|---|---|---|---|---|")
     print("\n".join(_line(*line) for line in lines))
+
+
+def on_cluster(folder: Path, arguments: argparse.Namespace) -> None:
+    """What is left to the process that builds, when two workers on this machine do the rest."""
+    from distributed import LocalCluster
+
+    files, runs = _counts(arguments.size)
+    cases = (one_step_files, files // 10, []), (ensemble_files, runs, ["--forecasts"])
+    print("| First build | Where | Seconds | Own CPU, s | Own memory, MB |\n|---|---|---|---|---|")
+    where = {"host": "127.0.0.1", "dashboard_address": None}
+    with LocalCluster(n_workers=2, threads_per_worker=1, **where) as cluster:
+        for write, count, options in cases:
+            source = _archive(write, count, arguments.kept)
+            for place in ([], ["--scheduler", cluster.scheduler_address]):
+                shutil.rmtree(folder / "store", ignore_errors=True)
+                cost = build(source, folder / "store", *options, *place)
+                _compare(source, folder / "store", count)
+                figures = f"{cost.seconds:.1f} | {cost.own_seconds:.1f} | {cost.megabytes:.0f}"
+                print(f"| {source.name} | {'cluster' if place else 'here'} | {figures} |")
