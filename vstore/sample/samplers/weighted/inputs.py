@@ -2,10 +2,10 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from vstore.sample.sources.stored import Stored
 from vstore.sample.streams.stream import Input, Stream
 from vstore.schema.values import Array, signature
 from vstore.stats.fields import Fields
-from vstore.stats.hashing import GOLDEN, mixed
+from vstore.stats.hashing import GOLDEN, distinct_rows, mixed
 from vstore.stats.lookup import FieldSummaries, field_summaries
 from vstore.stats.summaries import COMPLETE
 from vstore.stats.tiling import TileGrid
@@ -303,6 +303,18 @@ def padded(rows: Array) -> Array:
     return np.concatenate([rows, np.zeros((1, *rows.shape[1:]), rows.dtype)])
 
 
+class FrameMasks(NamedTuple):
+    """The masks of some anchors. A frame lacks the cells that any of its terms lacks."""
+
+    ids: Array
+    fields: Array
+    """One with each mask."""
+    terms: Array
+    """As (distinct frame, term): the place of its mask in `ids`, or -1 if nothing is missing."""
+    frames: Array
+    """As (anchor, frame): its row in `terms`."""
+
+
 class FrameFields:
     """The frames of one source and member for some anchors. A frame is made from its terms.
 
@@ -335,23 +347,18 @@ class FrameFields:
         hashes = (ids[..., 0] if ids.shape[2] == 1 else mixed(ids.sum(axis=2))).sum(axis=1)
         return mixed(hashes * np.uint64(signature(id(self.source)) | 1))
 
-    def masks_of(self, rows: Array) -> tuple[Array, Array, Array]:
-        """For some anchors: the ids of their masks, a field with each, and (anchor, frame, term)
-        with the number of its mask, or -1 where nothing is missing."""
+    def masks_of(self, rows: Array) -> FrameMasks:
+        """For some anchors."""
         places = self.places[rows]
         ids, firsts, numbers = np.unique(self.mask_ids[places], True, True)
-        skipped = int(ids[0] == 0)
+        skipped = int(ids[0] == COMPLETE)
+        terms, frames = np.arange(len(ids))[:, None], numbers.ravel()
+        if places.shape[2] > 1:
+            terms = np.sort(numbers.reshape(-1, places.shape[2]))
+            frames = distinct_rows(terms, {})
+            terms = terms[np.unique(frames, return_index=True)[1]]
         fields = self.fields[places.flat[firsts[skipped:]]]
-        return ids[skipped:], fields, numbers.reshape(places.shape) - skipped
-
-    def mask_sets(self, row: int) -> Counter[frozenset[int]]:
-        """For one anchor: the mask ids of a frame's terms, and how many frames have just those."""
-        frames = Counter(map(tuple, self.mask_ids[self.places[row]].tolist()))
-        sets = Counter[frozenset[int]]()
-        for terms, count in frames.items():
-            if any(terms):
-                sets[frozenset(terms) - {COMPLETE}] += count
-        return sets
+        return FrameMasks(ids[skipped:], fields, terms - skipped, frames.reshape(len(rows), -1))
 
     def totals(self, rows: Array) -> Array:
         """As (anchor, tile): the amounts of all frames. A difference counts if it is positive."""

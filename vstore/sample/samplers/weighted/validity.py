@@ -12,10 +12,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from vstore.sample.samplers.placement import Placement
-from vstore.sample.samplers.weighted.inputs import FrameFields, SummarisedInput, padded
+from vstore.sample.samplers.weighted.inputs import FrameFields, FrameMasks, SummarisedInput, padded
 from vstore.schema.values import Array
 from vstore.stats.cache import Recent
-from vstore.stats.hashing import distinct_rows
 from vstore.stats.tiling import TileGrid, group_sums, grouped
 
 INVALID, UNLIKELY, LIKELY, PROBED, VALID = range(5)
@@ -31,6 +30,7 @@ _ESTIMATED_SHARES = np.array([0, 0.1, 1, 1, 1], "f4")
 _EXACT_CELLS = 1 << 30
 """So many cells of masks are gone through to replace those estimates, for the commonest kinds."""
 _CACHED_SHARES, _CACHED_VERDICTS = 1 << 12, 1 << 16
+_SEARCHED_KINDS = 32
 _SEARCHED_CELLS = 1 << 16
 """On a larger grid it is quicker to search for one valid crop than to judge them all."""
 
@@ -129,16 +129,14 @@ class Validity:
 
     def _graded(self, frames: FrameFields, rows: Array) -> Array:
         """Bound what the crops of a block lack in each distinct frame, and add the bounds up."""
-        source, (ids, fields, numbers) = frames.source, frames.masks_of(rows)
+        source, (ids, fields, terms, numbers) = frames.source, frames.masks_of(rows)
         tile_cells, count = frames.summaries.tiling.tile_cells(), numbers.shape[1]
-        least = most = missing = padded(frames.summaries.missing_by_mask(fields, ids)).astype("f8")
-        if numbers.shape[2] > 1:
-            # A frame lacks at least what one of its terms lacks, and at most what all of them do.
-            terms = np.sort(numbers).reshape(-1, numbers.shape[2])
-            numbers = distinct_rows(terms, {})
-            terms = terms[np.unique(numbers, return_index=True)[1]].T
-            least = reduce(np.maximum, (missing[term] for term in terms))
-            most = np.minimum(sum(missing[term] for term in terms), tile_cells)
+        missing = padded(frames.summaries.missing_by_mask(fields, ids))
+        # A frame lacks at least what one of its terms lacks, and at most what all of them do.
+        least = most = missing[terms[:, 0]].astype("f8")
+        for term in terms.T[1:]:
+            least = np.maximum(least, missing[term])
+            most = np.minimum(most + missing[term], tile_cells)
         covers, cells = self.covers(source), source.crop_cells
         touched, inside = [(c > 0) * 1.0 for c in covers], [(c == 1) * 1.0 for c in covers]
         most = most * source.coarsen**tile_cells.ndim
@@ -149,7 +147,7 @@ class Validity:
             probed = along_each_axis(most, self._probed[source])
             bounds += [probed, np.clip(along_each_axis(least, covers), lowest, probed), lowest]
         table = np.minimum(np.stack(bounds, 1), cells).astype(np.min_scalar_type(count * cells))
-        sums = sum(table[frame] for frame in numbers.reshape(len(rows), count).T)
+        sums = sum(table[frame] for frame in numbers.T)
         # Each bound that is met raises the grade.
         grades = np.sum(sums <= int(self._most_missing * count * cells), axis=1, dtype="u1")
         return source.by_corner(grades * np.uint8(VALID // len(bounds)))
@@ -158,13 +156,12 @@ class Validity:
         """For a few kinds, whether each crop may be served, as (kind, *corners)."""
         valid = np.repeat(self.fitting[None], len(numbers), axis=0)
         for frames in kinds.frames:
-            ids, fields, places = frames.masks_of(kinds.rows[numbers])
-            source, count = frames.source, places.shape[1]
-            complete = np.zeros(frames.summaries.tiling.shape, bool)
-            masks = np.stack([*_masks(source, fields, ids), complete])
-            missing = np.zeros((len(numbers), *masks.shape[1:]), np.min_scalar_type(count))
-            for terms in places.transpose(1, 2, 0):
-                missing += reduce(np.logical_or, (masks[term] for term in terms))
+            source, masks = frames.source, frames.masks_of(kinds.rows[numbers])
+            cells = np.stack(_frame_masks(source, masks, masks.terms))
+            dtype = np.min_scalar_type(masks.frames.shape[1])
+            missing = np.zeros((len(numbers), *cells.shape[1:]), dtype)
+            for frame in masks.frames.T:
+                missing += cells[frame]
             valid &= source.crop_sums(missing, "i8", source.coarsen) <= self._allowed(frames)
         return valid
 
@@ -174,22 +171,20 @@ class Validity:
         cells = source.crop_cells // source.coarsen ** len(source.sweeps)
         return int(self._most_missing * frames.places.shape[1] * cells)
 
-    def has_valid(self, kinds: Kinds, number: int, grades: Array) -> bool:
-        """Search the blocks of one kind for a valid crop, the likeliest first."""
-        row = kinds.rows[number]
-        repeats = {frames: frames.mask_sets(row) for frames in kinds.frames}
-        blocks = np.flatnonzero(grades)
-        for block in blocks[np.argsort(VALID - grades.flat[blocks], kind="stable")].tolist():
-            valid = self.fitting[self._boxes[block]]
-            for frames, sets in repeats.items():
-                keys = [(frames.source.geometry, block, ids) for ids in sets]
-                counts = self._counts.get(keys, partial(self._count, frames, row, block, [*sets]))
-                missing = sum(c * np.int64(n) for c, n in zip(counts, sets.values(), strict=True))
-                if not (valid := valid & (missing <= self._allowed(frames))).any():
-                    break
-            else:
-                return True
-        return False
+    def have_valid(self, kinds: Kinds, numbers: Array, grades: Array) -> Array:
+        """Search the blocks of a few kinds for a valid crop, the likeliest first."""
+        masks = {frames: frames.masks_of(kinds.rows[numbers]) for frames in kinds.frames}
+        found = np.zeros(len(numbers), bool)
+        for is_open in (grades >= LIKELY, grades == UNLIKELY):
+            while (is_open := is_open & ~found[:, None]).any():
+                block = int(is_open.sum(axis=0).argmax())
+                own, is_open[:, block] = np.flatnonzero(is_open[:, block]), False
+                valid = self.fitting[self._boxes[block]][None]
+                for frames, all_masks in masks.items():
+                    missing = self._missing(frames.source, all_masks, own, block)
+                    valid = valid & (missing <= self._allowed(frames))
+                found[own] = valid.reshape(len(valid), -1).any(axis=1)
+        return found
 
     @cached_property
     def _boxes(self) -> list[tuple[slice, ...]]:
@@ -198,14 +193,19 @@ class Validity:
         sides = ([slice(at, at + tile) for at in range(0, n, tile)] for n in self.blocks.shape)
         return list(itertools.product(*sides))
 
-    def _count(
-        self, frames: FrameFields, row: int, block: int, sets: list[frozenset[int]], own: list[int]
-    ) -> list[Array]:
-        """For the `own` sets of an anchor's masks: what any of them lacks in a block's crops."""
-        source, (ids, fields, _) = frames.source, frames.masks_of(np.array([row]))
-        masks = dict(zip(ids.tolist(), _masks(source, fields, ids), strict=True))
-        cells = (reduce(np.logical_or, map(masks.__getitem__, sets[at]))[None] for at in own)
-        return [source.crop_sums(c, "i4", source.coarsen, self._boxes[block])[0] for c in cells]
+    def _missing(self, source: SummarisedInput, masks: FrameMasks, own: Array, block: int) -> Array:
+        """For the `own` anchors of `masks`: the cells that each crop of a block lacks."""
+        used = np.unique(masks.frames[own])
+        terms, box = masks.terms[used], self._boxes[block]
+
+        def count(places: list[int]) -> list[Array]:
+            cells = _frame_masks(source, masks, terms[places])
+            return [source.crop_sums(mask[None], "i4", source.coarsen, box)[0] for mask in cells]
+
+        keys = [(source.geometry, block, *ids) for ids in padded(masks.ids)[terms].tolist()]
+        repeats = (masks.frames[own, :, None] == used).sum(axis=1, dtype="f8")
+        counts = np.stack(self._counts.get(keys, count), dtype="f8")
+        return np.asarray(np.einsum("af,f...->a...", repeats, counts))
 
     def first_valid(self, kinds: Kinds, rows: Array, corners: Array, is_open: Array) -> Array:
         """For each of some anchors, the place of its first crop that may be served, or -1.
@@ -237,15 +237,15 @@ class Validity:
         """Count the missing cells of some crops of one kind."""
         valid = np.ones(len(corners), bool)
         for frames in kinds.frames:
-            source, row = frames.source, kinds.rows[number]
-            ids, fields, _ = frames.masks_of(row)
-            masks = dict(zip(ids.tolist(), frames.summaries.masks(fields, ids), strict=True))
-            for some in batches(np.flatnonzero(valid), source.crop_cells * max(1, len(masks))):
-                crops = {key: _crop_bits(source, own, corners[some]) for key, own in masks.items()}
+            source, masks = frames.source, frames.masks_of(kinds.rows[[number]])
+            cells, repeats = frames.summaries.masks(masks.fields, masks.ids), masks.frames[0]
+            for some in batches(np.flatnonzero(valid), source.crop_cells * max(1, len(cells))):
+                crops = [_crop_bits(source, mask, corners[some]) for mask in cells]
                 missing = np.zeros(len(some), np.int64)
-                for terms, times in frames.mask_sets(row).items():
-                    bits = np.bitwise_or.reduce([crops[term] for term in terms])
-                    missing += times * np.bitwise_count(bits).sum(axis=1, dtype="i8")
+                for terms, times in zip(masks.terms.tolist(), np.bincount(repeats), strict=True):
+                    if max(terms) >= 0:
+                        bits = np.bitwise_or.reduce([crops[term] for term in {*terms} - {-1}])
+                        missing += times * np.bitwise_count(bits).sum(axis=1, dtype="i8")
                 valid[some] = missing <= self._allowed(frames)
         return valid
 
@@ -278,11 +278,9 @@ class ValidShares:
                 shares[number], is_due[number], is_open[number] = self._exact[key], False, False
         if validity.cells > _SEARCHED_CELLS:
             due = np.flatnonzero(is_due)
-            verdicts = self._verdicts.get(
-                kinds.hashes[due].tolist(),
-                lambda own: [validity.has_valid(kinds, n, grades[n]) for n in due[own].tolist()],
-            )
-            invalid = due[~np.array(verdicts, bool)]
+            due = due[np.argsort(kinds.rows[due])]
+            search = partial(self._search, kinds, due, flat)
+            invalid = due[~np.array(self._verdicts.get(kinds.hashes[due].tolist(), search), bool)]
             shares[invalid], is_open[invalid], is_due[due] = 0, False, False
         cells = validity.cells * max(1, sum(own.places[0].size for own in kinds.frames))
         if refine and all(own.summaries.has_masks for own in kinds.frames):
@@ -295,6 +293,12 @@ class ValidShares:
             if len(self._exact) < _CACHED_SHARES:
                 self._exact.update(zip(kinds.hashes[some].tolist(), shares[some], strict=True))
         return np.asarray(shares)
+
+    def _search(self, kinds: Kinds, due: Array, grades: Array, places: list[int]) -> list[bool]:
+        """Neighbours in time have few masks between them, so they are searched together."""
+        parts = (np.array(own) for own in itertools.batched(due[places], _SEARCHED_KINDS))
+        found = (self._validity.have_valid(kinds, own, grades[own]) for own in parts)
+        return [bool(has) for own in found for has in own]
 
 
 def _probes(blocks: TileGrid, sources: Sequence[SummarisedInput]) -> list[Array]:
@@ -317,13 +321,17 @@ def _touched_by(probes: Sequence[Array], source: SummarisedInput) -> list[Array]
     return touched
 
 
-def _masks(source: SummarisedInput, fields: Array, ids: Array) -> list[Array]:
-    """With `coarsen`, a cell stands for the coarse cell that begins at it."""
-    masks = source.summaries.masks(fields, ids)
+def _frame_masks(source: SummarisedInput, masks: FrameMasks, terms: Array) -> list[Array]:
+    """For rows of `masks.terms`. With `coarsen`, a cell stands for the coarse one from it on."""
+    used = np.setdiff1d(terms, -1)
+    unpacked = source.summaries.masks(masks.fields[used], masks.ids[used])
+    known = dict(zip(used.tolist(), unpacked, strict=True))
+    known[-1] = np.zeros(source.summaries.tiling.shape, bool)
+    cells = [reduce(np.logical_or, map(known.__getitem__, own)) for own in terms.tolist()]
     for axis in range(len(source.sweeps)) if source.coarsen > 1 else ():
         shifts = range(source.coarsen)
-        masks = [np.any([np.roll(mask, -by, axis) for by in shifts], axis=0) for mask in masks]
-    return masks
+        cells = [np.any([np.roll(mask, -by, axis) for by in shifts], axis=0) for mask in cells]
+    return cells
 
 
 def _crop_bits(source: SummarisedInput, mask: Array, corners: Array) -> Array:
