@@ -224,7 +224,7 @@ def discover(
     indexed: Container[str],
     sift: Callable[[Iterable[Fingerprint]], Iterable[Fingerprint]],
     take: Callable[[Fingerprint], object],
-    sidecars: Sidecars,
+    sidecars: Sidecars | None = None,
 ) -> Listing[Fingerprint]:
     """Hand the selected files to `take`, and return all else. Those `indexed` need no look.
 
@@ -236,7 +236,7 @@ def discover(
         sift(())
         return Listing(zarr_stores=["."])
     chosen, listing, unfit = _Chosen(selection, options), Listing[Fingerprint](), []
-    files = sidecars.list_files(source, chosen, store, options)
+    files = sidecars.list_files(source, chosen, store) if sidecars else source.list(chosen, store)
     for batch in batched(sift(files), _JUDGED_AT_ONCE):
         found = [file for file in batch if not chosen.is_in_zarr(file.path)]
         others = _others_among(
@@ -359,7 +359,7 @@ def new_files(
         return sorted((file for file in files if file.path not in indexed), key=attrgetter("path"))
 
     found: list[Fingerprint] = []
-    listing = discover(Selection(root, pattern), options, store, (), sift, found.append, Sidecars())
+    listing = discover(Selection(root, pattern), options, store, (), sift, found.append)
     files = [file.path for file in found if holds_data(file)]
     return files + [path for path in listing.zarr_stores if path not in indexed]
 

@@ -2,9 +2,10 @@
 
 import posixpath
 from collections.abc import Iterator
+from itertools import batched, chain
 
-from vstore.builder.options import Options
 from vstore.builder.sources import formats, tiff
+from vstore.builder.spool import Shelf, Spool
 from vstore.schema.values import Fingerprint, signature
 from vstore.storage.files import ByteSource
 from vstore.storage.files.globs import Selector, Start
@@ -12,6 +13,7 @@ from vstore.storage.location import Location
 
 _IMAGE_SUFFIXES = (*formats.GEOTIFF.suffixes, *map(str.upper, formats.GEOTIFF.suffixes))
 _NOT_OF_IMAGES = tuple(set(formats.SUFFIXES) - set(_IMAGE_SUFFIXES))
+_AT_ONCE = 1024
 
 
 def _images_of(path: str) -> list[str]:
@@ -39,45 +41,56 @@ class _WithSidecars(Selector):
         return self._chosen.starts(folder)
 
 
+def _may_be_image(path: str) -> bool:
+    return not (path.endswith(tiff.SIDECAR_SUFFIXES) or path.lower().endswith(_NOT_OF_IMAGES))
+
+
 class Sidecars:
     """What one listing has seen beside the TIFFs."""
 
-    def __init__(self) -> None:
-        self._signatures: dict[str, int] = {}
+    def __init__(self, spool: Spool) -> None:
+        self._images: Shelf[list[Fingerprint]] = spool.shelf()
+        self._signatures: Shelf[int] = spool.shelf()
+        self._suffixes: tuple[str, ...] = ()
+        """Those of the sidecars found. Looking up the others too would slow the listing."""
 
     def of(self, path: str) -> int:
         """A signature of the sidecars of a file that has been listed, or 0 if it has none."""
-        return self._signatures.get(path, 0)
+        if not (self._suffixes and _may_be_image(path)):
+            return 0
+        own = [
+            self._signatures.get(sidecar) if sidecar.endswith(self._suffixes) else None
+            for sidecar in tiff.sidecars_of(path)
+        ]
+        return signature(own) if any(own) else 0
 
     def list_files(
-        self, source: ByteSource, chosen: Selector, store: Location, options: Options
+        self, source: ByteSource, chosen: Selector, store: Location
     ) -> Iterator[Fingerprint]:
         """The chosen files. A listing has no order, so TIFFs come last, when all is known."""
-        if not tiff.can_be_sources(options):
-            yield from source.list(chosen, without=store)
-            return
-        images, found = [], dict[str, int]()
-
-        def note(file: Fingerprint) -> None:
-            found[file.path] = signature(
-                file.size, file.mtime_ns, file.ctime_ns, file.etag.strip('"')
-            )
-
-        for file in source.list(_WithSidecars(chosen), without=store):
-            if file.path.endswith(tiff.SIDECAR_SUFFIXES):
-                note(file)
-                if chosen.admits(file.path):
-                    yield file
-            elif file.path.lower().endswith(_NOT_OF_IMAGES):
+        count, last = 0, ""
+        for batch in batched(source.list(_WithSidecars(chosen), without=store), _AT_ONCE):
+            images = []
+            for file in batch:
+                if _may_be_image(file.path):
+                    images.append(file)
+                    continue
+                if file.path.endswith(tiff.SIDECAR_SUFFIXES):
+                    self._note(file)
+                    if not chosen.admits(file.path):
+                        continue
                 yield file
-            else:
-                images.append(file)
-        if len(images) == 1:
+            if images:
+                self._images.put(str(count), images)
+                count, last = count + len(images), images[-1].path
+        if count == 1:
             # The listing of a file that is named in full does not look beside it.
-            for path in filter(source.is_file, tiff.sidecars_of(images[0].path)):
-                note(source.stat(path))
-        for image in images:
-            own = [found.get(path) for path in tiff.sidecars_of(image.path)]
-            if any(own):
-                self._signatures[image.path] = signature(own)
-            yield image
+            for path in filter(source.is_file, tiff.sidecars_of(last)):
+                self._note(source.stat(path))
+        yield from chain.from_iterable(self._images)
+
+    def _note(self, file: Fingerprint) -> None:
+        stamp = file.size, file.mtime_ns, file.ctime_ns, file.etag.strip('"')
+        self._signatures.put(file.path, signature(*stamp))
+        if not file.path.endswith(self._suffixes):
+            self._suffixes += tuple(filter(file.path.endswith, tiff.SIDECAR_SUFFIXES))

@@ -23,6 +23,7 @@ from vstore.builder.scan.journal import Journal
 from vstore.builder.scan.sharing import RecordPool
 from vstore.builder.scan.versions import SCAN_VERSION, has_same_bytes, succeeding
 from vstore.builder.sidecars import Sidecars
+from vstore.builder.sources import tiff
 from vstore.builder.sources.kerchunk import is_references
 from vstore.builder.spool import Shelf, Spool
 from vstore.builder.state import StoreState
@@ -177,7 +178,7 @@ class _Scanner:
         self._unknown: Shelf[Fingerprint] = spool.shelf()
         self._files: Shelf[Fingerprint] = spool.shelf()
         self._tars: Shelf[Tar] = spool.shelf()
-        self._pool, self._sidecars = RecordPool(), Sidecars()
+        self._pool, self._sidecars = RecordPool(), Sidecars(spool)
 
     def scan_source(self) -> Listing[Fingerprint]:
         """Returns what was passed over, and all problems."""
@@ -188,7 +189,7 @@ class _Scanner:
             self._fingerprints,
             self._sift,
             lambda file: self._files.put(file.path, file),
-            self._sidecars,
+            self._sidecars if tiff.can_be_sources(self._options) else None,
         )
         problems = self.run(filter(None, map(self._file_job, self._files)), len(self._files))
         members = 0

@@ -3,7 +3,7 @@
 import builtins
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import suppress
 from stat import S_ISREG
 
@@ -92,12 +92,11 @@ class LocalSource(ByteSource):
                     # A link may lead back to a folder above.
                     if (own := _identity(descriptor)) in closed:
                         continue
-                    files, below = _entries(descriptor, folder, selector)
+                    below = yield from _files_in(descriptor, folder, selector)
                 finally:
                     os.close(descriptor)
             except OSError as error:
                 raise self._unreadable(folder, error) from None
-            yield from files
             closed |= {own}
             folders += ((f"{path}/", closed) for path in below)
 
@@ -128,11 +127,11 @@ def _identity(folder: str | int) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
-def _entries(
+def _files_in(
     descriptor: int, folder: str, selector: Selector
-) -> tuple[list[Fingerprint], list[str]]:
-    """The chosen files and folders. Asking for a file's status is most of a listing's cost."""
-    files, folders = [], []
+) -> Generator[Fingerprint, None, list[str]]:
+    """Returns the chosen folders. Asking for a file's status is most of a listing's cost."""
+    folders = []
     with os.scandir(descriptor) as entries:
         for entry in entries:
             path = folder + entry.name
@@ -141,8 +140,8 @@ def _entries(
                     if selector.enters(path):
                         folders.append(path)
                 elif selector.admits(path) and S_ISREG((status := entry.stat()).st_mode):
-                    files.append(_fingerprint(path, status))
+                    yield _fingerprint(path, status)
             except OSError:
                 if selector.admits(path):
-                    files.append(Fingerprint(path, -1))
-    return files, folders
+                    yield Fingerprint(path, -1)
+    return folders
