@@ -1,16 +1,18 @@
 """A real Dask cluster of worker processes on loopback."""
 
 import os
-import pickle
 import shutil
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from unittest.mock import patch
 
+import cloudpickle
 import pytest
 import xarray as xr
 from distributed import Client, LocalCluster
+from icechunk.session import ForkSession
 from support import minio_server
 from support.files import Var, axes, cube, deflated, rain_file
 from support.oracle import assert_exact, same, truth
@@ -114,6 +116,26 @@ def test_only_the_records_of_the_basis_reach_the_process_that_builds(
 
 
 @pytest.mark.parametrize("is_on_cluster", [True, False])
+def test_a_build_that_dies_while_workers_write_records_is_resumed(
+    client, source, store, is_on_cluster
+):
+    frames(source, range(4, 8))
+    vstore.build(source, store)
+    before, address = truth(source, "v"), client.scheduler.address
+    frames(source, [*range(4), *range(8, 16)])
+    with small_pages():
+        with (
+            patch.object(Draft, "merge", side_effect=KeyboardInterrupt),
+            pytest.raises(KeyboardInterrupt),
+        ):
+            vstore.build(source, store, scheduler=address)
+        same(vstore.Reader(store).read()["v"], before)
+        assert not vstore.build(source, store, scheduler=address if is_on_cluster else None).scanned
+    assert not (store / SCANS).exists()
+    assert_as_fresh(store, source)
+
+
+@pytest.mark.parametrize("is_on_cluster", [True, False])
 def test_the_scans_of_a_refused_build_serve_the_next(client, source, store, is_on_cluster):
     frames(source, range(12))
     (source / "bad.nc").touch()
@@ -161,13 +183,15 @@ def test_workers_that_plan_in_another_way_stop_the_build(client, source, store, 
 
 def test_workers_write_to_a_bucket_and_send_no_secret(source, tmp_path, monkeypatch):
     frames(source, range(12))
-    store, pickles, merge = "s3://bucket/store", [], Draft.merge
+    store, sent, results = "s3://bucket/store", [], parallel.results
 
-    def noting(draft, fork):
-        pickles.append(pickle.dumps(fork))
-        merge(draft, fork)
+    def noting(executor, calls, *arguments, **keywords):
+        noted = (sent.append(call) or (key, call) for key, call in calls)
+        for key, result in results(executor, noted, *arguments, **keywords):
+            sent.append(result)
+            yield key, result
 
-    monkeypatch.setattr(Draft, "merge", noting)
+    monkeypatch.setattr(parallel, "results", noting)
     with minio_server.serve(tmp_path / "minio") as endpoint:
         for name, value in minio_server.environment(endpoint).items():
             monkeypatch.setenv(name, value)
@@ -175,12 +199,24 @@ def test_workers_write_to_a_bucket_and_send_no_secret(source, tmp_path, monkeypa
             vstore.build(source, store, scheduler=cluster.scheduler_address)
             frames(source, [12])
             vstore.build(source, store, scheduler=cluster.scheduler_address)
+        everything = cloudpickle.dumps(sent)
         assert len(seen) == 4
         assert not minio_server.bucket(endpoint).list(f"store/{SCANS}").collect()
         same(vstore.Reader(store).read()["v"], truth(source, "v"))
         cli("verify", store, "--deep")
-    assert pickles
-    assert not any(minio_server.SECRET.encode() in own for own in pickles)
+    assert any(isinstance(own, ForkSession) for own in sent)
+    assert minio_server.SECRET.encode() not in everything
+
+
+@pytest.mark.parametrize("seconds", [0.3, 2])
+def test_a_scheduler_that_ends_between_two_steps_is_named(source, store, monkeypatch, seconds):
+    """The client first tries to connect again, and then closes."""
+    frames(source, range(3))
+    monkeypatch.setattr(parallel, "CONNECT_SECONDS", 1)
+    with local_cluster(0) as cluster:
+        monkeypatch.setattr(Depot, "prepare", lambda _: (cluster.close(), time.sleep(seconds)))
+        with pytest.raises(vstore.VstoreError, match="no longer answers"):
+            vstore.build(source, store, scheduler=cluster.scheduler_address)
 
 
 def test_stats_exports_and_both_ways_of_opening(client, source, built, tmp_path):

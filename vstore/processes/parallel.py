@@ -172,7 +172,15 @@ class Cluster:
         try:
             executor = self._client.get_executor(pure=False)
             yield from results(executor, calls, in_flight, in_order=in_order)
-        except (KilledWorker, CancelledError, OSError, ImportError) as error:
+        except Exception as error:
+            # A client without its scheduler fails with errors of every kind.
+            if self._client.status != "running":
+                raise VstoreError(
+                    f"The Dask scheduler at {self._address} no longer answers. Run this again, "
+                    "with a running one or without --scheduler."
+                ) from None
+            if not isinstance(error, KilledWorker | CancelledError | OSError | ImportError):
+                raise
             raise VstoreError(
                 f"The Dask cluster at {self._address} failed: {error!r}. Its workers need this "
                 "version of vstore and the same view of the files. Run this again to go on."
