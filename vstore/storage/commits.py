@@ -1,8 +1,8 @@
 """Writing to a store so that `main` moves once, whole, and a killed writer can be resumed."""
 
 import time
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from urllib.parse import quote
@@ -36,6 +36,15 @@ _NONCE = "vstore_nonce"
 _MOVED = "Another writer has changed the store meanwhile. Run this again."
 
 
+@contextmanager
+def _on_own_branch() -> Iterator[None]:
+    """No lock guards a bucket, so a writer on another machine may make or delete the branch."""
+    try:
+        yield
+    except (icechunk.RefNotFoundError, icechunk.AlreadyExistsError):
+        raise StoreError(_MOVED) from None
+
+
 @dataclass(frozen=True)
 class Forker:
     """Lets another process write chunks for a draft, which then takes only their addresses."""
@@ -45,7 +54,7 @@ class Forker:
     snapshot_id: str
 
     def written(self, values: Iterable[tuple[str, bytes]]) -> icechunk.session.ForkSession:
-        with repository.translate_errors(self.store):
+        with repository.translate_errors(self.store), _on_own_branch():
             repo = repository.open_repository(self.store, for_pickle=True)
             session = ask(repo.writable_session_async, self.branch)
             if session.snapshot_id != self.snapshot_id:
@@ -64,6 +73,7 @@ class Draft:
     touched, so a large one is left to stand. Every move of a branch is conditional.
     """
 
+    @_on_own_branch()
     def __init__(self, repo: icechunk.Repository, base: str, task: str) -> None:
         self._repo, self._base, self._task = repo, base, task
         self._branch = repository.DRAFT_PREFIX + task
@@ -93,7 +103,7 @@ class Draft:
         repository.set_many(self._session, values)
         self._chunks += len(values)
 
-    def forker(self, store: Location) -> "Forker":
+    def forker(self, store: Location) -> Forker:
         """For the state of the last checkpoint."""
         assert self._checkpoint is not None
         return Forker(store, self._branch, self._checkpoint)
@@ -153,6 +163,7 @@ class Draft:
     def _has(self, branch: str, snapshot_id: str | None) -> bool:
         return any(one.id == snapshot_id for one in repository.history_of(self._repo, branch))
 
+    @_on_own_branch()
     def checkpoint(self) -> None:
         chunks = self._chunks + (self._checkpoint_chunks if self._amends else 0)
         message, metadata = f"Unfinished {self._task}", {UNFINISHED: self._base, "chunks": chunks}
@@ -166,6 +177,7 @@ class Draft:
         self._checkpoint_chunks = chunks
         self._open()
 
+    @_on_own_branch()
     def publish(self, message: str) -> str:
         snapshot_id = self._commit(message, {})
         if not self._checkpoint:
