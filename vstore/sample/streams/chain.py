@@ -249,10 +249,8 @@ class Chain:
             return transform, is_scaled and normalized, fill, is_narrow, is_clipped, turn
 
         for treatment, group in itertools.groupby(branches, key):
-            (transform, is_scaled, fill, is_narrow, is_clipped, turn), alike = (
-                treatment,
-                list(group),
-            )
+            transform, is_scaled, fill, is_narrow, is_clipped, turn = treatment
+            alike = list(group)
             source = self.physical(alike)
             if self.factor > 1:
                 source = Coarsen(source, self.factor, turn)
