@@ -32,7 +32,7 @@ class _WithSidecars(Selector):
         self._chosen = chosen
 
     def admits(self, path: str) -> bool:
-        return any(map(self._chosen.admits, [path, *_images_of(path)]))
+        return self._chosen.admits(path) or any(map(self._chosen.admits, _images_of(path)))
 
     def enters(self, folder: str) -> bool:
         return self._chosen.enters(folder)
