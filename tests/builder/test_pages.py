@@ -3,8 +3,8 @@
 import icechunk
 import numpy as np
 import pytest
-from support.arrivals import write_netcdf
-from support.files import CUBE, HOURS, Var, axes, deflated, noise, rain_file, write
+from support.arrivals import write_grib, write_netcdf
+from support.files import CUBE, HOURS, Var, axes, cube, deflated, noise, rain_file, write
 from support.oracle import assert_exact
 from support.paging import assert_as_fresh, catalog_of, opened_records, small_pages
 from support.runs import LEAD, START, assert_runs, places
@@ -249,4 +249,48 @@ def test_a_longer_first_run_makes_the_others_lack_a_lead_and_not_hold_zeros(sour
         add(6, [0, 6, 12])
         vstore.build(source, store, jobs=1)
     assert vstore.open_dataset(store).n[1:, 2].isnull().all()
+    assert {row for row, *_ in changed_chunks(store, "n")} == {0}
+    assert_as_fresh(store, source)
+
+
+def test_referenced_files_are_copied_once_most_have_another_fill_value(source, store, monkeypatch):
+    monkeypatch.setattr(catalog, "CHUNKS_PER_PAGE", 1)
+    for days, fill in (([0], 9.0), ([1, 2], -99.0)):
+        for day in days:
+            values = np.where(noise(day, (1, 4, 5)) > 0, np.float32(fill), np.float32(day))
+            own = Var(CUBE, values, {"_FillValue": fill}, deflated(1, 4, 5))
+            cube(source / f"{day}.nc", [day], extra={"v": own})
+        vstore.build(source, store, jobs=1)
+    assert catalog_of(store).arrays["v"].coding.fills == (-99.0,)
+    assert_exact(store, source)
+
+
+def test_a_run_that_arrives_in_parts_leaves_the_pages_of_a_store_with_misfits(source, store):
+    def add(run, leads):
+        own = [("t", run, lead, 0) for lead in leads]
+        style = {"scalars": False, "order": (0, 1, 2), "chunk": 1, "packed": run == 6}
+        write_netcdf(source / f"{run:02}-{leads[0]}.nc", own, **style)
+
+    with small_pages():
+        for run in (0, 6, 12, 18):
+            add(run, [0, 3])
+        vstore.build(source, store, forecasts=True, jobs=1)
+        with opened_records() as opened:
+            for lead in (0, 3):
+                add(24, [lead])
+                vstore.build(source, store, jobs=1)
+    assert opened == {"00-0.nc", "06-0.nc", "24-0.nc"}
+    assert_as_fresh(store, source)
+
+
+def test_a_new_grib_member_leaves_the_pages_of_other_runs(source, store):
+    pytest.importorskip("eccodes")
+    with small_pages():
+        for run in (0, 6, 12):
+            write_grib(source / f"{run:02}.grib", [("t", run, 0, member) for member in (0, 1)])
+        vstore.build(source, store, forecasts=True, jobs=1)
+        write_grib(source / "18.grib", [("t", 18, 0, member) for member in (0, 1, 2)])
+        with opened_records() as opened:
+            vstore.build(source, store, jobs=1)
+    assert opened == {"00.grib"}
     assert_as_fresh(store, source)

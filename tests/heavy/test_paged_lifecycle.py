@@ -165,9 +165,16 @@ class Misfits(Growing):
             create = {} if create is None else deflated(self.chunk, 4, 5, **create)
             if names in (name, "both"):
                 variables[name] = Var(CUBE, noise((name, version), (2, 4, 5), dtype), attrs, create)
-        name = f"{slot * 7 % 10}.nc"
+        name = f"{slot * 7 % 10}-{slot}.nc"
         write(self.source / name, variables)
         self.files[name], self.is_built = slot, False
+
+    @rule(style=st.none() | st.sampled_from(["shuffled", "packed"]))
+    def go_on(self, style):
+        """After a change, files that are like the last one continue its segment or its copies."""
+        for _ in range(2):
+            self.add(max(self.files.values()) + 1, style, None, "both")
+            self.update()
 
     def check(self):
         assert_exact(self.store, self.source, plain=False)
@@ -198,6 +205,14 @@ class Runs(Growing):
         name = f"{member}-{run}.data"
         places = list(itertools.product(names, [run], leads, [member]))
         self.files[name], self.is_built = self.write(self.source / name, places, is_odd), False
+
+    @rule(more=st.sampled_from([(3, 0), (0, 1), (3, 1)]))
+    def grow(self, more):
+        """A new last run brings a new last lead or member."""
+        _, *labels = zip(*itertools.chain(*self.files.values()), strict=True)
+        run, lead, member = map(max, labels)
+        self.add(run + 6, member + more[1], ["t"], [0, max(lead + more[0], 3)], False)
+        self.update()
 
     def write(self, path, places, is_odd):
         packed = self.is_packed != is_odd

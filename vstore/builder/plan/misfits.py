@@ -8,7 +8,14 @@ import math
 from collections.abc import Mapping, Sequence
 
 from vstore.builder.plan.arrays import Fits, MergedGroup, Plan, is_side
-from vstore.builder.plan.fit import Fit, bytes_to_copy, kinds_of, shares_of
+from vstore.builder.plan.fit import (
+    Fit,
+    bytes_to_copy,
+    kinds_of,
+    marks_missing,
+    own_entry,
+    shares_of,
+)
 from vstore.builder.plan.one_array import (
     MOST_CANDIDATES,
     Collides,
@@ -85,7 +92,9 @@ class _Weighed:
     def _note_premises(self, fits: Sequence[Fit], reason: str) -> None:
         plan, kinds, steps = self._plan, self._kinds, len(self._ticks)
         starts = [int(self._ticks[fit.origin]) for fit in fits if fit.entry.steps < steps]
-        has_holes = leaves_holes(self._pieces, steps)
+        # Holes come and go while a run arrives, and only a type that cannot mark them cares.
+        minds_holes = not all(marks_missing(own_entry(piece, steps)) for piece in kinds.values())
+        has_holes = minds_holes and leaves_holes(self._pieces, steps)
         plan.weighed.append(self._weight.variable)
         plan.premises.append((self._weight.variable, sorted(kinds), has_holes, reason, starts))
         # With several forms, the commonest becomes that of a text, or of a variable in segments.

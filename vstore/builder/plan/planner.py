@@ -163,7 +163,7 @@ def _merge_groups(
         if axes is None:
             continue
         plan.premises.append(axes.premises)
-        for name in {timeline.dim, *axes.dims, *axes.scalars} & holders.keys():
+        for name in sorted({timeline.dim, *axes.dims, *axes.scalars} & holders.keys()):
             holders[name + DISPLACED] += holders.pop(name)
         overlaps = Overlaps(path, timeline, axes)
         merger = Merger(

@@ -88,7 +88,7 @@ def chunks_from(
 def repaged(
     index: RecordArray, held: ArrayEntry, pages: Sequence[PageEntry], wanted: ArrayEntry
 ) -> list[PageEntry]:
-    """The pages of an array that gains leads, members or levels, or loses rows at its end.
+    """The pages of an array that gains leads, members or levels, loses rows or changes its coding.
 
     Each chunk keeps its place in Zarr's grid, and so need not be written again.
     """
@@ -99,6 +99,9 @@ def repaged(
         del found[wanted.rows // held.rows_per_page :]
     if held.shape != wanted.shape:
         found = [replace(page, signature=0, grid=page.grid or held.grid) for page in found]
+    if held.coding != wanted.coding:
+        # Files that fitted may have become misfits, which the signatures do not show.
+        found = [replace(page, signature=0) for page in found]
     for number in range(len(found), page_count(wanted)):
         table = Table.empty(wanted, number)
         stop = min(-(-table.rows.stop // held.rows_per_page), len(pages))

@@ -39,14 +39,17 @@ type _Origins = list[tuple[str, Array, range]]
 
 
 def _keeps_chunks(held: ArrayEntry, wanted: ArrayEntry) -> bool:
-    """Whether each chunk keeps its key and its meaning."""
-    return (held.layout, held.coding) == (wanted.layout, wanted.coding) and all(
-        before <= now for before, now in zip(held.shape, wanted.shape, strict=True)
+    """Whether each chunk keeps its key and its bytes. Only those of copies depend on the coding."""
+    has_copies = any(page.native_bytes for page in held.pages)
+    return (
+        held.layout == wanted.layout
+        and (held.coding == wanted.coding or not has_copies)
+        and all(before <= now for before, now in zip(held.shape, wanted.shape, strict=True))
     )
 
 
 def _paging(entry: ArrayEntry) -> object:
-    return entry.shape, entry.rows_per_page
+    return entry.shape, entry.coding, entry.rows_per_page
 
 
 def _pages_of(parts: Iterable[Part]) -> list[_Page]:

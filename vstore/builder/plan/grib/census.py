@@ -47,7 +47,9 @@ class Census:
 
     def variety(self) -> list[int]:
         """What the fields are, however files cut them. A part of a known run adds nothing."""
-        found: set[object] = {*self.members}
+        # The numbers of members decide nothing, unless some are negative.
+        has_signs = any(isinstance(label, int) and label < 0 for label in self.members)
+        found: set[object] = {*self.members} if has_signs else set()
         for traits in self.traits:
             kind = signature(traits._replace(keys=(), bottoms=(), periods=frozenset()))
             found.update((kind, key) for key in traits.keys)
