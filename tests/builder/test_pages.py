@@ -99,6 +99,26 @@ def test_the_commoner_compression_wins_although_the_basis_has_one_file_of_each(s
     assert_exact(store, source)
 
 
+def test_a_number_for_each_step_does_not_make_updates_open_all_pages(source, store):
+    def add(day, steps=4):
+        extra = {"quality": Var(("time",), noise(day, steps))}
+        cube(source / f"{day}.nc", 4 * day + np.arange(steps), extra=extra, unlimited=None)
+
+    with small_pages():
+        for day in range(3):
+            add(day)
+        vstore.build(source, store, jobs=1)
+        add(3)
+        with opened_records() as opened:
+            vstore.build(source, store, jobs=1)
+        assert opened == {"0.nc"}
+        assert catalog_of(store).arrays["quality"].layout.time_chunk == 4
+        add(4, steps=2)
+        vstore.build(source, store, jobs=1)
+    assert catalog_of(store).arrays["quality"].layout.time_chunk == 2
+    assert_exact(store, source)
+
+
 def respelled(source, day, is_odd):
     """The odd files mean the same, in other words and with a grid of less precision."""
     time, ends = ("valid_time", "nv") if is_odd else ("time", "ends")

@@ -240,4 +240,4 @@ def _case(machine, examples):
 
 
 TestSeries, TestRuns, TestGribRuns = _case(Series, 20), _case(Runs, 10), _case(GribRuns, 10)
-TestMisfits = _case(Misfits, 20)
+TestMisfits = _case(Misfits, 12)

@@ -316,9 +316,20 @@ class Merger:
                 return None
         elif placed.clashes:
             self._check_repeats(name, placed.clashes)
-        pieces = _with_tiny_steps_joined(placed.pieces)
-        self.has_counted |= pieces is not placed.pieces
-        return Placed(pieces, [], dims, placed.held)
+        return Placed(self._with_tiny_steps_joined(placed.pieces), [], dims, placed.held)
+
+    def _with_tiny_steps_joined(self, pieces: list[Piece]) -> list[Piece]:
+        if not pieces or not all(p.variable.is_contiguous and not p.spans for p in pieces):
+            return pieces
+        variables = [piece.variable for piece in pieces]
+        in_files = [number for piece in pieces for number in (piece.first, piece.count)]
+        together = rows.tiny_steps_per_chunk(variables, [*in_files, *(p.start for p in pieces)])
+        # Where a piece starts depends on all earlier steps.
+        self.has_counted |= together != rows.tiny_steps_per_chunk(variables, in_files)
+        if together == 1:
+            return pieces
+        pairs = zip(pieces, (rows.joined(v, together) for v in variables), strict=True)
+        return [replace(piece, variable=v, layout=v.layout) for piece, v in pairs]
 
     def _check_repeats(self, name: str, clashes: Sequence[Clash]) -> None:
         """Files of different variables may each carry an equal side variable."""
@@ -368,14 +379,3 @@ def _fields_at(holder: Holder, group: str, name: str) -> list[str]:
     fields = {own: variable for own, variable in variables.items() if variable.role == "data"}
     naming = [own for own, v in fields.items() if name in cf.coordinates_in(v.attrs)]
     return naming or list(fields)
-
-
-def _with_tiny_steps_joined(pieces: list[Piece]) -> list[Piece]:
-    if not pieces or not all(piece.variable.is_contiguous and not piece.spans for piece in pieces):
-        return pieces
-    boundaries = [number for p in pieces for number in (p.first, p.start, p.count)]
-    together = rows.tiny_steps_per_chunk([piece.variable for piece in pieces], boundaries)
-    if together == 1:
-        return pieces
-    joined = [rows.joined(piece.variable, together) for piece in pieces]
-    return [replace(p, variable=v, layout=v.layout) for p, v in zip(pieces, joined, strict=True)]
