@@ -11,8 +11,9 @@ from support.runs import LEAD, START, assert_runs, places
 
 import vstore
 from vstore.builder.plan import paged, planner
-from vstore.builder.write import origins
-from vstore.schema import catalog
+from vstore.builder.write import origins, writer
+from vstore.schema import catalog, layout
+from vstore.storage.location import Location
 
 
 @pytest.fixture
@@ -116,6 +117,25 @@ def test_a_number_for_each_step_does_not_make_updates_open_all_pages(source, sto
         add(4, steps=2)
         vstore.build(source, store, jobs=1)
     assert catalog_of(store).arrays["quality"].layout.time_chunk == 2
+    assert_exact(store, source)
+
+
+def test_a_page_from_a_worker_blanks_its_part_of_a_shared_chunk(source, store, monkeypatch):
+    """It brings the chunks in which it has values, and none for those in which it had some."""
+    prepared, root = writer._prepared, Location.parse(source)
+    monkeypatch.setattr(writer, "_prepared", lambda _, contents: prepared(root, contents))
+    monkeypatch.setattr(layout, "_NATIVE_STEPS", 3)
+
+    def add(hour, has_label=True):
+        label = Var(("time",), np.array([f"hour {hour}"], object))
+        cube(source / f"{hour}.nc", [hour], extra={"label": label if has_label else None})
+
+    with small_pages(2):
+        for hour in range(6):
+            add(hour, hour != 5)
+        vstore.build(source, store, jobs=1)
+        add(2, has_label=False)
+        vstore.build(source, store, jobs=1)
     assert_exact(store, source)
 
 

@@ -142,19 +142,20 @@ class ChunkWriter:
         self._refer(path, plan, files, planned, (before == wanted).all(axis=-1))
         shared = {(plan.rows[row], at) for row, at in np.argwhere(is_shared).tolist()}
         rows = _Rows(path, plan, lines, steps, shared)
+        is_due = native & ~kept
         if plan.array.values is not None:
-            self._write_values(rows, plan.array.values, native & ~kept)
+            self._write_values(rows, plan.array.values, is_due)
             return
         if isinstance(plan, ReadyPage) and plan.chunks:
-            is_due = native & ~kept
             self._store(rows, [own for own in plan.chunks if is_due[own[0] - plan.rows[0], own[1]]])
-            return
+            # What remains are shared chunks, in which its steps must become blank.
+            is_due &= planned[..., 0] != NATIVE
         if entry.layout.time_axis is None and (before[..., 0] == MISSING).all():
             first = self._statics.setdefault((id(plan.array.fit), plan.rows.start), rows)
             if first is not rows:
                 first.twins.append(rows)
                 return
-        self._jobs += [(rows, job) for job in _copy_jobs(self._root, plan, native & ~kept)]
+        self._jobs += [(rows, job) for job in _copy_jobs(self._root, plan, is_due)]
 
     def _refer(
         self,
