@@ -12,6 +12,7 @@ from support.runs import LEAD, START, assert_runs, places
 import vstore
 from vstore.builder.plan import paged, planner
 from vstore.builder.write import origins, writer
+from vstore.builder.write.chunks import ReadyPage
 from vstore.schema import catalog, layout
 from vstore.storage.location import Location
 
@@ -122,8 +123,13 @@ def test_a_number_for_each_step_does_not_make_updates_open_all_pages(source, sto
 
 def test_a_page_from_a_worker_blanks_its_part_of_a_shared_chunk(source, store, monkeypatch):
     """It brings the chunks in which it has values, and none for those in which it had some."""
-    prepared, root = writer._prepared, Location.parse(source)
-    monkeypatch.setattr(writer, "_prepared", lambda _, contents: prepared(root, contents))
+    pages_of, root = writer.pages_of, Location.parse(source)
+
+    def as_sent(array, steps):
+        for number, page in pages_of(array, steps):
+            yield number, ReadyPage.of(page, root) if array.is_in_stretches else page
+
+    monkeypatch.setattr(writer, "pages_of", as_sent)
     monkeypatch.setattr(layout, "_NATIVE_STEPS", 3)
 
     def add(hour, has_label=True):
