@@ -10,7 +10,7 @@ import icechunk
 import numpy as np
 import pytest
 from support import grib, radar
-from support.files import CUBE, Var, cube, deflated, mixed_files, noise, rain_file
+from support.files import CUBE, HOURS, Var, cube, deflated, mixed_files, noise, rain_file
 from support.processes import cli, cli_json
 from support.tars import write_tar
 
@@ -28,7 +28,7 @@ def mismatches(store, *more):
 
 
 class InThisProcess(workers.Workers):
-    def map(self, function, jobs):
+    def map(self, function, jobs, then=None):
         return ((key, function(job)) for key, job, _ in jobs)
 
 
@@ -56,6 +56,16 @@ def test_every_kind_of_variable_passes(source, store):
     for misfits in ("copy", "segment"):
         vstore.build(source, store / misfits, misfits=misfits)
         assert "every value matches" in cli("verify", store / misfits, "--deep").stdout
+
+
+def test_a_group_whose_time_has_another_name_passes(source, store):
+    extra = {
+        "gauges/stamp": Var(("stamp",), [0.5], {"units": HOURS, "standard_name": "time"}),
+        "gauges/rain": Var(("stamp", "x"), noise(0, (1, 5))),
+    }
+    cube(source / "a.nc", [0], extra=extra)
+    vstore.build(source, store, jobs=1)
+    assert "every value matches" in cli("verify", store, "--deep").stdout
 
 
 def test_a_moved_archive_passes_with_or_without_its_times(source, built, tmp_path):

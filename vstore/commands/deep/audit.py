@@ -44,7 +44,7 @@ class _Job:
     root: Location
     file: FileRecord
     parts: list[tuple[Place, Piece]]
-    time_name: str | None
+    time_names: list[str]
     is_touched: bool
     """Icechunk rejects such a file, and `verify` lists it for that."""
 
@@ -66,7 +66,7 @@ def _open_directly(job: _Job) -> Iterator[DirectFile]:
             yield TiffFile(view, parsed)
         else:
             path = job.root.child(file.path) if job.root.is_local and not file.member else None
-            yield stack.enter_context(open_netcdf(view, path, job.time_name, parsed))
+            yield stack.enter_context(open_netcdf(view, path, job.time_names, parsed))
 
 
 def _truth(
@@ -145,11 +145,11 @@ def _parts(plan: Plan, address: Address) -> Iterator[tuple[Place, Piece]]:
                 yield from ((place, piece) for piece in plan.arrays[segment.path].fit.pieces)
 
 
-def _time_name(file: FileRecord, options: Options) -> str | None:
-    """The variable whose values are the file's stamps, unless an option overrules them."""
+def _time_names(file: FileRecord, options: Options) -> list[str]:
+    """The variables whose values are the file's stamps, unless an option overrules them."""
     if options.time_units or options.time_from_name or options.time_from_attr or options.forecasts:
-        return None
-    return options.time or next((time.name for time in file.times.values()), None)
+        return []
+    return [options.time] if options.time else [time.name for time in file.times.values()]
 
 
 def _as_scanned(piece: Piece) -> Piece:
@@ -172,7 +172,8 @@ def _jobs(
         file = own[0][1].file
         light = [(place, _as_scanned(piece)) for place, piece in own]
         is_touched = any(fingerprint.path in touched for fingerprint in file.files)
-        yield None, _Job(root, light[0][1].file, light, _time_name(file, options), is_touched), file
+        job = _Job(root, light[0][1].file, light, _time_names(file, options), is_touched)
+        yield None, job, file
 
 
 def find_mismatches(

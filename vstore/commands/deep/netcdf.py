@@ -21,7 +21,7 @@ from vstore.schema.values import Array, lineage
 
 @contextmanager
 def open_netcdf(
-    view: View, path: str | None, time_name: str | None, fallback: DirectFile
+    view: View, path: str | None, time_names: Sequence[str], fallback: DirectFile
 ) -> Iterator[DirectFile]:
     """netCDF-C needs a file with a plain name: a link to `path`, or else a copy of the view."""
     with tempfile.TemporaryDirectory(prefix="vstore-") as folder:
@@ -39,14 +39,14 @@ def open_netcdf(
         with dataset:
             dataset.set_auto_maskandscale(False)
             dataset.set_auto_chartostring(False)
-            yield NetcdfFile(dataset, time_name, fallback)
+            yield NetcdfFile(dataset, time_names, fallback)
 
 
 class NetcdfFile:
-    """`time_name` is None where the time does not come from the file's variables as they are."""
+    """There are no `time_names` where the time does not come from the variables as they are."""
 
-    def __init__(self, dataset: Any, time_name: str | None, fallback: DirectFile) -> None:
-        self._dataset, self._time_name, self._fallback = dataset, time_name, fallback
+    def __init__(self, dataset: Any, time_names: Sequence[str], fallback: DirectFile) -> None:
+        self._dataset, self._time_names, self._fallback = dataset, time_names, fallback
 
     def read(self, variable: VariableRecord, box: Sequence[slice]) -> Truth | None:
         try:
@@ -91,7 +91,8 @@ class NetcdfFile:
     def stamps(self, variable: VariableRecord, steps: slice) -> list[Truth]:
         for path in lineage(variable.source.rpartition("/")[0]):
             variables = (self._dataset[path] if path else self._dataset).variables
-            if (time := variables.get(self._time_name)) is None:
+            time = next((variables[name] for name in self._time_names if name in variables), None)
+            if time is None:
                 continue
             if _dates(time, steps) is None:
                 return []
