@@ -1,5 +1,7 @@
 """An update opens and writes only what it touches."""
 
+from unittest.mock import patch
+
 import icechunk
 import numpy as np
 import pytest
@@ -14,6 +16,8 @@ from vstore.builder.plan import paged, planner
 from vstore.builder.write import origins, writer
 from vstore.builder.write.chunks import ReadyPage
 from vstore.schema import catalog, layout
+from vstore.storage import commits
+from vstore.storage.commits import Draft
 from vstore.storage.location import Location
 
 
@@ -63,6 +67,21 @@ def test_excluding_files_opens_only_their_pages(source, paged_store):
         vstore.build(source, paged_store, jobs=1, exclude=["bad.nc", "rain_006.nc"])
     assert opened == names(0, 1, 6)
     assert_as_fresh(paged_store, source)
+
+
+def test_a_store_of_many_pages_takes_fewer_checkpoints(source, tmp_path, monkeypatch):
+    rain_file(source, 0, steps=12)
+    monkeypatch.setattr(catalog, "CHUNKS_PER_PAGE", 1)
+    monkeypatch.setattr(commits, "CHECKPOINT_CHUNKS", 1)
+    counts = []
+    for pages in (100, 3):
+        monkeypatch.setattr(commits, "_PAGES_PER_CHECKPOINT", pages)
+        spy = patch.object(Draft, "checkpoint", autospec=True, side_effect=Draft.checkpoint)
+        with spy as checkpoint:
+            vstore.build(source, tmp_path / str(pages), jobs=1)
+        counts.append(checkpoint.call_count)
+    assert counts[0] >= 12 > counts[1] > 0
+    assert_exact(tmp_path / "3", source)
 
 
 def test_a_huge_archive_refuses_a_file_without_opening_all_pages(source, paged_store, monkeypatch):

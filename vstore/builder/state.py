@@ -186,7 +186,7 @@ def commit_plan(
         repo = repository.point_at(repo, state.store, root)
     state.repo = repo = repository.split_manifests(repo, manifest_rules(planned.plan))
     base = state.snapshot_id or repository.resolve(repo, repository.MAIN)
-    draft = Draft(repo, base, "build")
+    draft = Draft(repository.open_for_build(state.store), base, "build")
     writer = Writer(draft, state.store, root, workers, state.edited)
     state.catalog = writer.write(planned, pages, catalog)
     state.snapshot_id = draft.publish(message)

@@ -31,6 +31,7 @@ from vstore.storage.repository import COMMIT_MARK, MAIN, UNFINISHED, ask
 CHECKPOINT_CHUNKS = 25_000
 CHECKPOINT_SECONDS = 30.0
 AMENDED_CHUNKS = 25_000
+_PAGES_PER_CHECKPOINT = 2500
 _NONCE = "vstore_nonce"
 """By this a writer recognises its commit, if an outage has swallowed the answer."""
 _MOVED = "Another writer has changed the store meanwhile. Run this again."
@@ -80,7 +81,7 @@ class Draft:
         containers = repo.config.virtual_chunk_containers or {}
         self._is_source_on_web = any(prefix.startswith("http") for prefix in containers)
         self._checkpoint: str | None = None
-        self._checkpoint_chunks = 0
+        self._checkpoint_chunks, self._spacing = 0, 1
         if self._branch in ask(repo.list_branches_async):
             tip = ask(repo.lookup_snapshot_async, ask(repo.lookup_branch_async, self._branch))
             if tip.metadata.get(UNFINISHED) == base:
@@ -141,8 +142,12 @@ class Draft:
 
     @property
     def needs_checkpoint(self) -> bool:
-        overdue = time.monotonic() - self._since > CHECKPOINT_SECONDS
-        return overdue or self._chunks >= CHECKPOINT_CHUNKS
+        overdue = time.monotonic() - self._since > CHECKPOINT_SECONDS * self._spacing
+        return overdue or self._chunks >= CHECKPOINT_CHUNKS * self._spacing
+
+    def expect_pages(self, count: int) -> None:
+        """A checkpoint lists every page, so those of a huge store lie further apart."""
+        self._spacing = max(1, count // _PAGES_PER_CHECKPOINT)
 
     @property
     def _amends(self) -> bool:

@@ -36,6 +36,7 @@ MAIN = "main"
 COMMIT_MARK = "vstore"
 UNFINISHED = "vstore_unfinished"
 DRAFT_PREFIX = "vstore-unfinished-"
+_REFERENCES_CACHED_IN_A_BUILD = 20_000
 
 _store_in_use: ContextVar[Location | None] = ContextVar("store_in_use", default=None)
 
@@ -127,6 +128,16 @@ def open_repository(store: Location, *, for_pickle: bool = False) -> icechunk.Re
     """No container is authorised: vstore reads source files itself, with closer checks."""
     require_existing(store)
     return ask(icechunk.Repository.open_async, storage_of(store, for_pickle), base_config())
+
+
+def open_for_build(store: Location) -> icechunk.Repository:
+    """With a small cache, which would else fill with the manifests that the build is done with.
+
+    Its config must not be saved, since plain Icechunk would then read with that cache.
+    """
+    config = base_config()
+    config.caching = icechunk.CachingConfig(num_chunk_refs=_REFERENCES_CACHED_IN_A_BUILD)
+    return ask(icechunk.Repository.open_async, storage_of(store), config)
 
 
 def session_through_manifests(

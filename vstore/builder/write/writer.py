@@ -102,6 +102,7 @@ class Writer:
             if not self._written.isdisjoint((own.signature, own.former_signature))
         }
         self._write_nodes(planned.plan)
+        self._draft.expect_pages(sum(map(len, self._pages.values())))
         self._origins.fit(_steps_with_origins(planned.plan))
         self._write_pages(_pages_of(fixed_parts(planned.plan)), is_tracked=False)
         stale = [own for own in planned.stretches if own.signature not in self._written]
