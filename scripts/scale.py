@@ -1,9 +1,8 @@
 """Archives with very many files or chunks, on a small grid: `make scale`.
 
 By default it shows how the cost of a build grows with the archive. `--only` chooses another part:
-as many files and chunks as RADKLIM YW, a segment for each file, millions of samples, or weighted
-ones on RADKLIM's own grid. Every figure is from a fresh process. `--only inputs` writes the default
-part's files.
+as many files and chunks as RADKLIM YW, a segment for each file, millions of samples, weighted ones
+on RADKLIM's own grid, a Dask cluster, or scans. `--only inputs` writes the default part's files.
 """
 
 import argparse

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -16,12 +17,12 @@ from vstore.schema.values import Array, Attrs
 UNCODED = Coding()
 
 
-def _array(
-    layout: Layout, shape: Sequence[int], coding: Coding, attrs: Attrs, manifest: ChunkManifest
-) -> ManifestArray:
-    document = json.loads(array_document(layout, coding, shape, layout.dims, attrs))
-    metadata = create_v3_array_metadata(
-        shape=tuple(shape),
+@lru_cache(maxsize=256)
+def _metadata(text: bytes, layout: Layout, coding: Coding) -> Any:
+    """The files of an archive repeat it, and making it would take a third of a GRIB file's scan."""
+    document = json.loads(text)
+    return create_v3_array_metadata(
+        shape=tuple(document["shape"]),
         data_type=np.dtype(layout.dtype),
         chunk_shape=layout.chunks,
         fill_value=coding.blank(layout.dtype),
@@ -29,7 +30,13 @@ def _array(
         attributes=document["attributes"],
         dimension_names=layout.dims,
     )
-    return ManifestArray(metadata, manifest)
+
+
+def _array(
+    layout: Layout, shape: Sequence[int], coding: Coding, attrs: Attrs, manifest: ChunkManifest
+) -> ManifestArray:
+    text = array_document(layout, coding, shape, layout.dims, attrs)
+    return ManifestArray(_metadata(text, layout, coding), manifest)
 
 
 def referenced(
