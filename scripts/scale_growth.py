@@ -79,7 +79,8 @@ def ensemble_files(folder: Path, runs: range, leads: int = LEADS) -> None:
         for member, messages in enumerate(templates):
             for lead, (message, value_at) in enumerate(messages):
                 message[28:33] = date
-                struct.pack_into(">f", message, value_at, (run * MEMBERS + member) * LEADS + lead)
+                value = (run * MEMBERS + member) * (LEADS + 1) + lead
+                struct.pack_into(">f", message, value_at, value)
             (own / f"member{member}.grib2").write_bytes(b"".join(m for m, _ in messages))
 
 
@@ -119,6 +120,8 @@ def _compare(source: Path, store: Path, steps: int) -> None:
     dataset = vstore.open_dataset(store)
     if dataset.sizes["time"] != steps:
         sys.exit(f"The store of {source.name} has {dataset.sizes['time']:,} steps.")
+    if dataset.sizes.get("step", 0) > LEADS and dataset.t2m[[0, steps // 2, -2], -1].count():
+        sys.exit(f"An old run of {source.name} has values at the new lead.")
     new = sorted(source.glob("new/*/*"))
     old = sorted(source.glob("[0-9]*/*"))
     for path in [
