@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 INSTALL := $(UV) pip install --quiet --compile-bytecode
 PINNED := -c constraints/main.txt
 TESTED := -e ".[cluster,grib,parquet,plot,tiff]"
-PYTEST := pytest --quiet --numprocesses auto --maxprocesses 4
+PYTEST := pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal
 # Their examples need PyTorch, Ray or a checkout of WeatherGenerator.
 ADAPTERS := vstore/torch vstore/ray.py
 CORE := $(addprefix --ignore ,tests/heavy $(ADAPTERS) vstore/weathergen.py)

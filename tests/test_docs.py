@@ -1,18 +1,16 @@
-"""The manual's examples run on the demo's archive. Pages that need PyTorch run in tests/heavy."""
+"""The README's examples run, and the manual is whole. Its other examples run in tests/heavy."""
 
 import re
 
-from support.docs import PAGES, examples, for_each, needs_torch, run_page
+from support.docs import PAGES, examples, for_each, run_page
 from support.files import ROOT
 
 import vstore
 
-WITH_EXAMPLES = [page for page in PAGES if examples(page, "sh") or examples(page, "python")]
 
-
-@for_each([page for page in WITH_EXAMPLES if not needs_torch(page)])
-def test_examples_run(page, demo_folder, tmp_path):
-    run_page(page, demo_folder, tmp_path)
+def test_the_readme_leads_to_a_forecast(demo_folder, tmp_path):
+    run_page(ROOT / "README.md", demo_folder, tmp_path)
+    assert (tmp_path / "forecast.nc").is_file()
 
 
 def test_the_typed_config_gives_samples(demo_folder, tmp_path):

@@ -1,14 +1,15 @@
-"""The pages of the manual whose examples need PyTorch."""
+"""The manual's examples run on the demo's archive."""
 
 import re
 
-from support.docs import PAGES, for_each, needs_torch, run_page
+from support.docs import PAGES, examples, for_each, run_page
 from support.files import ROOT
 
 TUTORIAL = ROOT / "docs" / "tutorial.md"
+WITH_EXAMPLES = [page for page in PAGES if examples(page, "sh") or examples(page, "python")]
 
 
-@for_each([page for page in PAGES if needs_torch(page) and page != TUTORIAL])
+@for_each([page for page in WITH_EXAMPLES if page not in (TUTORIAL, ROOT / "README.md")])
 def test_examples_run(page, demo_folder, tmp_path):
     run_page(page, demo_folder, tmp_path)
 

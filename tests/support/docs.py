@@ -18,10 +18,6 @@ def examples(page, kind):
     return "".join(re.findall(rf"^```{kind}\n(.*?)^```", page.read_text(), re.M | re.S))
 
 
-def needs_torch(page):
-    return bool(re.search(r"^(import|from) (vstore\.)?torch", examples(page, "python"), re.M))
-
-
 def for_each(pages):
     names = [str(page.relative_to(ROOT)) for page in pages]
     return pytest.mark.parametrize("page", pages, ids=names)
