@@ -60,6 +60,7 @@ bench: $(VENV)/heavy
 scale: $(VENV)/test
 	$(BIN)/python scripts/scale.py
 	$(BIN)/python scripts/scale.py --only scans
+	$(BIN)/python scripts/scale.py --only cluster
 	$(BIN)/python scripts/scale.py --only weights
 	$(BIN)/python scripts/bench_expire.py
 
