@@ -70,32 +70,38 @@ def one_step_files(folder: Path, steps: range, shuffle: bool = True) -> None:
 
 def ensemble_files(folder: Path, runs: range, leads: int = LEADS) -> None:
     """A GRIB file for each six-hourly run and member, with the dates and values set in place."""
-    templates = [[_message(6 * lead, member) for lead in range(leads)] for member in range(MEMBERS)]
-    for run in runs:
-        start = datetime(2020, 1, 1) + timedelta(hours=6 * run)
+    templates = [[message(6 * lead, member) for lead in range(leads)] for member in range(MEMBERS)]
+    for run, (member, own) in itertools.product(runs, enumerate(templates)):
+        for lead, (content, value_at) in enumerate(own):
+            value = (run * MEMBERS + member) * (LEADS + 1) + lead
+            struct.pack_into(">f", content, value_at, value)
+        messages = [content for content, _ in own]
+        (dated(messages, folder, run) / f"member{member}.grib2").write_bytes(b"".join(messages))
+
+
+def dated(messages: list[bytearray], archive: Path, run: int) -> Path:
+    """Give the messages the start of a six-hourly run, and make that run's folder."""
+    start = datetime(2020, 1, 1) + timedelta(hours=6 * run)
+    for content in messages:
         # The reference time begins at byte 12 of section 1, which follows 16 bytes.
-        date = struct.pack(">HBBB", start.year, start.month, start.day, start.hour)
-        (own := folder / f"{start:%Y%m%d%H}").mkdir(parents=True)
-        for member, messages in enumerate(templates):
-            for lead, (message, value_at) in enumerate(messages):
-                message[28:33] = date
-                value = (run * MEMBERS + member) * (LEADS + 1) + lead
-                struct.pack_into(">f", message, value_at, value)
-            (own / f"member{member}.grib2").write_bytes(b"".join(m for m, _ in messages))
+        struct.pack_into(">HBBB", content, 28, start.year, start.month, start.day, start.hour)
+    (folder := archive / f"{start:%Y%m%d%H}").mkdir(parents=True, exist_ok=True)
+    return folder
 
 
-def _message(lead: int, member: int) -> tuple[bytearray, int]:
-    """A constant field, and the place of its value."""
+def message(lead: int, member: int, **parameter: int) -> tuple[bytearray, int]:
+    """A constant field, by default of the temperature at 2 m, and the place of its value."""
     handle = eccodes.codes_grib_new_from_samples("regular_ll_sfc_grib2")
-    keys = {"productDefinitionTemplateNumber": 1, "number": member, "shortName": "2t", "step": lead}
+    what = parameter or {"shortName": "2t"}
+    keys = {"productDefinitionTemplateNumber": 1, "number": member, **what, "step": lead}
     for key, value in keys.items():
         eccodes.codes_set(handle, key, value)
     size = eccodes.codes_get(handle, "numberOfDataPoints")
     eccodes.codes_set_values(handle, np.ones(size))
-    message = bytearray(eccodes.codes_get_message(handle))
+    content = bytearray(eccodes.codes_get_message(handle))
     value_at = eccodes.codes_get_offset(handle, "referenceValue")
     eccodes.codes_release(handle)
-    return message, value_at
+    return content, value_at
 
 
 def _fields_of(path: Path) -> Iterator[tuple[str, dict, np.ndarray]]:

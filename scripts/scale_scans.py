@@ -1,6 +1,7 @@
 """What a scan costs for each GRIB message, and a build for each variable of a file."""
 
 import argparse
+import itertools
 import shutil
 import statistics
 import time
@@ -15,11 +16,11 @@ from vstore.schema.records import FileRecord
 from vstore.storage.files import byte_source
 from vstore.storage.location import Location
 
-RUNS, VARIABLES, ROUNDS = 40, (250, 1000), 3
+RUNS, MANY_RUNS, FIELDS, FEW_MEMBERS, FEW_LEADS = 40, 200, 30, 3, 5
+VARIABLES, ROUNDS = (250, 1000), 3
 
 
-def _grib(source: Path) -> None:
-    scale_growth.ensemble_files(source, range(RUNS))
+def _scan_times(source: Path, label: str, files_a_run: int, messages: int) -> None:
     root, seconds = Location.parse(source), []
     for file in sorted(byte_source(root).list(), key=lambda file: file.path):
         started = time.process_time()
@@ -28,10 +29,38 @@ def _grib(source: Path) -> None:
         if not isinstance(record, FileRecord):
             raise SystemExit(f"{file.path} was not scanned: {record}")
     # The first run shows every product for the first time, and its first file does the imports.
-    members = scale_growth.MEMBERS
-    for which, own in {"first run": seconds[1:members], "later runs": seconds[members:]}.items():
-        each = 1000 * statistics.mean(own) / scale_growth.LEADS
-        print(f"GRIB scan, {which}: {each:.2f} ms a message")
+    first, later = (
+        1000 * statistics.mean(own) / messages
+        for own in (seconds[1:files_a_run], seconds[files_a_run:])
+    )
+    print(f"GRIB scan, {label}: {first:.2f} ms a message in the first run, then {later:.2f} ms")
+
+
+def _files_of_many_variables(folder: Path, runs: int) -> None:
+    """A file for each run, member and lead, in which every message is another variable."""
+    for member, lead in itertools.product(range(FEW_MEMBERS), range(0, 6 * FEW_LEADS, 6)):
+        messages = [
+            scale_growth.message(lead, member, parameterCategory=n // 10, parameterNumber=n % 10)[0]
+            for n in range(FIELDS)
+        ]
+        for run in range(runs):
+            path = scale_growth.dated(messages, folder, run) / f"member{member}.f{lead:03}.grib2"
+            path.write_bytes(b"".join(messages))
+
+
+def _grib(folder: Path) -> None:
+    scale_growth.ensemble_files(folder / "leads", range(RUNS))
+    leads, files_a_run = scale_growth.LEADS, FEW_MEMBERS * FEW_LEADS
+    _scan_times(folder / "leads", f"files of {leads} leads", scale_growth.MEMBERS, leads)
+    seconds = []
+    for runs in (RUNS, MANY_RUNS):
+        _files_of_many_variables(source := folder / f"runs-{runs}", runs)
+        seconds.append(scale_growth.build(source, folder / f"store-{runs}", "--forecasts").seconds)
+    _scan_times(folder / f"runs-{RUNS}", f"files of {FIELDS} variables", files_a_run, FIELDS)
+    each = 1000 * (seconds[1] - seconds[0]) / ((MANY_RUNS - RUNS) * files_a_run * FIELDS)
+    print(
+        f"Builds of those: {seconds[0]:.1f} and {seconds[1]:.1f} s, {each:.2f} ms a further message"
+    )
 
 
 def _wide_file(source: Path, variables: int) -> None:

@@ -67,7 +67,15 @@ def stamps_of_all(archive: Archive, parts: Iterable[tuple[str, Mapping[str, Span
     """Where each variable is whole within its spans."""
     held, names = np.ones(len(archive.axis), bool), []
     for name, spans in parts:
-        held &= whole_steps(archive.variables[name], len(held), spans)
+        variable = archive.variables[name]
+        whole = whole_steps(variable, len(held), spans)
+        if variable.presence and not whole.any():
+            raise UsageError(
+                f"No time stamp holds all of {name} along {' and '.join(variable.presence.dims)}. "
+                "Choose the leads, members or levels that you need with region, or take windows "
+                "with gaps='fill'."
+            )
+        held &= whole
         names.append(name)
         if not held.any():
             raise UsageError(

@@ -203,6 +203,14 @@ def test_the_repr_counts_runs_that_lack_a_lead(tmp_path):
     assert "left out 2 for lack of a lead, member or level of a" in repr(windows)
 
 
+def test_runs_that_each_lack_another_lead_are_read_within_a_region(tmp_path):
+    runs = forecast(0, [0, 6, 12], 0), forecast(12, [0, 6, 18], 0)
+    reader = vstore.Reader(store_of(tmp_path, *runs, forecasts=True))
+    with pytest.raises(vstore.UsageError, match=r"all of a along step.*with region"):
+        reader.windows(1)
+    assert len(reader.windows(1, region={"step": slice(2)})) == 2
+
+
 def test_a_window_keeps_its_times_whatever_is_put_into_it(tmp_path):
     window = vstore.Reader(store_of(tmp_path, marked(range(4)))).windows(2)[1]
     window.update(a=window.pop("a")[:, None])

@@ -169,7 +169,9 @@ class _Scanner:
         self._time_bounds: set[str] = set()
         self._all_bounds: set[str] = set()
         self._duration_units: dict[str, str] = {}
-        self._named_coordinates: set[str] = set()
+        self._coordinates = {
+            v.path: cf.named_by(source.variables, v, "coordinates") for v in self._variables
+        }
         for variable in source.variables.values():
             if "bounds" in variable.attrs or "climatology" in variable.attrs:
                 self._pass_units_to_bounds(variable)
@@ -190,8 +192,7 @@ class _Scanner:
         self._data_has_time = any(
             self._time_axes[v.path] is not None or self._has_leads(v) for v in self._data
         )
-        if any(frame.axes for frame in frames.values()):
-            self._named_coordinates = {p for v in self._data for p in self._coordinates(v)}
+        self._named_coordinates = {p for v in self._data for p in self._coordinates[v.path]}
 
     def has_fields_along_time(self) -> bool:
         """False only for a file whose fields are all fixed."""
@@ -201,9 +202,6 @@ class _Scanner:
 
     def _bounds(self, variable: FileVariable) -> list[str]:
         return cf.named_by(self._source.variables, variable, "bounds", "climatology")
-
-    def _coordinates(self, variable: FileVariable) -> list[str]:
-        return cf.named_by(self._source.variables, variable, "coordinates")
 
     def _pass_units_to_bounds(self, variable: FileVariable) -> None:
         """Bounds inherit their parent's units, which the store may not keep."""
@@ -291,7 +289,7 @@ class _Scanner:
             return True
         own = {coordinate.path for coordinate in axis.variables}
         if record.kind != "lead" and not own.isdisjoint(self._named_coordinates):
-            return not own.isdisjoint(self._coordinates(variable))
+            return not own.isdisjoint(self._coordinates[variable.path])
         return axis.dim not in self._data_dims
 
     def _axes(self, variable: FileVariable, is_grid: bool) -> list[FoundAxis]:
@@ -308,7 +306,7 @@ class _Scanner:
 
     def _claim(self, leads: FoundAxis, variable: FileVariable) -> tuple[bool, bool]:
         """How surely these leads are the variable's, in a file that has several."""
-        named = self._coordinates(variable)
+        named = self._coordinates[variable.path]
         is_linked = any(
             v.path in named or variable.path in self._bounds(v) for v in leads.variables
         )

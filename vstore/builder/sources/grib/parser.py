@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import msgspec
@@ -65,7 +65,7 @@ class GribParser:
             attrs, _ = headers.attributes(fields[0], read)
             arrays[name] = frame.array(url, fields, attrs)
         root = ManifestGroup(arrays, attributes=dict(headers.attributes(everything[0], read)[1]))
-        aliases = {name: identity.longer_names() for identity, name in named.items()}
+        aliases = {name: i.longer_names() for i, name in named.items() if name in refused}
         aliases |= {name: _aliases(fields) for name, fields in readable.items()}
         return ParsedStore(root, registry=registry, refused=refused, aliases=aliases)
 
@@ -80,8 +80,13 @@ def _aliases(fields: Sequence[Field]) -> tuple[str, ...]:
         identity._replace(layer=names.layer_word(bottom), single=single, period=period)
         for bottom in bottoms
     )
-    longer = {name for choice in choices for name in choice.longer_names()}
-    return _address(fields), identity.quantity, *sorted(longer)
+    return _address(fields), identity.quantity, *_longer_names(frozenset(choices))
+
+
+@lru_cache(maxsize=1024)
+def _longer_names(choices: frozenset[names.Identity]) -> tuple[str, ...]:
+    """There are dozens for each variable, and the next file has the same variables."""
+    return tuple(sorted({name for choice in choices for name in choice.longer_names()}))
 
 
 def _address(fields: Sequence[Field]) -> str:
