@@ -37,7 +37,10 @@ def _scan_times(source: Path, label: str, files_a_run: int, messages: int) -> No
 
 
 def _files_of_many_variables(folder: Path, runs: int) -> None:
-    """A file for each run, member and lead, in which every message is another variable."""
+    """A file for each run, member and lead, in which every message is another variable.
+
+    Real messages vary in size. Here padding moves them to other places in every run.
+    """
     for member, lead in itertools.product(range(FEW_MEMBERS), range(0, 6 * FEW_LEADS, 6)):
         messages = [
             scale_growth.message(lead, member, parameterCategory=n // 10, parameterNumber=n % 10)[0]
@@ -45,7 +48,7 @@ def _files_of_many_variables(folder: Path, runs: int) -> None:
         ]
         for run in range(runs):
             path = scale_growth.dated(messages, folder, run) / f"member{member}.f{lead:03}.grib2"
-            path.write_bytes(b"".join(messages))
+            path.write_bytes(bytes(run) + b"".join(messages))
 
 
 def _grib(folder: Path) -> None:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 
-import msgspec
 import numpy as np
 from msgspec.structs import replace
 
@@ -14,7 +13,7 @@ from vstore.builder.scan.periods import PeriodFinder
 from vstore.builder.scan.rows import as_rows
 from vstore.builder.scan.study import study
 from vstore.builder.sources import cf
-from vstore.builder.sources.grib.names import ADDRESS, GRIB_MARK, with_any_period
+from vstore.builder.sources.grib.names import ADDRESS, with_any_period
 from vstore.builder.sources.source import Chunks, FileVariable, Source, require_readable
 from vstore.errors import counted, unknown_name
 from vstore.schema.catalog import MISSING, NATIVE, RECORDS_GROUP, SEGMENTS_GROUP, Role
@@ -22,7 +21,6 @@ from vstore.schema.records import (
     DISPLACED,
     SMALL_STATIC_BYTES,
     FileRecord,
-    GribRecord,
     GroupRecord,
     Placing,
     UnfitFileError,
@@ -339,8 +337,6 @@ class _Scanner:
         if variable.path in self._all_bounds or variable.name in self._ends:
             places = ""
         units = variable.text("units") or self._duration_units.get(variable.path, "")
-        attrs = cf.descriptive_attributes(variable, found.coding)
-        mark = attrs.pop(GRIB_MARK, None)
         axes, periods = self._axes(variable, is_grid), None
         if role == "data" and not found.digest:
             leads = next((axis for axis in axes if axis.record.kind == "lead"), None)
@@ -352,7 +348,7 @@ class _Scanner:
             dims=dims,
             shape=shape,
             time_axis=axis,
-            attrs=as_json(attrs),
+            attrs=as_json(cf.descriptive_attributes(variable, found.coding)),
             coding=found.coding,
             step_bytes=(chunks.stored_bytes if chunks else variable.nbytes) / steps,
             units="" if cf.has_time_units(variable) else units,
@@ -367,7 +363,7 @@ class _Scanner:
             axes=tuple(axis.record for axis in axes),
             values=found.values,
             periods=periods,
-            grib=msgspec.json.decode(mark, type=GribRecord) if mark else None,
+            grib=variable.grib,
         )
         if chunks is None or chunks.table is None:
             return record

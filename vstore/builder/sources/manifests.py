@@ -23,6 +23,7 @@ from vstore.builder.sources.source import (
 from vstore.builder.sources.view import View, ViewStore
 from vstore.schema.catalog import NATIVE
 from vstore.schema.codecs import from_zarr
+from vstore.schema.records import GribRecord
 from vstore.schema.values import Array, Attrs, Fingerprint, join_path
 
 URL = "view://source/file"
@@ -35,7 +36,8 @@ class ParsedStore(ManifestStore):
     """What our parsers return: a `ManifestStore` that also names what it leaves out.
 
     `refused` gives, for each variable that cannot be read exactly, the reason. `aliases` gives
-    other names by which a variable can be chosen.
+    other names by which a variable can be chosen. `grib` differs from file to file, so as an
+    attribute it would keep arrays from sharing their metadata.
     """
 
     def __init__(
@@ -45,9 +47,11 @@ class ParsedStore(ManifestStore):
         registry: Any,
         refused: Mapping[str, str] | None = None,
         aliases: Mapping[str, Sequence[str]] | None = None,
+        grib: Mapping[str, GribRecord] | None = None,
     ) -> None:
         super().__init__(root, registry=registry)
         self.root, self.refused, self.aliases = root, dict(refused or {}), dict(aliases or {})
+        self.grib = dict(grib or {})
 
 
 def view_at(url: str, registry: Any) -> View:
@@ -190,6 +194,8 @@ class ManifestSource:
             self.variables[path] = FileVariable(group, name, (), (), None, {}, refusal=reason)
         for path in store.aliases.keys() & self.variables.keys():
             self.variables[path].aliases = tuple(store.aliases[path])
+        for path, record in store.grib.items():
+            self.variables[path].grib = record
 
     def _collect(self, path: str, group: ManifestGroup) -> None:
         self.groups[path] = dict(group.metadata.attributes)

@@ -12,7 +12,7 @@ import xxhash
 from vstore.builder.sources.view import View
 from vstore.schema.catalog import MISSING
 from vstore.schema.layout import Codecs
-from vstore.schema.records import UnfitFileError, unreadable
+from vstore.schema.records import GribRecord, UnfitFileError, unreadable
 from vstore.schema.values import Array, Attrs, Fingerprint, boxes
 
 SLAB_BYTES = 1 << 25
@@ -40,6 +40,7 @@ class FileVariable:
     """Other names by which it can be chosen."""
     has_default_fill: bool = True
     """Whether NetCDF's default fill value means missing. In other formats it is a number."""
+    grib: GribRecord | None = None
 
     def __post_init__(self) -> None:
         if "/" in self.name or not _NO_NODE_NAMES.isdisjoint(self.path.split("/")):

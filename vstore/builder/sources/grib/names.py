@@ -12,8 +12,6 @@ from typing import NamedTuple, Self
 from vstore.schema.values import Attrs
 
 CODEC = "vstore.grib"
-GRIB_MARK = "_grib"
-"""The attribute in which the parser gives the scan a `GribRecord`, as JSON."""
 ADDRESS = "@"
 """Begins the name by which a file's variable is known with any version of ecCodes."""
 GRID_NAMES = ("latitude", "longitude", "y", "x", "values")

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
 
-import msgspec
 import numpy as np
 from virtualizarr.manifests import ManifestArray, ManifestGroup
 
@@ -67,7 +66,8 @@ class GribParser:
         root = ManifestGroup(arrays, attributes=dict(headers.attributes(everything[0], read)[1]))
         aliases = {name: i.longer_names() for i, name in named.items() if name in refused}
         aliases |= {name: _aliases(fields) for name, fields in readable.items()}
-        return ParsedStore(root, registry=registry, refused=refused, aliases=aliases)
+        records = {name: frame.record(fields) for name, fields in readable.items()}
+        return ParsedStore(root, registry=registry, refused=refused, aliases=aliases, grib=records)
 
 
 def _aliases(fields: Sequence[Field]) -> tuple[str, ...]:
@@ -206,7 +206,6 @@ class _Frame:
         linked += ["valid_time"] if "step" in dims else []
         linked += [own(name) for name in grid.coordinates if name not in grid.dims]
         attrs = attrs | first.identity.attributes() | self._periods(fields)
-        attrs[names.GRIB_MARK] = msgspec.json.encode(self._record(fields)).decode()
         settings = first.product.codec_settings() if first.product else {}
         if linked:
             attrs["coordinates"] = " ".join(linked)
@@ -244,13 +243,13 @@ class _Frame:
         table = self._by_time(fields, offsets)
         return period_attributes(statistic, table[..., 0], table[..., 1])
 
-    def _record(self, fields: Sequence[Field]) -> GribRecord:
+    def record(self, fields: Sequence[Field]) -> GribRecord:
         first, ages = fields[0], None
         assert first.grid is not None
         if not self._forecasts and any(field.lead for field in fields):
             ages = Ints.pack(self._by_time(fields, [field.lead * 10**6 for field in fields]))
         level_type = first.identity.level_type
-        sides = {(f.place.get(level_type, 0), f.bottom) for f in fields if f.bottom is not None}
+        sides = {(f.place.get(level_type, 0.0), f.bottom) for f in fields if f.bottom is not None}
         return GribRecord(
             keys=tuple(sorted({field.key for field in fields})[:_KEPT_KEYS]),
             alias=_address(fields),
