@@ -72,8 +72,8 @@ def stamps_of_all(archive: Archive, parts: Iterable[tuple[str, Mapping[str, Span
         if variable.presence and not whole.any():
             raise UsageError(
                 f"No time stamp holds all of {name} along {' and '.join(variable.presence.dims)}. "
-                "Choose the leads, members or levels that you need with region, or take windows "
-                "with gaps='fill'."
+                "Choose the leads, members or levels that you need with region, read fewer "
+                "variables, or take windows with gaps='fill'."
             )
         held &= whole
         names.append(name)
