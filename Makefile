@@ -12,6 +12,8 @@ PYTEST := pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal
 # Their examples need PyTorch, Ray or a checkout of WeatherGenerator.
 ADAPTERS := vstore/torch vstore/ray.py
 CORE := $(addprefix --ignore ,tests/heavy $(ADAPTERS) vstore/weathergen.py)
+# These values depend most on the versions of the libraries.
+CASES := tests/heavy/test_cases.py
 INPUTS := pyproject.toml $(wildcard constraints/*.txt)
 
 export MINIO := $(TOOLS)/programs/bin/minio
@@ -34,9 +36,11 @@ test-heavy: $(VENV)/heavy $(MINIO) $(TOOLS)/zarr2/ready
 
 test-weathergen-pins: $(TOOLS)/weathergen-pins/ready
 	$(TOOLS)/weathergen-pins/bin/$(PYTEST) $(CORE)
+	$(TOOLS)/weathergen-pins/bin/$(PYTEST) $(CASES)
 
 test-lowest: $(TOOLS)/lowest/ready
 	$(TOOLS)/lowest/bin/$(PYTEST) $(CORE)
+	$(TOOLS)/lowest/bin/$(PYTEST) $(CASES)
 
 test-install: $(UV)
 	scripts/check_install.sh $(UV)
